@@ -1,0 +1,42 @@
+# make shards [DATASET=…] [OUT=…] [TOKENIZER=…] [MAX_SEQ_LEN=…] [RUNNER=…] [ARGS=…]
+# make test | lint
+
+PYTHON ?= python3
+BIN := .venv/bin
+
+# Values reach the shell through the environment, so spaces, quotes and $ in them stay text.
+# Only ARGS is split into words. A variable of the same name in the caller's environment is ignored.
+PASSED := DATASET OUT TOKENIZER MAX_SEQ_LEN RUNNER
+given = $(if $(filter command line,$(origin $1)),$(value $1))
+$(foreach name,$(PASSED),$(eval override export $(name) := $$(call given,$(name))))
+ARGS :=
+
+.PHONY: shards test lint
+
+# The default OUT is out/<DATASET>, less whatever would lead out of out/ or look like a glob.
+shards: .venv/build.ready
+	@dataset="$${DATASET:-$(if $(filter --config --config=%,$(ARGS)),,demo)}"; \
+	name=$$(printf %s "$$dataset" | sed -E 's#^[a-z0-9]+://##; s#\.+/#/#g; s#[][*?:~]#_#g; s#^[/.]+##'); \
+	out="$${OUT:-$${dataset:+out/$${name:-dataset}}}"; \
+	exec $(BIN)/shardmill build $${dataset:+"$$dataset"} $${out:+--out "$$out"} \
+		$${TOKENIZER:+--tokenizer "$$TOKENIZER"} $${MAX_SEQ_LEN:+--max-seq-len "$$MAX_SEQ_LEN"} \
+		$${RUNNER:+--runner "$$RUNNER"} $(ARGS)
+
+test: .venv/dev.ready
+	$(BIN)/pytest -n 2 $(ARGS)
+
+lint: .venv/dev.ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	@mkdir -p build/links/shardmill
+	@for name in schemas loader pipelines; do ln -sfn ../../../$$name build/links/shardmill/$$name; done
+	$(BIN)/mypy
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("shardmill needs Python 3.11 or later; name one, as in: make PYTHON=python3.12")'
+	$(PYTHON) -m venv .venv >&2
+
+.venv/%.ready: pyproject.toml | $(BIN)/pip
+	@echo "Installing shardmill[$*] into .venv/; the first time takes a few minutes." >&2
+	@$(BIN)/pip install --quiet --editable '.[$*]' >&2
+	@touch $@

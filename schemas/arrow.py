@@ -1,0 +1,20 @@
+"""The Arrow schemas of a shard and of sources.arrow."""
+
+import pyarrow as pa
+
+from shardmill.schemas.manifest import FORMAT_VERSION
+
+SOURCES_SCHEMA = pa.schema([("file", pa.string()), ("first_doc_id", pa.uint64()), ("records", pa.uint64())])
+
+
+def shard_schema(dtype: str, max_seq_len: int, fingerprint: str, path: str) -> pa.Schema:
+    """The schema of the shard at `path`. Its metadata exposes a foreign shard, and two swapped ones."""
+    return pa.schema(
+        [
+            ("input_ids", pa.list_(pa.type_for_alias(dtype), max_seq_len)),
+            ("doc_lengths", pa.list_(pa.uint32())),
+            ("doc_ids", pa.list_(pa.uint64())),
+            ("doc_offsets", pa.list_(pa.uint32())),
+        ],
+        metadata={"format_version": str(FORMAT_VERSION), "fingerprint": fingerprint, "path": path},
+    )

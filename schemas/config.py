@@ -1,0 +1,157 @@
+"""Every setting of a build. The command line, YAML files and `build_shards` all go through `DataConfig`."""
+
+import difflib
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import yaml
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+from shardmill.schemas.errors import ConfigError
+from shardmill.schemas.quantities import parse_size
+
+MAX_SHARD_BYTES = 2**31
+"""Most bytes of token ids in one shard, which is a single Arrow record batch."""
+
+
+@dataclass(frozen=True)
+class Flag:
+    """Marks a field whose command-line flag is not its own name. `None` means that it has no flag."""
+
+    name: str | None
+
+
+def _path_as_text(value: object) -> object:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _one_or_many(value: object) -> object:
+    return [value] if isinstance(value, str | os.PathLike) else value
+
+
+Location = Annotated[str, BeforeValidator(_path_as_text), Field(min_length=1)]
+Size = Annotated[int, BeforeValidator(parse_size), Field(gt=0)]
+
+
+class Settings(BaseModel):
+    """The settings that turn given documents into given bytes. The manifest and its fingerprint hold all."""
+
+    model_config = ConfigDict(use_attribute_docstrings=True)
+
+    max_seq_len: int = Field(2048, gt=0, le=2**24)
+    """Tokens in a row."""
+    packing: Literal["concat"] = "concat"
+    """How documents fill rows."""
+    special_tokens: Literal["text", "parse"] = "text"
+    """What text that spells a special token becomes: ordinary text, or that token (for chat data)."""
+    bos: bool | None = None
+    """Start each document with BOS. By default, only where the tokenizer itself would."""
+    eos: bool = True
+    """End each document with EOS."""
+    num_shards: int | None = Field(None, gt=0, le=1_000_000)
+    """Number of shards. By default one that common GPU counts divide."""
+    shard_size: Size | None = None
+    """Most bytes of token ids in a shard, such as 64MB."""
+    shuffle: bool = True
+    """Shuffle documents across the whole corpus."""
+    seed: int = Field(0, ge=0, lt=2**63)
+    """Seed of the shuffle."""
+
+
+class DataConfig(Settings):
+    """What to read, how to tokenize and pack it, and where to put it."""
+
+    model_config = ConfigDict(extra="forbid", validate_assignment=True)
+
+    data_source: Annotated[str | None, Flag(None)] = None
+    """The kind of source: local or demo. Giving `data_files` implies local."""
+    data_files: Annotated[list[Location], BeforeValidator(_one_or_many), Flag(None)] = []
+    """Files, folders and globs."""
+    text_column: str = Field("text", min_length=1)
+    """The column or JSON key that holds the text."""
+    text_unit: Literal["line", "file"] = "line"
+    """What one document is in a text file."""
+
+    tokenizer_type: Annotated[Literal["hf", "bytes"], Flag(None)] = "hf"
+    """hf loads `tokenizer_path`; bytes is the built-in tokenizer."""
+    tokenizer_path: Annotated[Location, Flag("tokenizer")] = "openai-community/gpt2"
+    """A tokenizer's name on the Hugging Face Hub, its folder, or bytes."""
+
+    # Nothing below changes a byte of the shards.
+    output_dir: Annotated[Location | None, Flag("out")] = None
+    """The folder to write the dataset to."""
+    overwrite: bool = False
+    """Replace the dataset that is in that folder."""
+    engine: Literal["auto", "gigatoken", "tokenizers"] = "auto"
+    """The library that computes the ids. auto takes gigatoken where it matches the reference."""
+    runner: Literal["DirectRunner"] = "DirectRunner"
+    """The Beam runner."""
+    workers: int | None = Field(None, gt=0, le=1024)
+    """Worker processes. By default one for each core."""
+    beam_options: Annotated[list[str], Flag(None)] = []
+    """Further Beam options; on the command line, whatever follows `--`."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_fields(cls, values: Any) -> Any:
+        if isinstance(values, Mapping):
+            for name in values:
+                if name not in cls.model_fields:
+                    raise ValueError(f"{name!r} is not a setting; {cls._suggest(str(name))}")
+        return values
+
+    @model_validator(mode="after")
+    def _refuse_two_sizes(self) -> Self:
+        if self.num_shards and self.shard_size:
+            raise ValueError("num_shards and shard_size decide the same thing; give one of them")
+        return self
+
+    @classmethod
+    def _suggest(cls, name: str) -> str:
+        spellings = {cls.flag(field) or field: field for field in cls.model_fields}
+        spellings |= {field: field for field in cls.model_fields}
+        close = difflib.get_close_matches(name.lower(), spellings, n=1)
+        if close:
+            return f"did you mean {spellings[close[0]]!r}?"
+        return f"the settings are {', '.join(cls.model_fields)}"
+
+    @classmethod
+    def flag(cls, field: str) -> str | None:
+        """The field's name on the command line, without dashes in front."""
+        marks = (mark.name for mark in cls.model_fields[field].metadata if isinstance(mark, Flag))
+        return next(marks, field.replace("_", "-"))
+
+    @classmethod
+    def from_yaml(cls, path: str | os.PathLike[str]) -> Self:
+        """Read a file of these fields, or the `data:` section of a larger one."""
+        try:
+            values = yaml.safe_load(Path(path).read_bytes())
+        except (OSError, yaml.YAMLError) as error:
+            raise ConfigError(f"cannot read {path}: {error}") from None
+        if isinstance(values, dict) and "data" in values:
+            values = values["data"]
+        if not isinstance(values, dict):
+            raise ConfigError(f"{path} must hold lines such as `max_seq_len: 2048`, alone or under `data:`")
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            raise ConfigError(f"{path}: {explain(error)}") from None
+
+    def settings(self) -> Settings:
+        """Only the fields of `Settings`."""
+        return Settings(**{name: getattr(self, name) for name in Settings.model_fields})
+
+
+def explain(error: ValidationError, names: Mapping[str, str] | None = None) -> str:
+    """pydantic's findings as one short line each. `names` respells fields, as flags for instance."""
+    lines = []
+    for finding in error.errors()[:5]:
+        field = ".".join(map(str, finding["loc"]))
+        message = finding["msg"].removeprefix("Value error, ")
+        if field and finding["type"] != "missing":
+            message = f"{message} (got {finding['input']!r:.80})"
+        lines.append(f"{(names or {}).get(field, field)}: {message}" if field else message)
+    return "\n".join(lines)

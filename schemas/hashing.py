@@ -1,0 +1,26 @@
+"""Integer hashing from which every order is derived.
+
+Shards and checkpoints depend on these exact values, so they are plain arithmetic: NumPy's
+generators may change their streams between releases.
+"""
+
+import numpy as np
+import xxhash
+from numpy.typing import ArrayLike, NDArray
+
+
+def mix(values: ArrayLike) -> NDArray[np.uint64]:
+    """Scramble each 64-bit value with SplitMix64's step. Distinct values stay distinct."""
+    mixed = np.array(values, dtype=np.uint64, ndmin=1)
+    mixed += np.uint64(0x9E3779B97F4A7C15)
+    mixed ^= mixed >> np.uint64(30)
+    mixed *= np.uint64(0xBF58476D1CE4E5B9)
+    mixed ^= mixed >> np.uint64(27)
+    mixed *= np.uint64(0x94D049BB133111EB)
+    mixed ^= mixed >> np.uint64(31)
+    return mixed
+
+
+def derive_key(*labels: str | int) -> np.uint64:
+    """A 64-bit key for one purpose, such as `derive_key("shards", seed, epoch)`."""
+    return np.uint64(xxhash.xxh3_64_intdigest("\0".join(map(str, labels)).encode()))

@@ -1,0 +1,151 @@
+"""manifest.json: what a dataset holds. docs/format.md describes it for other readers."""
+
+import json
+import os
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+import xxhash
+from pydantic import AfterValidator, BaseModel, NonNegativeInt, PositiveInt, ValidationError, model_validator
+
+from shardmill.schemas.config import Settings, explain
+from shardmill.schemas.errors import DatasetError
+
+FORMAT_VERSION = 1
+MANIFEST_FILE = "manifest.json"
+BUILD_FILE = "build.json"
+SOURCES_FILE = "sources.arrow"
+TOKENIZER_FOLDER = "tokenizer"
+
+
+class Checksum:
+    """A running checksum, spelt as the manifest spells it: the algorithm, a colon, the digest."""
+
+    def __init__(self, data: bytes = b"") -> None:
+        self._hash = xxhash.xxh3_128(data)
+        self.update = self._hash.update
+
+    def __str__(self) -> str:
+        return f"xxh3_128:{self._hash.hexdigest()}"
+
+
+def _inside_dataset(path: str) -> str:
+    if "\\" in path or "\0" in path or not {"", ".", ".."}.isdisjoint(path.split("/")):
+        raise ValueError("a path must stay inside the dataset's folder")
+    return path
+
+
+class StoredFile(BaseModel):
+    path: Annotated[str, AfterValidator(_inside_dataset)]
+    size: NonNegativeInt
+    checksum: str
+
+    def check_size(self, folder: Path) -> None:
+        """Raise unless the file is in `folder` with the listed size."""
+        try:
+            size = os.stat(f"{folder}/{self.path}").st_size
+        except (FileNotFoundError, NotADirectoryError):
+            raise DatasetError(
+                f"{folder / self.path} is missing, but the manifest lists it; copy it again"
+            ) from None
+        if size != self.size:
+            raise DatasetError(
+                f"{folder / self.path} has {size:,} bytes, the manifest says {self.size:,}; copy it again"
+            )
+
+
+class ShardFile(StoredFile):
+    rows: PositiveInt
+
+
+class Split(BaseModel):
+    documents: NonNegativeInt
+    tokens: NonNegativeInt
+    padding: NonNegativeInt
+    rows: PositiveInt
+    rows_per_shard: PositiveInt
+    num_shards: PositiveInt
+    files: list[ShardFile]
+    """The shards in order, then the tail if there is one."""
+
+    @model_validator(mode="after")
+    def _rows_add_up(self) -> Self:
+        rows = [file.rows for file in self.files]
+        if (
+            sum(rows) != self.rows
+            or len(rows) - self.num_shards not in (0, 1)
+            or set(rows[: self.num_shards]) != {self.rows_per_shard}
+        ):
+            raise ValueError("the files do not add up to rows, rows_per_shard and num_shards")
+        return self
+
+
+class SourceIdentity(BaseModel):
+    kind: str
+    fingerprint: str
+    files: NonNegativeInt
+    index: StoredFile
+
+
+class TokenizerIdentity(BaseModel):
+    name: str
+    fingerprint: str
+    vocab_size: PositiveInt
+    """One more than the largest id, added tokens included."""
+    bos_id: int | None
+    eos_id: int | None
+    pad_id: int
+    files: list[StoredFile]
+
+    @property
+    def dtype(self) -> Literal["uint16", "uint32"]:
+        return "uint16" if self.vocab_size <= 2**16 else "uint32"
+
+
+class Counts(BaseModel):
+    """`records` is `documents` plus everything in `skipped`."""
+
+    records: NonNegativeInt
+    documents: NonNegativeInt
+    tokens: NonNegativeInt
+    skipped: dict[str, int]
+    repaired: NonNegativeInt
+    """Stored documents in which U+FFFD stands for a lone surrogate."""
+
+
+class Manifest(BaseModel):
+    format_version: Literal[1]
+    fingerprint: str
+    dtype: Literal["uint16", "uint32"]
+    settings: Settings
+    source: SourceIdentity
+    tokenizer: TokenizerIdentity
+    counts: Counts
+    splits: dict[str, Split]
+
+    @classmethod
+    def read(cls, folder: str | os.PathLike[str]) -> Self:
+        """The manifest of the dataset in `folder`."""
+        path = Path(folder, MANIFEST_FILE)
+        try:
+            values = json.loads(path.read_bytes())
+            version = values.get("format_version") if isinstance(values, dict) else None
+            if isinstance(version, int) and version > FORMAT_VERSION:
+                raise DatasetError(
+                    f"{path} has format version {version}, and this shardmill reads up to "
+                    f"{FORMAT_VERSION}; upgrade shardmill"
+                )
+            return cls.model_validate(values)
+        except (FileNotFoundError, NotADirectoryError):
+            raise DatasetError(
+                f"{path} does not exist, so {folder} is no dataset, or its build did not finish; "
+                "give the folder that `shardmill build` had as --out"
+            ) from None
+        except ValueError as error:
+            cause = explain(error) if isinstance(error, ValidationError) else error
+            raise DatasetError(f"{path} is damaged, or is not a shardmill manifest:\n{cause}") from None
+
+    def files(self) -> list[StoredFile]:
+        """Every file of the dataset, but for the manifest and build.json."""
+        shards = [file for split in self.splits.values() for file in split.files]
+        return [*shards, self.source.index, *self.tokenizer.files]

@@ -1,0 +1,34 @@
+"""Build shards from a corpus. Names load on first use, so that the base install can run the command line."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from shardmill.pipelines.build import BuildResult, build_shards
+    from shardmill.pipelines.sources.base import TextSource
+    from shardmill.pipelines.sources.local import LocalLineTextSource
+    from shardmill.pipelines.sources.registry import SOURCE_REGISTRY, build_text_source
+
+__all__ = [
+    "SOURCE_REGISTRY",
+    "BuildResult",
+    "LocalLineTextSource",
+    "TextSource",
+    "build_shards",
+    "build_text_source",
+]
+
+_MODULES = {
+    "BuildResult": "build",
+    "build_shards": "build",
+    "TextSource": "sources.base",
+    "LocalLineTextSource": "sources.local",
+    "SOURCE_REGISTRY": "sources.registry",
+    "build_text_source": "sources.registry",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)

@@ -35,8 +35,11 @@ def _inside_dataset(path: str) -> str:
     return path
 
 
+InsidePath = Annotated[str, AfterValidator(_inside_dataset)]
+
+
 class StoredFile(BaseModel):
-    path: Annotated[str, AfterValidator(_inside_dataset)]
+    path: InsidePath
     size: NonNegativeInt
     checksum: str
 

@@ -1,0 +1,76 @@
+"""The `shardmill` command. Commands import what they need when they run, so that help is instant."""
+
+import importlib.util
+import inspect
+import signal
+import sys
+from typing import Annotated, Any, NoReturn
+
+import typer
+
+from shardmill.pipelines.flags import config_options, make_config
+from shardmill.pipelines.terminal import printable
+from shardmill.schemas.errors import BuildError, ShardmillError
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+
+
+@app.callback()
+def shardmill() -> None:
+    """Turn text corpora into equal-sized, tokenized Arrow shards."""
+
+
+def build(
+    context: typer.Context,
+    datasets: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="DATASET...", help="Files, folders and globs, or demo.", show_default=False),
+    ] = None,
+    config: Annotated[
+        str | None, typer.Option(metavar="FILE.yaml", help="Settings in YAML. Flags win over the file.")
+    ] = None,
+    json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
+    **options: Any,
+) -> None:
+    """Tokenize, shuffle and pack a corpus into shards. Whatever follows `--` goes to Beam."""
+    settings = make_config(datasets or [], config, options, context.obj)
+    if not all(map(importlib.util.find_spec, ("apache_beam", "gigatoken", "transformers"))):
+        raise BuildError(
+            "building needs more than the base install; install shardmill with its [build] extra"
+        )
+    from shardmill.pipelines.build import build_shards
+    from shardmill.pipelines.summary import summary_json, summary_text
+
+    try:
+        result = build_shards(settings, progress=True)
+    except KeyboardInterrupt:
+        print("Stopped.", file=sys.stderr)
+        raise typer.Exit(130) from None
+    print(summary_json(result) if json else printable(summary_text(result)))
+
+
+_own = list(inspect.signature(build).parameters.values())[:-1]
+build.__signature__ = inspect.Signature([*_own, *config_options()])  # type: ignore[attr-defined]
+app.command()(build)
+
+
+def _stop(number: int, frame: object) -> NoReturn:
+    # One signal is enough. A second would break off the cleaning up.
+    for each in _STOP_SIGNALS:
+        signal.signal(each, signal.SIG_IGN)
+    raise KeyboardInterrupt
+
+
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+def main() -> None:
+    for number in _STOP_SIGNALS:
+        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            signal.signal(number, _stop)
+    words = sys.argv[1:]
+    cut = words.index("--") if "--" in words else len(words)
+    try:
+        app(words[:cut], prog_name="shardmill", obj=words[cut + 1 :])
+    except (ShardmillError, OSError) as error:
+        sys.exit(printable(f"error: {error}"))

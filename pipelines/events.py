@@ -1,0 +1,38 @@
+"""What running tasks tell whoever is watching the build."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Read:
+    """This many more bytes of the source were read, and tokens made."""
+
+    size: int
+    tokens: int
+
+
+@dataclass(frozen=True)
+class Written:
+    """This many more rows, of `total`, are in shards."""
+
+    rows: int
+    total: int
+
+
+@dataclass(frozen=True)
+class Note:
+    text: str
+    warning: bool = False
+
+
+Event = Read | Written | Note
+Listener = Callable[[Event], None]
+
+listeners: list[Listener] = []
+"""Empty, but in the worker processes of a local build."""
+
+
+def emit(event: Event) -> None:
+    for listener in listeners:
+        listener(event)

@@ -1,0 +1,73 @@
+"""Derive `shardmill build`'s options from `DataConfig`, and turn their values back into one."""
+
+import inspect
+import os
+from typing import Annotated, Any, Literal, get_args, get_origin
+
+import typer
+from pydantic import ValidationError
+
+from shardmill.schemas.config import DataConfig, Settings, explain
+from shardmill.schemas.errors import ConfigError
+
+_FLAGS = {field: f"--{flag}" for field in DataConfig.model_fields if (flag := DataConfig.flag(field))}
+_METAVARS = {
+    "output_dir": "DIR",
+    "tokenizer_path": "NAME|DIR|bytes",
+    "shard_size": "SIZE",
+    "text_column": "NAME",
+}
+# A flag also undoes the field that would contradict it in a configuration file.
+_RIVALS = {"num_shards": "shard_size", "shard_size": "num_shards", "tokenizer_path": "tokenizer_type"}
+
+
+def config_options() -> list[inspect.Parameter]:
+    """An option for each field. All default to None, "not given", and pydantic judges the values."""
+    parameters = []
+    for name, flag in _FLAGS.items():
+        field = DataConfig.model_fields[name]
+        is_switch = field.annotation in (bool, bool | None)
+        choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
+        option = typer.Option(
+            f"{flag}/--no-{flag[2:]}" if is_switch else flag,
+            help=field.description,
+            metavar=None if is_switch else "|".join(choices) or _METAVARS.get(name, "N"),
+            show_default=False
+            if field.default is None
+            else str(field.default).lower()
+            if is_switch
+            else str(field.default),
+            rich_help_panel="Rows and shards" if name in Settings.model_fields else "Input and running",
+        )
+        annotation = Annotated[bool | None, option] if is_switch else Annotated[str | None, option]
+        parameters.append(
+            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+        )
+    return parameters
+
+
+def make_config(
+    datasets: list[str], config_file: str | None, options: dict[str, Any], beam_options: list[str]
+) -> DataConfig:
+    """The file's settings, with the command line's over them."""
+    values = DataConfig.from_yaml(config_file).model_dump() if config_file else {}
+    given = {name: value for name, value in options.items() if value is not None}
+    for name in given.keys() & _RIVALS.keys():
+        values.pop(_RIVALS[name], None)
+    values |= _source_fields(datasets) | given
+    values["beam_options"] = [*values.get("beam_options", []), *beam_options]
+    try:
+        return DataConfig.model_validate(values)
+    except ValidationError as error:
+        raise ConfigError(explain(error, _FLAGS)) from None
+
+
+def _source_fields(datasets: list[str]) -> dict[str, Any]:
+    if datasets == ["demo"]:
+        if os.path.exists("demo"):
+            raise ConfigError(
+                "demo could be the built-in corpus or the local path of that name; "
+                "write ./demo for the path, or run from another folder"
+            )
+        return {"data_source": "demo", "data_files": []}
+    return {"data_source": "local", "data_files": datasets} if datasets else {}

@@ -1,0 +1,161 @@
+"""The worker processes of a build on one machine.
+
+Beam's own process mode opens ports on every interface and hangs when a worker dies, and its threads
+share one GIL. So Beam runs threads, and each hands its task to a process of this pool over a socket pair.
+`multiprocessing` would import the user's script again in each worker, and leave workers behind a
+killed launcher.
+"""
+
+import contextlib
+import os
+import queue
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from multiprocessing import Pipe
+from typing import Any, Self, TypeVar, cast
+
+import cloudpickle
+
+from shardmill.pipelines.events import Listener
+from shardmill.schemas.errors import BuildError
+
+T = TypeVar("T")
+
+# The pool already has a process for each core.
+_ONE_THREAD = {"TOKENIZERS_PARALLELISM": "false"} | dict.fromkeys(
+    ("RAYON_NUM_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1"
+)
+_open_pools: dict[int, "Pool"] = {}
+
+
+def available_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _death(pid: int, status: int) -> BuildError:
+    if status == -signal.SIGKILL:
+        return BuildError(
+            f"worker {pid} was killed (SIGKILL), most likely because the machine ran out of memory; "
+            "try fewer --workers or a smaller --shard-size"
+        )
+    cause = f"signal {-status}, {signal.strsignal(-status)}" if status < 0 else f"exit status {status}"
+    return BuildError(
+        f"worker {pid} died ({cause}). Unless something else stopped it, a native library crashed or ran "
+        "out of memory; try --engine tokenizers or fewer --workers"
+    )
+
+
+class _Worker:
+    def __init__(self, listener: Listener, on_death: Callable[[BaseException], None]) -> None:
+        self._connection, theirs = Pipe()
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "shardmill.pipelines.worker", str(theirs.fileno())],
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=2,  # stdout is for results, whatever a library prints.
+                env=os.environ | _ONE_THREAD,
+                process_group=0,  # Ctrl-C is for the launcher, which then ends its workers.
+            )
+        self._connection.send(sys.path)
+        self._replies: queue.SimpleQueue[tuple[str, Any]] = queue.SimpleQueue()
+        threading.Thread(target=self._listen, args=(listener, on_death), daemon=True).start()
+
+    def _listen(self, listener: Listener, on_death: Callable[[BaseException], None]) -> None:
+        """Listens between calls too, so that an idle worker's death is seen at once."""
+        try:
+            while True:
+                try:
+                    kind, value = self._connection.recv()
+                except (EOFError, OSError):
+                    raise _death(self._process.pid, self._process.wait()) from None
+                if kind == "event":
+                    listener(value)
+                else:
+                    self._replies.put((kind, value))
+        except Exception as error:
+            on_death(error)
+            self._replies.put(("error", error))
+
+    def call(self, function: Callable[..., T], args: tuple[Any, ...]) -> T:
+        with contextlib.suppress(OSError):  # `_listen` reports a death, with its cause.
+            self._connection.send_bytes(cloudpickle.dumps((function, args)))
+        kind, value = self._replies.get()
+        if kind == "error":
+            raise value
+        return cast(T, value)
+
+    def kill(self) -> None:
+        self._process.kill()
+        self._process.wait()
+
+
+class Pool:
+    """Up to `size` processes, started as needed. The first failure ends them all and is kept.
+
+    Beam pickles what a transform refers to, so within this process a pickled pool stands for itself.
+    """
+
+    def __init__(self, size: int, listener: Listener) -> None:
+        self.size = size
+        self.failure: BaseException | None = None
+        self._listener = listener
+        self._lock = threading.Lock()
+        self._workers: list[_Worker] = []
+        self._idle: queue.LifoQueue[_Worker | None] = queue.LifoQueue()
+        for _ in range(size):
+            self._idle.put(None)
+
+    def __enter__(self) -> Self:
+        _open_pools[id(self)] = self
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.fail(BuildError("the build was stopped"))
+        del _open_pools[id(self)]
+
+    def __reduce__(self) -> tuple[Callable[[int], "Pool"], tuple[int]]:
+        return _open_pool, (id(self),)
+
+    def run(self, function: Callable[..., T], *args: Any) -> T:
+        """`function(*args)` in a worker, once one is free."""
+        return self.run_here(self._dispatch, function, args)
+
+    def run_here(self, function: Callable[..., T], *args: Any) -> T:
+        """`function(*args)` in this thread. A failure is kept as it was, before Beam rewords it."""
+        try:
+            self._refuse_after_failure()
+            return function(*args)
+        except Exception as error:
+            self.fail(error)
+            raise
+
+    def fail(self, error: BaseException) -> None:
+        with self._lock:
+            self.failure = self.failure or error
+            for worker in self._workers:
+                worker.kill()
+
+    def _dispatch(self, function: Callable[..., T], args: tuple[Any, ...]) -> T:
+        worker = self._idle.get()
+        try:
+            with self._lock:
+                self._refuse_after_failure()
+                if worker is None:
+                    worker = _Worker(self._listener, self.fail)
+                    self._workers.append(worker)
+            # Failing first keeps the next caller from waiting on this worker if it is dead.
+            return self.run_here(worker.call, function, args)
+        finally:
+            self._idle.put(worker)
+
+    def _refuse_after_failure(self) -> None:
+        if self.failure:
+            raise BuildError("the build was stopped")
+
+
+def _open_pool(number: int) -> Pool:
+    return _open_pools[number]

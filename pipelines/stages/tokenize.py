@@ -1,0 +1,154 @@
+"""Tokenize: stream one task's records, encode them in batches, and store them as parts."""
+
+import functools
+import re
+from dataclasses import dataclass, field
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from shardmill.pipelines import events
+from shardmill.pipelines.sources.base import Fate, Piece, Skip, Task
+from shardmill.pipelines.stages.parts import Part, PartWriter
+from shardmill.pipelines.stages.recipe import Recipe
+from shardmill.pipelines.tokenizer.checked import CheckedEncoder
+from shardmill.schemas.errors import SourceError
+from shardmill.schemas.hashing import derive_key, mix
+
+BATCH_CHARACTERS = 2**20
+PART_BYTES = 2**27
+
+# What a record weighs in a batch besides its text, so that a batch of empty records ends too.
+_RECORD_CHARACTERS = 32
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+@dataclass
+class Tokenized:
+    """What one task read and stored."""
+
+    number: int
+    parts: list[Part] = field(default_factory=list)
+    records: dict[str, int] = field(default_factory=dict)
+    """By file, in order."""
+    missing: dict[str, str] = field(default_factory=dict)
+    """For each file in which this task found columns but never the text's: where, and which."""
+    files_with_text: set[str] = field(default_factory=set)
+    sampled: int = 0
+    spelling_special: int = 0
+
+
+def tokenize(recipe: Recipe, number: int, task: Task) -> Tokenized:
+    run = _Run(recipe, number)
+    for piece in task:
+        run.read(piece)
+    return run.finish()
+
+
+class _Run:
+    def __init__(self, recipe: Recipe, number: int) -> None:
+        self._recipe = recipe
+        self._encoder = CheckedEncoder(recipe.tokenizer)
+        self._result = Tokenized(number)
+        self._part = PartWriter()
+        self._unreported_bytes = 0
+        self._piece_bytes_left = 0
+        # The batch: a seed for each record's key, its fate, and the text of those that have one.
+        self._seeds: list[int] = []
+        self._fates = bytearray()
+        self._texts: list[str] = []
+        self._characters = 0
+
+    def read(self, piece: Piece) -> None:
+        salt = int(derive_key("file", piece.name))
+        self._piece_bytes_left = piece.size
+        index, has_text = -1, False
+        for index, (position, text) in enumerate(piece.records(self._advance)):
+            if isinstance(text, Skip):
+                self._skip(text, piece, index, position)
+            elif text:
+                has_text = True
+                self._fates.append(Fate.STORED)
+                self._texts.append(text)
+                self._characters += len(text)
+            else:
+                self._fates.append(Fate.EMPTY)
+            self._seeds.append(salt ^ position)
+            self._characters += _RECORD_CHARACTERS
+            if self._characters >= BATCH_CHARACTERS:
+                self._encode_batch()
+        self._advance(self._piece_bytes_left)
+        self._result.records[piece.name] = self._result.records.get(piece.name, 0) + index + 1
+        if has_text:
+            self._result.files_with_text.add(piece.name)
+
+    def finish(self) -> Tokenized:
+        self._encode_batch()
+        self._commit_part()
+        self._result.sampled = self._encoder.sampled
+        self._result.spelling_special = self._encoder.spelling_special
+        return self._result
+
+    def _advance(self, size: int) -> None:
+        size = min(size, self._piece_bytes_left)  # A reader looks a little past its piece.
+        self._piece_bytes_left -= size
+        self._unreported_bytes += size
+
+    def _skip(self, skip: Skip, piece: Piece, index: int, position: int) -> None:
+        if skip.is_error:
+            raise SourceError(f"{piece.place(index, position)}: {skip.cause}")
+        if skip.fate == Fate.MISSING_TEXT and piece.is_first and piece.name not in self._result.missing:
+            self._result.missing[piece.name] = f"{piece.place(index, position)}: {skip.cause}"
+        self._fates.append(skip.fate)
+
+    def _encode_batch(self) -> None:
+        fate = np.array(self._fates, np.uint8)
+        stored = np.flatnonzero(fate == Fate.STORED)
+        spread = functools.partial(_spread, at=stored, size=len(fate))
+        repaired = _repair(self._texts)
+        ids, lengths = self._encoder.encode(self._texts)
+        tokens = ids.astype(self._recipe.dtype)
+        self._part.add(
+            tokens,
+            key=mix(self._seeds),
+            token_hash=spread(_hash_each(tokens, lengths)),
+            length=spread(lengths),
+            fate=fate,
+            repaired=spread(repaired),
+        )
+        events.emit(events.Read(self._unreported_bytes, len(tokens) + len(stored) * self._recipe.markers))
+        self._seeds, self._fates, self._texts = [], bytearray(), []
+        self._characters = self._unreported_bytes = 0
+        if self._part.size >= PART_BYTES:
+            self._commit_part()
+
+    def _commit_part(self) -> None:
+        if self._part.size:
+            name = f"{self._result.number}-{len(self._result.parts)}.part"
+            self._result.parts.append(self._part.commit(self._recipe.parts_folder / name))
+            self._part = PartWriter()
+
+
+def _spread(values: NDArray[np.generic], at: NDArray[np.intp], size: int) -> NDArray[np.generic]:
+    spread = np.zeros(size, values.dtype)
+    spread[at] = values
+    return spread
+
+
+def _repair(texts: list[str]) -> NDArray[np.bool_]:
+    """Put U+FFFD for each lone surrogate, which no tokenizer takes, and say which texts had one."""
+    repaired = np.zeros(len(texts), np.bool_)
+    for index, text in enumerate(texts):
+        if not text.isascii():
+            try:
+                text.encode("utf-16-le")  # The quickest way to look for one.
+            except UnicodeEncodeError:
+                texts[index], repaired[index] = _SURROGATE.sub("\ufffd", text), True
+    return repaired
+
+
+def _hash_each(tokens: NDArray[np.unsignedinteger], lengths: NDArray[np.int64]) -> NDArray[np.uint64]:
+    data, ends = tokens.data, np.cumsum(lengths)
+    bounds = zip((ends - lengths).tolist(), ends.tolist(), strict=True)
+    return np.array([xxhash.xxh3_64_intdigest(data[start:end]) for start, end in bounds], np.uint64)

@@ -1,0 +1,101 @@
+"""The two libraries that compute ids, behind one call: texts in, flat ids and lengths out."""
+
+import json
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+import numpy as np
+import psutil
+import tokenizers
+from numpy.typing import NDArray
+
+from shardmill.pipelines.tokenizer.unicode import has_recent_character
+
+EngineName = Literal["gigatoken", "tokenizers"]
+
+# gigatoken remembers every distinct word that it has seen. A fresh instance forgets them.
+_MAX_GROWTH_BYTES = 300_000_000
+
+
+class Encoded(NamedTuple):
+    """Texts' ids end to end, without BOS or EOS."""
+
+    ids: NDArray[np.uint32]
+    lengths: NDArray[np.int64]
+
+    @classmethod
+    def join(cls, documents: Sequence[NDArray[np.uint32]]) -> "Encoded":
+        ids = np.concatenate([np.empty(0, np.uint32), *documents])
+        return cls(ids, np.array([len(document) for document in documents], np.int64))
+
+    def documents(self) -> list[NDArray[np.uint32]]:
+        return np.split(self.ids, np.cumsum(self.lengths))[:-1]
+
+
+class TokenizersEngine:
+    """The library behind AutoTokenizer, and so the reference. Its 0.23 and 1.x have different APIs."""
+
+    def __init__(self, definition: str, parse_special: bool) -> None:
+        self._split_special = not parse_special
+        self._tokenizer = tokenizers.Tokenizer.from_str(definition)
+        self._compiled = hasattr(self._tokenizer, "compile")
+        if self._compiled:
+            tokenizers.set_max_threads(1)
+            self._tokenizer = self._tokenizer.compile()
+        else:
+            self._tokenizer.encode_special_tokens = self._split_special
+
+    def encode(self, texts: Sequence[str]) -> Encoded:
+        if self._compiled:
+            encodings = self._tokenizer.encode_batch(
+                texts, add_special_tokens=False, encode_special_tokens=self._split_special
+            )
+            return Encoded.join([np.from_dlpack(each.ids_dlpack).astype(np.uint32) for each in encodings])
+        encodings = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
+        return Encoded.join([np.array(each.ids, np.uint32) for each in encodings])
+
+
+class GigatokenEngine:
+    """Many times faster, for the BPE tokenizers that it loads. Texts that it may get wrong bypass it."""
+
+    def __init__(self, definition: str, parse_special: bool) -> None:
+        self.reference = TokenizersEngine(definition, parse_special)
+        if not parse_special:
+            # gigatoken has no switch for this: a token is ordinary text once it is not listed as added.
+            values = json.loads(definition)
+            values["added_tokens"] = [token for token in values["added_tokens"] if not token["special"]]
+            definition = json.dumps(values)
+        self._definition = definition
+        self._process = psutil.Process()
+        self._load()
+
+    def _load(self) -> None:
+        import gigatoken
+
+        self._tokenizer = gigatoken.Tokenizer.from_json(self._definition)
+        self._growth = 0
+
+    def encode(self, texts: Sequence[str]) -> Encoded:
+        recent = [index for index, text in enumerate(texts) if has_recent_character(text)]
+        encoded = self._encode(texts)
+        if not recent:
+            return encoded
+        documents = encoded.documents()
+        exact = self.reference.encode([texts[index] for index in recent])
+        for index, ids in zip(recent, exact.documents(), strict=True):
+            documents[index] = ids
+        return Encoded.join(documents)
+
+    def _encode(self, texts: Sequence[str]) -> Encoded:
+        if self._growth > _MAX_GROWTH_BYTES:
+            del self._tokenizer
+            self._load()
+        before = self._process.memory_info().rss
+        layout = self._tokenizer.encode_batch(list(texts), parallel=False).layout
+        ids = layout.content.data
+        self._growth += max(0, self._process.memory_info().rss - before - ids.nbytes)
+        return Encoded(ids, np.diff(layout.offsets.data))
+
+
+Engine = TokenizersEngine | GigatokenEngine
+ENGINES: dict[EngineName, type[Engine]] = {"gigatoken": GigatokenEngine, "tokenizers": TokenizersEngine}

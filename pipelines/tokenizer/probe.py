@@ -1,0 +1,100 @@
+"""Choose the engine, by comparing it with AutoTokenizer on awkward text."""
+
+import contextlib
+import json
+import random
+import unicodedata
+from collections.abc import Callable, Sequence
+from importlib.metadata import version
+
+import platformdirs
+import xxhash
+
+from shardmill.pipelines.tokenizer.engines import ENGINES, EngineName
+from shardmill.schemas.errors import TokenizerError
+
+Reference = Callable[[list[str]], list[list[int]]]
+
+_FRAGMENTS = (
+    *("The", "quick", "don't", "I'LL", "we've", "'s", "'S", "\u2019s", "camelCaseWord", "snake_case", "x"),
+    *("0", "12", "345", "6789012", "3.14", "1,000", "\u0663\u0664", "\u00b2", "\u00bd", "\u2167", "\uff11"),
+    *(" ", "  ", "     ", "\t", "\n", "\n\n", "\r\n", "\r", " \n ", "\x0b", "\x0c", "\x1c", "\x85"),
+    *("\u00a0", "\u1680", "\u180e", "\u2003", "\u2028", "\u3000", "\u200b", "\u200d", "\u00ad", "\ufeff"),
+    *("\x00", "\x04", "\x1b[0m", "\x7f", "\ufffd", "\uffff", "\ue000", "\U0010ffff", "\u2581", "\u0120"),
+    *(".", "...", "!?", "->", "/", "://", "\\", '"', "<b>", "</", "{}", "#", "$", "@", "<0x41>", "##ing"),
+    *("caf\u00e9", "cafe\u0301", "a\u0323\u0307", "a\u0307\u0323", "\u0301", "\u212b", "\ufb01", "\u0130"),
+    *("Straße", "\u017f", "\u01c5", "ΟΔΟΣ", "Привет", "שָׁלוֹם", "مَرْحَبًا", "नमस्ते", "\u0958", "สวัสดี"),
+    *("中文", "日本語です", "\uff76\uff9e", "한국어", "\u1112\u1161\u11ab", "\U00020000", "\U0001d400"),
+    *("\U0001f600", "\U0001f469\u200d\U0001f4bb", "\u2764\ufe0f", "\U0001f1ef\U0001f1f5", "\U0001fae0"),
+    *("\u088f", "\u1ac1", "\U000323b1"),
+)
+
+
+def awkward_texts(added_tokens: Sequence[str]) -> list[str]:
+    """Odd white space, many scripts, combining marks and added tokens, alone and side by side."""
+    rng = random.Random(0)
+    fragments = [*_FRAGMENTS, *added_tokens[:16]]
+    marks = [mark for mark in map(chr, range(0x10000)) if unicodedata.category(mark)[0] == "M"]
+    return [
+        *fragments,
+        *(fragment * 150 for fragment in _FRAGMENTS),
+        *(f"{token}a {token} b{token}{token}\n" for token in added_tokens[:2000]),
+        *(f"e{mark}'s {mark}1{mark}\u0323" for mark in marks),
+        *(f"a{chr(code)}b {chr(code)}" for code in range(0x100)),
+        *("".join(rng.choices(fragments, k=rng.randint(2, 12))) for _ in range(2500)),
+    ]
+
+
+def _objection(
+    engine: EngineName, definition: str, parse_special: bool, texts: list[str], reference: Reference
+) -> str:
+    """Why `engine` cannot be used, or nothing."""
+    try:
+        documents = ENGINES[engine](definition, parse_special).encode(texts).documents()
+    except BaseException as error:  # A panic in a Rust library is no Exception.
+        return f"{engine} cannot run this tokenizer ({str(error).partition(chr(10))[0]})"
+    for text, ids, expected in zip(texts, documents, reference(texts), strict=True):
+        if ids.tolist() != expected:
+            return f"{engine} differs from AutoTokenizer on {text[:40]!a}"
+    return ""
+
+
+def _remembered(key: object, probe: Callable[[], str]) -> str:
+    """Probe once per `key`. Only a pass is kept, as an empty file: a failure is quick and may be passing."""
+    name = xxhash.xxh3_128_hexdigest(json.dumps(key).encode())
+    passed = platformdirs.user_cache_path("shardmill") / "probes" / name
+    with contextlib.suppress(OSError):
+        if passed.exists():
+            return ""
+    objection = probe()
+    if not objection:
+        with contextlib.suppress(OSError):  # A read-only home only costs the probe's time.
+            passed.parent.mkdir(parents=True, exist_ok=True)
+            passed.touch()
+    return objection
+
+
+def choose_engine(
+    wanted: str, definition: str, parse_special: bool, added_tokens: Sequence[str], reference: Reference
+) -> tuple[EngineName, str]:
+    """The engine to use for the tokenizer.json in `definition`, and why."""
+    texts = awkward_texts(added_tokens)
+    versions = [version(name) for name in ("shardmill", "gigatoken", "tokenizers", "transformers")]
+
+    def objection_to(engine: EngineName) -> str:
+        key = [engine, versions, definition, parse_special, texts]
+        return _remembered(key, lambda: _objection(engine, definition, parse_special, texts, reference))
+
+    reason = "as asked"
+    if wanted != "tokenizers":
+        reason = objection_to("gigatoken")
+        if not reason:
+            return "gigatoken", f"it matches AutoTokenizer on {len(texts):,} awkward texts"
+        if wanted == "gigatoken":
+            raise TokenizerError(f"{reason}; use --engine auto or --engine tokenizers")
+    if objection := objection_to("tokenizers"):
+        raise TokenizerError(
+            f"{objection}, so this tokenizer does more than its tokenizer.json says, and its ids "
+            "cannot be reproduced; choose another --tokenizer"
+        )
+    return "tokenizers", reason

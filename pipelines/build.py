@@ -69,11 +69,11 @@ def _build(config: DataConfig, output: OutputFolder, display: Display) -> bool:
     with output.claim(), _quiet_beam():
         existing = output.existing()
         # Beam and transformers each take seconds to import, so they do it side by side.
-        with ThreadPoolExecutor(1) as thread, Pool(1, display.show) as freezer:
-            freezing = thread.submit(freezer.run, freeze_tokenizer, config, output.draft)
+        with Pool(1, display.show) as freezer:
+            freezing = freezer.submit(freeze_tokenizer, config, output.draft)
             from shardmill.pipelines import job
 
-            pipeline = job.local_pipeline(config.beam_options, workers)
+            pipeline = job.local_pipeline(config.beam_options)
             tokenizer = freezing.result()
         settings = config.settings().model_copy(update={"bos": tokenizer.bos})
         recipe = Recipe(

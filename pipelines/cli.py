@@ -1,5 +1,6 @@
 """The `shardmill` command. Commands import what they need when they run, so that help is instant."""
 
+import gc
 import importlib.util
 import inspect
 import signal
@@ -24,7 +25,7 @@ def build(
     context: typer.Context,
     datasets: Annotated[
         list[str] | None,
-        typer.Argument(metavar="DATASET...", help="Files, folders and globs, or demo.", show_default=False),
+        typer.Argument(metavar="DATASET", help="Files, folders and globs, or demo.", show_default=False),
     ] = None,
     config: Annotated[
         str | None, typer.Option(metavar="FILE.yaml", help="Settings in YAML. Flags win over the file.")
@@ -68,9 +69,12 @@ def main() -> None:
     for number in _STOP_SIGNALS:
         if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
             signal.signal(number, _stop)
+    gc.set_threshold(100_000)  # Importing Beam makes many objects and no garbage.
     words = sys.argv[1:]
     cut = words.index("--") if "--" in words else len(words)
     try:
         app(words[:cut], prog_name="shardmill", obj=words[cut + 1 :])
     except (ShardmillError, OSError) as error:
         sys.exit(printable(f"error: {error}"))
+    finally:
+        gc.freeze()  # Or the interpreter looks through them all once more as it exits.

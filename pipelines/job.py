@@ -1,12 +1,14 @@
 """The Beam job. It carries small descriptions and counts; tokens travel through storage."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from typing import Any
 
 import apache_beam as beam
 from apache_beam.options.pipeline_options import PipelineOptions
 from apache_beam.pvalue import AsList, AsSingleton
 from apache_beam.runners.portability.fn_api_runner import FnApiRunner
+from apache_beam.transforms.window import GlobalWindows
 
 from shardmill.pipelines.pool import Pool
 from shardmill.pipelines.sources.base import Task
@@ -19,49 +21,69 @@ from shardmill.pipelines.stages.tokenize import tokenize
 from shardmill.pipelines.stages.write import write
 from shardmill.schemas.errors import ConfigError
 
-# Beam deals elements to its threads in advance and never rebalances. With more threads than
-# processes, a thread that drew a long task leaves no process idle.
-_THREADS_PER_WORKER = 3
-
 
 def add_stages(
     pipeline: beam.Pipeline, recipe: Recipe, tasks: list[Task], pool: Pool, publish: Callable[[Outcome], None]
 ) -> None:
-    heavy, light = pool.run, pool.run_here
+    def heavy(function: Callable[..., Any], *side_inputs: Any) -> beam.PTransform:
+        return beam.ParDo(_InPool(pool, function, recipe), *side_inputs)
+
+    def light(function: Callable[..., Any], *side_inputs: Any) -> beam.PTransform:
+        return beam.Map(lambda *args: pool.run_here(function, recipe, *args), *side_inputs)
+
     # The largest tasks go first, so that none of them is left to run alone at the end.
     numbered = sorted(enumerate(tasks), key=lambda pair: -sum(piece.size for piece in pair[1]))
 
-    def commit(*args: Any) -> None:
-        publish(describe_dataset(recipe, *args))
-
     tokenized = (
         pipeline
-        | "List tasks" >> beam.Create(numbered)  # (number, Task); Create spreads them itself.
-        | "Tokenize" >> beam.MapTuple(lambda number, task: heavy(tokenize, recipe, number, task))  # Tokenized
+        | "List tasks" >> beam.Create(numbered, reshuffle=False)  # (number, Task)
+        | "Tokenize" >> heavy(tokenize)  # Tokenized
     )
     corpus = (
         tokenized
-        | "Gather tasks" >> beam.combiners.ToList()
-        | "Number" >> beam.Map(lambda tasks: light(number_parts, recipe, tasks))  # Corpus
+        | "Gather tasks" >> beam.combiners.ToList()  # list[Tokenized]
+        | "Number" >> light(number_parts)  # Corpus
     )
     plan = (
         corpus
         | "List parts" >> beam.FlatMap(lambda corpus: count_tasks(corpus))  # range
-        | "Spread parts" >> beam.Reshuffle()
-        | "Count" >> beam.Map(lambda parts, corpus: heavy(count, corpus, parts), AsSingleton(corpus))  # Tally
-        | "Add up" >> beam.CombineGlobally(lambda tallies: add_tallies(tallies))
-        | "Plan" >> beam.Map(lambda *args: light(make_plan, recipe, *args), AsList(tokenized))  # Plan
+        | "Count" >> heavy(count, AsSingleton(corpus))  # Tally
+        | "Add up" >> beam.CombineGlobally(lambda tallies: add_tallies(tallies))  # Tally
+        | "Plan" >> light(make_plan, AsList(tokenized))  # Plan
     )
     written = (
         plan
         | "List writers" >> beam.FlatMap(lambda plan: plan.tasks)  # WriteTask
-        | "Spread writers" >> beam.Reshuffle()
-        | "Write" >> beam.Map(lambda task, corpus: heavy(write, recipe, corpus, task), AsSingleton(corpus))
-    )  # Written
-    plan | "Commit" >> beam.Map(lambda *args: light(commit, *args), AsList(tokenized), AsList(written))
+        | "Write" >> heavy(write, AsSingleton(corpus))  # Written
+    )
+    (
+        plan
+        | "Describe" >> light(describe_dataset, AsList(tokenized), AsList(written))  # Outcome
+        | "Commit" >> light(lambda _, outcome: publish(outcome))
+    )
 
 
-def local_pipeline(flags: list[str], workers: int) -> beam.Pipeline:
+class _InPool(beam.DoFn):  # type: ignore[misc]
+    """Queues a whole bundle, so that a process takes the next task as soon as it is free.
+
+    Beam's own threads would deal the tasks out in advance, and each costs set-up time under the one GIL.
+    """
+
+    def __init__(self, pool: Pool, function: Callable[..., Any], recipe: Recipe) -> None:
+        self._pool, self._function, self._recipe = pool, function, recipe
+
+    def start_bundle(self) -> None:
+        self._futures: list[Future[Any]] = []
+
+    def process(self, element: Any, *side_inputs: Any) -> None:
+        self._futures.append(self._pool.submit(self._function, self._recipe, element, *side_inputs))
+
+    def finish_bundle(self) -> Iterator[Any]:
+        for future in self._futures:
+            yield GlobalWindows.windowed_value(future.result())
+
+
+def local_pipeline(flags: list[str]) -> beam.Pipeline:
     """A pipeline on the DirectRunner's Python engine. Plain `DirectRunner` would try to download Prism."""
     try:
         known = PipelineOptions(flags).get_all_options()
@@ -74,5 +96,4 @@ def local_pipeline(flags: list[str], workers: int) -> beam.Pipeline:
         raise ConfigError(
             "shardmill sets Beam's runner, its mode and its workers; use --runner and --workers"
         )
-    options = PipelineOptions(flags, direct_num_workers=workers * _THREADS_PER_WORKER)
-    return beam.Pipeline(FnApiRunner(), options)
+    return beam.Pipeline(FnApiRunner(), PipelineOptions(flags, pipeline_type_check=False))

@@ -1,7 +1,7 @@
 """The worker processes of a build on one machine.
 
 Beam's own process mode opens ports on every interface and hangs when a worker dies, and its threads
-share one GIL. So Beam runs threads, and each hands its task to a process of this pool over a socket pair.
+share one GIL. So Beam runs in one thread, and hands each task to a process of this pool over a socket pair.
 `multiprocessing` would import the user's script again in each worker, and leave workers behind a
 killed launcher.
 """
@@ -14,6 +14,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from multiprocessing import Pipe
 from typing import Any, Self, TypeVar, cast
 
@@ -62,7 +63,8 @@ class _Worker:
             )
         self._connection.send(sys.path)
         self._replies: queue.SimpleQueue[tuple[str, Any]] = queue.SimpleQueue()
-        threading.Thread(target=self._listen, args=(listener, on_death), daemon=True).start()
+        self._listening = threading.Thread(target=self._listen, args=(listener, on_death), daemon=True)
+        self._listening.start()
 
     def _listen(self, listener: Listener, on_death: Callable[[BaseException], None]) -> None:
         """Listens between calls too, so that an idle worker's death is seen at once."""
@@ -78,6 +80,7 @@ class _Worker:
                     self._replies.put((kind, value))
         except Exception as error:
             on_death(error)
+            self._process.wait()
             self._replies.put(("error", error))
 
     def call(self, function: Callable[..., T], args: tuple[Any, ...]) -> T:
@@ -90,7 +93,10 @@ class _Worker:
 
     def kill(self) -> None:
         self._process.kill()
-        self._process.wait()
+
+    def close(self) -> None:
+        self._listening.join()
+        self._connection.close()
 
 
 class Pool:
@@ -100,14 +106,12 @@ class Pool:
     """
 
     def __init__(self, size: int, listener: Listener) -> None:
-        self.size = size
         self.failure: BaseException | None = None
         self._listener = listener
         self._lock = threading.Lock()
         self._workers: list[_Worker] = []
-        self._idle: queue.LifoQueue[_Worker | None] = queue.LifoQueue()
-        for _ in range(size):
-            self._idle.put(None)
+        self._threads = ThreadPoolExecutor(size)  # Each waits on a process of its own.
+        self._own = threading.local()
 
     def __enter__(self) -> Self:
         _open_pools[id(self)] = self
@@ -115,14 +119,17 @@ class Pool:
 
     def __exit__(self, *_: object) -> None:
         self.fail(BuildError("the build was stopped"))
+        self._threads.shutdown(cancel_futures=True)
+        for worker in self._workers:
+            worker.close()
         del _open_pools[id(self)]
 
     def __reduce__(self) -> tuple[Callable[[int], "Pool"], tuple[int]]:
         return _open_pool, (id(self),)
 
-    def run(self, function: Callable[..., T], *args: Any) -> T:
-        """`function(*args)` in a worker, once one is free."""
-        return self.run_here(self._dispatch, function, args)
+    def submit(self, function: Callable[..., T], *args: Any) -> Future[T]:
+        """`function(*args)` in the next worker that is free."""
+        return self._threads.submit(self.run_here, self._dispatch, function, args)
 
     def run_here(self, function: Callable[..., T], *args: Any) -> T:
         """`function(*args)` in this thread. A failure is kept as it was, before Beam rewords it."""
@@ -140,17 +147,13 @@ class Pool:
                 worker.kill()
 
     def _dispatch(self, function: Callable[..., T], args: tuple[Any, ...]) -> T:
-        worker = self._idle.get()
-        try:
-            with self._lock:
-                self._refuse_after_failure()
-                if worker is None:
-                    worker = _Worker(self._listener, self.fail)
-                    self._workers.append(worker)
-            # Failing first keeps the next caller from waiting on this worker if it is dead.
-            return self.run_here(worker.call, function, args)
-        finally:
-            self._idle.put(worker)
+        with self._lock:
+            self._refuse_after_failure()
+            if not hasattr(self._own, "worker"):
+                self._own.worker = _Worker(self._listener, self.fail)
+                self._workers.append(self._own.worker)
+        worker: _Worker = self._own.worker
+        return worker.call(function, args)
 
     def _refuse_after_failure(self) -> None:
         if self.failure:

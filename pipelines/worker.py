@@ -1,5 +1,6 @@
 """The other end of `pool.py`: a process that runs pickled calls until its launcher goes away."""
 
+import gc
 import os
 import pickle
 import queue
@@ -33,6 +34,7 @@ def _portable(error: BaseException) -> Exception:
 
 
 def serve(launcher: Connection) -> None:
+    gc.set_threshold(100_000)  # Imports make many objects and no garbage.
     sys.path[:] = launcher.recv()
     calls: queue.SimpleQueue[bytes] = queue.SimpleQueue()
     threading.Thread(target=_receive, args=(launcher, calls), daemon=True).start()

@@ -8,6 +8,7 @@ import numpy as np
 
 from shardmill.pipelines.sources.base import Fate
 from shardmill.pipelines.stages.corpus import Corpus
+from shardmill.pipelines.stages.recipe import Recipe
 from shardmill.schemas.hashing import mix
 
 _MAX_TASKS = 256
@@ -28,18 +29,18 @@ def count_tasks(corpus: Corpus) -> list[range]:
     return [range(first, len(corpus.parts), tasks) for first in range(tasks)]
 
 
-def count(corpus: Corpus, numbers: range) -> Tally:
-    return add_tallies(_count_part(corpus, number) for number in numbers)
+def count(recipe: Recipe, numbers: range, corpus: Corpus) -> Tally:
+    return add_tallies(_count_part(recipe, corpus, number) for number in numbers)
 
 
-def _count_part(corpus: Corpus, number: int) -> Tally:
+def _count_part(recipe: Recipe, corpus: Corpus, number: int) -> Tally:
     part = corpus.parts[number]
     index, _ = part.open()
     fate = corpus.fates(index)
     stored = fate == Fate.STORED
     bucket = corpus.bucket_of(number, index)[stored]
     buckets, firsts = np.unique(bucket, return_index=True)
-    tokens = np.add.reduceat(index.length[stored].astype(np.int64) + corpus.markers, firsts)
+    tokens = np.add.reduceat(index.length[stored].astype(np.int64) + recipe.markers, firsts)
     place = mix(index.record[stored] + np.uint64(part.first_doc_id))
     if corpus.shuffle:
         place = mix(place ^ bucket.astype(np.uint64))

@@ -39,7 +39,8 @@ class Tokenized:
     spelling_special: int = 0
 
 
-def tokenize(recipe: Recipe, number: int, task: Task) -> Tokenized:
+def tokenize(recipe: Recipe, numbered: tuple[int, Task]) -> Tokenized:
+    number, task = numbered
     run = _Run(recipe, number)
     for piece in task:
         run.read(piece)

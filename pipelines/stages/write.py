@@ -28,7 +28,7 @@ class Written(NamedTuple):
     tokens: int
 
 
-def write(recipe: Recipe, corpus: Corpus, task: WriteTask) -> Written:
+def write(recipe: Recipe, task: WriteTask, corpus: Corpus) -> Written:
     row_length = recipe.settings.max_seq_len
     documents = np.concatenate([_bucket(corpus, bucket, recipe.settings.seed) for bucket in task.buckets])
     lengths = documents["length"].astype(np.int64) + recipe.markers

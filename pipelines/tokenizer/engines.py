@@ -14,7 +14,9 @@ from shardmill.pipelines.tokenizer.unicode import has_recent_character
 EngineName = Literal["gigatoken", "tokenizers"]
 
 # gigatoken remembers every distinct word that it has seen. A fresh instance forgets them.
-_MAX_GROWTH_BYTES = 300_000_000
+_MAX_GROWTH_BYTES = 450_000_000
+# Memory can also stay high for other reasons, and must not cause a reload for every batch.
+_MIN_TOKENS_PER_LOAD = 2**24
 
 
 class Encoded(NamedTuple):
@@ -68,12 +70,13 @@ class GigatokenEngine:
         self._definition = definition
         self._process = psutil.Process()
         self._load()
+        self._memory_limit = self._process.memory_info().rss + _MAX_GROWTH_BYTES
 
     def _load(self) -> None:
         import gigatoken
 
         self._tokenizer = gigatoken.Tokenizer.from_json(self._definition)
-        self._growth = 0
+        self._tokens = 0
 
     def encode(self, texts: Sequence[str]) -> Encoded:
         recent = [index for index, text in enumerate(texts) if has_recent_character(text)]
@@ -87,14 +90,12 @@ class GigatokenEngine:
         return Encoded.join(documents)
 
     def _encode(self, texts: Sequence[str]) -> Encoded:
-        if self._growth > _MAX_GROWTH_BYTES:
+        if self._tokens > _MIN_TOKENS_PER_LOAD and self._process.memory_info().rss > self._memory_limit:
             del self._tokenizer
             self._load()
-        before = self._process.memory_info().rss
         layout = self._tokenizer.encode_batch(list(texts), parallel=False).layout
-        ids = layout.content.data
-        self._growth += max(0, self._process.memory_info().rss - before - ids.nbytes)
-        return Encoded(ids, np.diff(layout.offsets.data))
+        self._tokens += len(layout.content.data)
+        return Encoded(layout.content.data, np.diff(layout.offsets.data))
 
 
 Engine = TokenizersEngine | GigatokenEngine

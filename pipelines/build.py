@@ -21,7 +21,7 @@ from shardmill.pipelines.sources.registry import build_text_source, source_kind
 from shardmill.pipelines.stages.commit import Outcome
 from shardmill.pipelines.stages.recipe import Recipe
 from shardmill.pipelines.storage import fingerprint_of
-from shardmill.pipelines.tokenizer.freeze import freeze_tokenizer
+from shardmill.pipelines.tokenizer.remembered import obtain_tokenizer
 from shardmill.schemas.config import MAX_SHARD_BYTES, DataConfig
 from shardmill.schemas.errors import BuildError, ConfigError, DatasetError
 from shardmill.schemas.manifest import Manifest
@@ -68,14 +68,14 @@ def _build(config: DataConfig, output: OutputFolder, display: Display) -> bool:
 
     with output.claim(), _quiet_beam():
         existing = output.existing()
-        # Beam and transformers each take seconds to import, so they do it side by side.
+        # Importing Beam and freezing a tokenizer each take seconds, so they run side by side.
         with Pool(1, display.show) as freezer:
-            freezing = freezer.submit(freeze_tokenizer, config, output.draft)
+            freezing = freezer.submit(obtain_tokenizer, config, output.draft)
             from shardmill.pipelines import job
 
             pipeline = job.local_pipeline(config.beam_options)
             tokenizer = freezing.result()
-        settings = config.settings().model_copy(update={"bos": tokenizer.bos})
+        settings = tokenizer.decide_markers(config.settings())
         recipe = Recipe(
             settings, tokenizer, source_kind(config), source.source_fingerprint(), output.parts, output.draft
         )

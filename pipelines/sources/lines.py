@@ -5,6 +5,7 @@ import codecs
 import dataclasses
 import functools
 import json
+import re
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
@@ -97,10 +98,11 @@ def _json_parser(column: str) -> Callable[[bytes], str | Skip]:
         try:
             return text_in(json.loads(text), column)
         except (ValueError, RecursionError) as error:
-            cause = f"{error.msg}, at character {error.pos + 1}" if hasattr(error, "pos") else error
+            cause = re.sub(r"line \d+ column \d+ \(char (\d+)\)", r"character \1", str(error))
             return Skip(
                 Fate.MALFORMED,
-                f"this is not one whole JSON object ({cause}): {text.strip()[:60]!r}; mend or remove the line",
+                f"this is not one whole JSON object ({cause}): {text.strip()[:60]!r}; "
+                "mend or remove the line",
             )
 
     try:

@@ -33,7 +33,7 @@ DECOMPRESSORS: dict[str, Callable[[BinaryIO], Any]] = {
     ".zst": _open_zstd,
     ".zstd": _open_zstd,
 }
-_CORRUPTION = (igzip.BadGzipFile, isal_zlib.error, zstd.ZstdError)
+_CORRUPTION: tuple[Any, ...] = (igzip.BadGzipFile, isal_zlib.error, zstd.ZstdError)
 
 
 class _Metered(io.RawIOBase):

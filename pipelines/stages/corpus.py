@@ -39,7 +39,7 @@ class Corpus:
         """The bucket of each entry of part `number`."""
         if not self.shuffle:
             return np.full(len(index.key), number, np.int64)
-        return (index.key >> np.uint64(1) >> np.uint64(63 - self.key_bits)).astype(np.int64)
+        return np.asarray(index.key >> np.uint64(1) >> np.uint64(63 - self.key_bits), np.int64)
 
     def entries_of(self, bucket: int, index: Index) -> slice:
         """The inverse of `bucket_of`, for one of `parts_of(bucket)`."""
@@ -54,7 +54,7 @@ class Corpus:
 
     def fates(self, index: Index) -> NDArray[np.uint16]:
         """What becomes of each entry under this build's settings, of which a part knows nothing."""
-        fate = index.fate.copy()
+        fate = np.array(index.fate, np.uint16)
         if not self.markers:
             fate[(fate == Fate.STORED) & (index.length == 0)] = Fate.NO_TOKENS
         return fate

@@ -8,7 +8,7 @@ Skipped records have an entry too, with no tokens, so every count can be taken f
 import mmap
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,16 +17,16 @@ from shardmill.pipelines.storage import write_whole
 
 
 class Index(NamedTuple):
-    key: NDArray[np.uint64]
+    key: NDArray[Any]
     """A hash of the file's name and the record's position."""
-    token_hash: NDArray[np.uint64]
-    record: NDArray[np.uint32]
+    token_hash: NDArray[Any]
+    record: NDArray[Any]
     """The record's number within the part, in the corpus's order."""
-    start: NDArray[np.uint32]
+    start: NDArray[Any]
     """Where its tokens are among the part's."""
-    length: NDArray[np.uint32]
-    fate: NDArray[np.uint16]
-    repaired: NDArray[np.uint16]
+    length: NDArray[Any]
+    fate: NDArray[Any]
+    repaired: NDArray[Any]
 
 
 _DTYPES = ("u8", "u8", "u4", "u4", "u4", "u2", "u2")

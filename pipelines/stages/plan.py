@@ -66,8 +66,8 @@ def lay_out(rows: int, row_bytes: int, settings: Settings) -> Layout:
     if settings.num_shards:
         if settings.num_shards > rows:
             raise ConfigError(
-                f"the corpus fills only {plural(rows, 'row')} of {settings.max_seq_len:,} tokens, too few for "
-                f"{settings.num_shards:,} shards; lower --num-shards, or leave it out"
+                f"the corpus fills only {plural(rows, 'row')} of {settings.max_seq_len:,} tokens, "
+                f"too few for {settings.num_shards:,} shards; lower --num-shards, or leave it out"
             )
         shards = settings.num_shards
     elif settings.shard_size:
@@ -81,8 +81,8 @@ def lay_out(rows: int, row_bytes: int, settings: Settings) -> Layout:
     largest = max(rows // shards, rows % shards) * row_bytes
     if largest > MAX_SHARD_BYTES:
         raise ConfigError(
-            f"with {plural(shards, 'shard')} a file would hold {format_size(largest)} of ids, and the limit is "
-            f"{format_size(MAX_SHARD_BYTES)}; leave out --num-shards, or give --shard-size"
+            f"with {plural(shards, 'shard')} a file would hold {format_size(largest)} of ids, "
+            f"and the limit is {format_size(MAX_SHARD_BYTES)}; leave out --num-shards, or give --shard-size"
         )
     return Layout(rows, shards)
 

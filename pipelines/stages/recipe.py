@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from shardmill.pipelines.tokenizer.freeze import FrozenTokenizer
+from shardmill.pipelines.tokenizer.frozen import FrozenTokenizer
 from shardmill.schemas.config import Settings
 
 

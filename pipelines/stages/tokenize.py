@@ -3,6 +3,7 @@
 import functools
 import re
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import xxhash
@@ -50,7 +51,7 @@ def tokenize(recipe: Recipe, numbered: tuple[int, Task]) -> Tokenized:
 class _Run:
     def __init__(self, recipe: Recipe, number: int) -> None:
         self._recipe = recipe
-        self._encoder = CheckedEncoder(recipe.tokenizer)
+        self._encoder = CheckedEncoder(recipe.tokenizer, recipe.dataset_folder)
         self._result = Tokenized(number)
         self._part = PartWriter()
         self._unreported_bytes = 0
@@ -131,7 +132,7 @@ class _Run:
             self._part = PartWriter()
 
 
-def _spread(values: NDArray[np.generic], at: NDArray[np.intp], size: int) -> NDArray[np.generic]:
+def _spread(values: NDArray[Any], at: NDArray[np.intp], size: int) -> NDArray[Any]:
     spread = np.zeros(size, values.dtype)
     spread[at] = values
     return spread

@@ -71,7 +71,7 @@ def _bucket(corpus: Corpus, bucket: int, seed: int) -> NDArray[np.void]:
 
 
 def _fill(
-    block: NDArray[np.unsignedinteger],
+    block: NDArray[Any],
     recipe: Recipe,
     corpus: Corpus,
     documents: NDArray[np.void],

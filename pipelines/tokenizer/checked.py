@@ -6,8 +6,9 @@ from pathlib import Path
 import numpy as np
 
 from shardmill.pipelines.tokenizer.engines import ENGINES, Encoded, Engine, EngineName, GigatokenEngine
-from shardmill.pipelines.tokenizer.freeze import FrozenTokenizer
+from shardmill.pipelines.tokenizer.frozen import FrozenTokenizer
 from shardmill.schemas.errors import TokenizerError
+from shardmill.schemas.manifest import TOKENIZER_FOLDER
 
 # The reference is about 70 times slower, so it sees one text in every few batches, and only its start.
 _BATCHES_PER_CHECK = 8
@@ -22,10 +23,10 @@ def _load(engine: EngineName, path: Path, parse_special: bool, fingerprint: str)
 
 
 class CheckedEncoder:
-    def __init__(self, tokenizer: FrozenTokenizer) -> None:
+    def __init__(self, tokenizer: FrozenTokenizer, dataset: Path) -> None:
         self._engine = _load(
             tokenizer.engine,
-            tokenizer.definition_path,
+            dataset / TOKENIZER_FOLDER / "tokenizer.json",
             tokenizer.parse_special,
             tokenizer.identity.fingerprint,
         )

@@ -1,44 +1,30 @@
 """Load the tokenizer through transformers, once, and save it in the form that workers and users open."""
 
 import json
-import os
 import sys
 import tempfile
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from shardmill.pipelines.storage import describe_file, fingerprint_of
 from shardmill.pipelines.tokenizer.builtin import save_bytes_tokenizer
-from shardmill.pipelines.tokenizer.engines import EngineName
+from shardmill.pipelines.tokenizer.frozen import FrozenTokenizer
 from shardmill.pipelines.tokenizer.probe import choose_engine
 from shardmill.schemas.config import DataConfig
 from shardmill.schemas.errors import TokenizerError
 from shardmill.schemas.manifest import TOKENIZER_FOLDER, TokenizerIdentity
 
 
-@dataclass(frozen=True)
-class FrozenTokenizer:
-    definition_path: Path
-    identity: TokenizerIdentity
-    special_tokens: tuple[str, ...]
-    parse_special: bool
-    bos: bool
-    """Whether documents get BOS, with the default decided."""
-    engine: EngineName
-    engine_reason: str
-
-
-def freeze_tokenizer(config: DataConfig, dataset: Path) -> FrozenTokenizer:
+def freeze(
+    name: str, location: str, revision: str | None, config: DataConfig, dataset: Path
+) -> FrozenTokenizer:
     """Save the tokenizer into the folder `dataset`. Call it in a throw-away process: it disables torch."""
-    name, tokenizer = _load(config)
-    bos = _adds_bos(tokenizer) if config.bos is None else config.bos
-    for marker, wanted in (("bos", bos), ("eos", config.eos)):
-        if wanted and getattr(tokenizer, f"{marker}_token_id") is None:
-            raise TokenizerError(
-                f"the tokenizer {name} has no {marker.upper()} token. Pass --no-{marker} to do without, or "
-                f"set its `{marker}_token`, call `save_pretrained(DIR)` and pass --tokenizer DIR"
-            )
+    if location == "bytes":
+        with tempfile.TemporaryDirectory() as built_in:
+            save_bytes_tokenizer(Path(built_in))
+            tokenizer = _from_pretrained(built_in, None)
+    else:
+        tokenizer = _from_pretrained(location, revision)
     folder = dataset / TOKENIZER_FOLDER
     _save(tokenizer, folder)
     definition = (folder / "tokenizer.json").read_text("utf-8")
@@ -63,33 +49,23 @@ def freeze_tokenizer(config: DataConfig, dataset: Path) -> FrozenTokenizer:
         pad_id=pad_id if pad_id is not None else eos_id or 0,
         files=[describe_file(dataset, path) for path in sorted(folder.rglob("*")) if path.is_file()],
     )
-    special = tuple(token["content"] for token in added if token["special"])
-    return FrozenTokenizer(folder / "tokenizer.json", identity, special, parse_special, bos, engine, reason)
+    return FrozenTokenizer(
+        identity=identity,
+        special_tokens=tuple(token["content"] for token in added if token["special"]),
+        parse_special=parse_special,
+        adds_bos=_adds_bos(tokenizer),
+        engine=engine,
+        engine_reason=reason,
+    )
 
 
-def _load(config: DataConfig) -> tuple[str, Any]:
-    """The tokenizer, and a name for it that holds no path."""
-    if config.tokenizer_type == "bytes" or config.tokenizer_path == "bytes":
-        with tempfile.TemporaryDirectory() as folder:
-            save_bytes_tokenizer(Path(folder))
-            return "bytes", _from_pretrained(folder)
-    location = os.path.expanduser(config.tokenizer_path)
-    if os.path.isdir(location):
-        return os.path.basename(os.path.abspath(location)), _from_pretrained(location)
-    if os.path.exists(location) or location.startswith((".", "/")):
-        raise TokenizerError(f"--tokenizer {location} is not a folder; give one that `save_pretrained` wrote")
-    return location, _from_pretrained(location)
-
-
-def _from_pretrained(location: str) -> Any:
+def _from_pretrained(location: str, revision: str | None) -> Any:
     # transformers imports torch wherever it is installed, which takes seconds and serves no tokenizer.
     sys.modules["torch"] = None  # type: ignore[assignment]
-    os.environ |= {"TRANSFORMERS_VERBOSITY": "error", "HF_HUB_VERBOSITY": "error"}
-    os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     from transformers import AutoTokenizer
 
     try:
-        tokenizer = AutoTokenizer.from_pretrained(location, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(location, revision=revision, trust_remote_code=False)
     except Exception as error:
         cause = " ".join(str(error).split())[:400]
         raise TokenizerError(

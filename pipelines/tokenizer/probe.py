@@ -1,14 +1,8 @@
 """Choose the engine, by comparing it with AutoTokenizer on awkward text."""
 
-import contextlib
-import json
 import random
 import unicodedata
 from collections.abc import Callable, Sequence
-from importlib.metadata import version
-
-import platformdirs
-import xxhash
 
 from shardmill.pipelines.tokenizer.engines import ENGINES, EngineName
 from shardmill.schemas.errors import TokenizerError
@@ -59,31 +53,14 @@ def _objection(
     return ""
 
 
-def _remembered(key: object, probe: Callable[[], str]) -> str:
-    """Probe once per `key`. Only a pass is kept, as an empty file: a failure is quick and may be passing."""
-    name = xxhash.xxh3_128_hexdigest(json.dumps(key).encode())
-    passed = platformdirs.user_cache_path("shardmill") / "probes" / name
-    with contextlib.suppress(OSError):
-        if passed.exists():
-            return ""
-    objection = probe()
-    if not objection:
-        with contextlib.suppress(OSError):  # A read-only home only costs the probe's time.
-            passed.parent.mkdir(parents=True, exist_ok=True)
-            passed.touch()
-    return objection
-
-
 def choose_engine(
     wanted: str, definition: str, parse_special: bool, added_tokens: Sequence[str], reference: Reference
 ) -> tuple[EngineName, str]:
     """The engine to use for the tokenizer.json in `definition`, and why."""
     texts = awkward_texts(added_tokens)
-    versions = [version(name) for name in ("shardmill", "gigatoken", "tokenizers", "transformers")]
 
     def objection_to(engine: EngineName) -> str:
-        key = [engine, versions, definition, parse_special, texts]
-        return _remembered(key, lambda: _objection(engine, definition, parse_special, texts, reference))
+        return _objection(engine, definition, parse_special, texts, reference)
 
     reason = "as asked"
     if wanted != "tokenizers":

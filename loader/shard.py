@@ -1,0 +1,61 @@
+"""One shard file, memory-mapped as NumPy arrays."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from shardmill.schemas.errors import DatasetError
+from shardmill.schemas.manifest import ShardFile
+
+
+class Shard:
+    """The map lasts as long as any of the arrays does, and holds no file descriptor."""
+
+    def __init__(self, folder: Path, file: ShardFile, schema: pa.Schema) -> None:
+        file.check_size(folder)
+        path = folder / file.path
+        with pa.memory_map(str(path)) as mapped:
+            data = mapped.read_buffer()
+        try:
+            batch = pa.ipc.open_stream(data).read_next_batch()
+            batch.validate(full=True)
+        except (pa.ArrowException, OSError, StopIteration) as error:
+            raise DatasetError(f"{path} is damaged ({error}); copy it again") from None
+        _check_identity(path, batch.schema.metadata or {}, schema.metadata)
+        if not batch.schema.equals(schema) or batch.num_rows != file.rows:
+            raise DatasetError(f"{path} lacks the columns or rows that the manifest gives; copy it again")
+
+        ids, *lists = batch.columns
+        self.input_ids = _view(ids.values).reshape(file.rows, -1)
+        self._bounds = [_view(column.offsets) for column in lists]
+        self._values = [_view(column.values) for column in lists]
+        ends = np.concatenate([[0], np.cumsum(self._values[0], dtype=np.int64)])
+        self.filled: NDArray[np.int64] = np.diff(ends[self._bounds[0]])
+        """Each row's tokens, padding aside."""
+        if self.filled.max() > self.input_ids.shape[1]:
+            raise DatasetError(f"{path} is damaged (a row's segments overflow it); copy it again")
+
+    def segments(self, row: int) -> list[NDArray[Any]]:
+        """The row's doc_lengths, doc_ids and doc_offsets."""
+        return [
+            values[bounds[row] : bounds[row + 1]]
+            for bounds, values in zip(self._bounds, self._values, strict=True)
+        ]
+
+
+def _check_identity(path: Path, found: dict[bytes, bytes], expected: dict[bytes, bytes]) -> None:
+    if found.get(b"fingerprint") != expected[b"fingerprint"]:
+        raise DatasetError(
+            f"{path} belongs to another dataset than the manifest that was opened; "
+            "copy it again, or open the dataset anew if it was rebuilt"
+        )
+    if found.get(b"path") != expected[b"path"]:
+        raise DatasetError(f"{path} was written as {found.get(b'path', b'').decode()!r}; copy it again")
+
+
+def _view(array: pa.Array) -> NDArray[Any]:
+    """`to_numpy` would do, but imports pandas wherever that is installed."""
+    return np.frombuffer(array.buffers()[1], str(array.type), len(array))

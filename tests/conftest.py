@@ -1,0 +1,52 @@
+import os
+
+import hypothesis
+import pytest
+
+from corpora import jsonl, make_texts, write
+from stages import Stages
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    """Tests freeze their tokenizers afresh, but share the user's downloads."""
+    cache = os.environ.get("XDG_CACHE_HOME", os.path.expanduser("~/.cache"))
+    os.environ.setdefault("HF_HOME", os.path.join(cache, "huggingface"))
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def stages(tmp_path_factory, _private_cache):
+    return Stages(tmp_path_factory.mktemp("bytes"), tokenizer_path="bytes")
+
+
+@pytest.fixture(scope="session")
+def make_dataset(stages, tmp_path_factory):
+    """A dataset of this many distinct rows of 16 tokens, the last of them padded."""
+
+    def make(rows, num_shards, **settings):
+        folder = tmp_path_factory.mktemp("dataset")
+        texts = [f"row {n:05d} of it" for n in range(rows - 1)] + ["last"]
+        source = write(folder / "rows.jsonl", jsonl(texts))
+        stages.run(source, folder / "out", max_seq_len=16, num_shards=num_shards, shuffle=False, **settings)
+        return folder / "out"
+
+    return make
+
+
+@pytest.fixture
+def texts():
+    return make_texts(200)
+
+
+@pytest.fixture
+def source(tmp_path, texts):
+    return write(tmp_path / "corpus.jsonl", jsonl(texts))
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"

@@ -1,0 +1,69 @@
+import shutil
+
+import pytest
+
+from corpora import jsonl, write
+from shardmill.pipelines import LocalLineTextSource
+from shardmill.schemas import SourceError
+
+
+@pytest.fixture
+def tree(tmp_path):
+    root = tmp_path / "my data [v2]"
+    for name in ("b.jsonl", "a.jsonl", "sub/a.jsonl", ".hidden.jsonl", ".git/c.jsonl", "state.json", "x.png"):
+        write(root / name, jsonl([name]))
+    write(root / "_SUCCESS", b"")
+    write(root / "README.txt", b"about")
+    return root
+
+
+def names(source):
+    return [piece.name for task in source.listing().tasks for piece in task]
+
+
+def test_a_folder_is_read_by_name_and_says_what_it_passed_over(tree):
+    source = LocalLineTextSource(tree)
+    assert list(source.iter_texts()) == names(source) == ["a.jsonl", "b.jsonl", "sub/a.jsonl"]
+    notes = "\n".join(source.listing().notes)
+    assert "Passed over 5 (hidden" in notes
+    assert "x.png" in notes
+
+
+@pytest.mark.parametrize(
+    ("pattern", "found"),
+    [
+        ("*.jsonl", ["a.jsonl", "b.jsonl"]),
+        ("**/a.jsonl", ["a.jsonl", "sub/a.jsonl"]),
+        ("**", ["a.jsonl", "b.jsonl", "sub/a.jsonl"]),
+        ("s*", ["sub/a.jsonl"]),
+    ],
+)
+def test_a_glob_works_below_a_folder_with_brackets(tree, pattern, found):
+    assert list(LocalLineTextSource(f"{tree}/{pattern}").iter_texts()) == found
+
+
+def test_no_file_is_read_twice(tree):
+    (tree / "sub/loop").symlink_to(tree)
+    source = LocalLineTextSource([tree / "b.jsonl", tree, f"{tree}/sub/../*.jsonl"])
+    assert list(source.iter_texts()) == ["b.jsonl", "a.jsonl", "sub/a.jsonl"]
+
+
+def test_files_of_one_name_are_told_apart(tree):
+    source = LocalLineTextSource([tree / "a.jsonl", tree / "sub/a.jsonl", tree / "b.jsonl"])
+    assert names(source) == ["my data [v2]/a.jsonl", "sub/a.jsonl", "b.jsonl"]
+
+
+def test_the_fingerprint_ignores_the_place_but_not_the_files(tree, tmp_path):
+    copy = shutil.copytree(tree, tmp_path / "elsewhere", copy_function=shutil.copyfile)
+    assert LocalLineTextSource(copy).source_fingerprint() == LocalLineTextSource(tree).source_fingerprint()
+    write(copy / "a.jsonl", jsonl(["something longer"]))
+    assert LocalLineTextSource(copy).source_fingerprint() != LocalLineTextSource(tree).source_fingerprint()
+
+
+@pytest.mark.parametrize(
+    ("path", "cause"),
+    [("nope.jsonl", "does not exist"), ("*.parquet", "matches no file"), ("*.png", "no file to read")],
+)
+def test_nothing_to_read_is_an_error(tree, path, cause):
+    with pytest.raises(SourceError, match=cause):
+        LocalLineTextSource(f"{tree}/{path}")

@@ -1,0 +1,85 @@
+import json
+import os
+import pty
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+from corpora import SHARDMILL, jsonl, read_texts, run_cli, write
+from shardmill.pipelines.flags import config_options, make_config
+from shardmill.schemas import ConfigError, DataConfig
+
+
+def test_the_summary_ends_in_python_that_loads_the_result(source, out):
+    done = run_cli("build", source, "--out", out, "--tokenizer", "bytes", "--max-seq-len", "32")
+    assert done.returncode == 0
+    assert "200 documents" in done.stdout
+    assert [line.split()[0] for line in done.stderr.splitlines()][:2] == ["Reading", "Engine:"]
+    assert {line.split()[0] for line in done.stderr.splitlines()[2:]} == {"Tokenizing:", "Writing:"}
+    names = {}
+    exec(textwrap.dedent("\n".join(done.stdout.splitlines()[-2:])), names)
+    assert next(iter(names["loader"]))["input_ids"].shape == (8, 32)
+
+
+def test_a_terminal_gets_live_progress_and_stdout_only_json(source, texts, tmp_path, out):
+    config = write(tmp_path / "c.yaml", f"data_files: {source}\ntokenizer_type: bytes\nseed: 1\n".encode())
+    ours, theirs = pty.openpty()
+    command = [SHARDMILL, "build", "--config", config, "--out", out, "--seed", "2", "--no-shuffle", "--json"]
+    environment = os.environ | {"TERM": "xterm", "COLUMNS": "100"}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=theirs, env=environment) as process:
+        os.close(theirs)
+        screen = b""
+        with pytest.raises(OSError, match="Input/output"):  # noqa: PT012
+            while True:
+                screen += os.read(ours, 4096)
+        result = json.load(process.stdout)
+    os.close(ours)
+    assert b"\x1b[2K" in screen
+    assert b"rows" in screen
+    assert (result["settings"]["seed"], result["settings"]["shuffle"]) == (2, False)
+    assert read_texts(out) == texts
+
+
+def test_bad_input_gets_a_message_that_cannot_act_on_the_terminal(tmp_path, out):
+    source = write(tmp_path / "\x1b[31m[bold].jsonl", jsonl(["a"]) + b"\x1b]0;title\x07\n")
+    done = run_cli("build", source, "--out", out, "--tokenizer", "bytes")
+    assert (done.returncode, done.stdout) == (1, "")
+    assert r"\x1b[31m[bold].jsonl, line 2" in done.stderr
+    assert "\x1b" not in done.stderr
+    assert "Traceback" not in done.stderr
+    assert not out.exists()
+
+
+def test_a_bad_value_is_reported_under_its_flag():
+    done = run_cli("build", "demo", "--out", "x", "--max-seq-len", "long")
+    assert done.returncode == 1
+    assert done.stderr.startswith("error: --max-seq-len: ")
+
+
+def test_help_imports_nothing_heavy():
+    command = [sys.executable, "-X", "importtime", SHARDMILL, "build", "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
+    assert "typer" in imported
+    assert not imported & {"apache_beam", "transformers", "torch"}
+
+
+def test_every_setting_but_the_source_has_a_flag():
+    without = DataConfig.model_fields.keys() - {option.name for option in config_options()}
+    assert without == {"data_source", "data_files", "tokenizer_type", "beam_options"}
+
+
+def test_a_flag_wins_over_a_field_that_contradicts_it(tmp_path):
+    file = write(tmp_path / "c.yaml", b"shard_size: 1MB\ntokenizer_type: bytes\n")
+    config = make_config(["a.txt"], str(file), {"num_shards": "4", "tokenizer_path": "gpt2"}, [])
+    assert config == DataConfig(data_source="local", data_files="a.txt", num_shards=4, tokenizer_path="gpt2")
+
+
+def test_a_name_that_is_also_a_path_is_refused(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "demo").mkdir()
+    with pytest.raises(ConfigError, match=r"write \./demo"):
+        make_config(["demo"], None, {}, [])
+    assert make_config(["./demo"], None, {}, []).data_source == "local"

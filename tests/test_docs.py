@@ -3,8 +3,8 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from corpora import ROOT
 
+from corpora import ROOT
 from shardmill.schemas import DataConfig
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

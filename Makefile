@@ -1,4 +1,4 @@
-# make shards [DATASET=…] [OUT=…] [TOKENIZER=…] [MAX_SEQ_LEN=…] [RUNNER=…] [ARGS=…]
+# make shards [DATASET=…] [OUT=…] [TOKENIZER=…] [MAX_SEQ_LEN=…] [MAX_TOKENS=…] [RUNNER=…] [ARGS=…]
 # make test | lint
 
 PYTHON ?= python3
@@ -6,21 +6,21 @@ BIN := .venv/bin
 
 # Values reach the shell through the environment, so spaces, quotes and $ in them stay text.
 # Only ARGS is split into words. A variable of the same name in the caller's environment is ignored.
-PASSED := DATASET OUT TOKENIZER MAX_SEQ_LEN RUNNER
+PASSED := DATASET OUT TOKENIZER MAX_SEQ_LEN MAX_TOKENS RUNNER
 given = $(if $(filter command line,$(origin $1)),$(value $1))
 $(foreach name,$(PASSED),$(eval override export $(name) := $$(call given,$(name))))
 ARGS :=
 
 .PHONY: shards test lint
 
-# The default OUT is out/<DATASET>, less whatever would lead out of out/ or look like a glob.
+# The default OUT is out/<DATASET>, less whatever would lead out of out/, look like a glob or hold a secret.
 shards: .venv/build.ready
 	@dataset="$${DATASET:-$(if $(filter --config --config=%,$(ARGS)),,demo)}"; \
-	name=$$(printf %s "$$dataset" | sed -E 's#^[a-z0-9]+://##; s#\.+/#/#g; s#[][*?:~]#_#g; s#^[/.]+##'); \
+	name=$$(printf %s "$$dataset" | sed -E '/^https?:/s#\?.*##; s#^[a-z0-9]+://([^/]*@)?##; s#\.+/#/#g; s#[][*?:~]#_#g; s#^[/.]+##'); \
 	out="$${OUT:-$${dataset:+out/$${name:-dataset}}}"; \
 	exec $(BIN)/shardmill build $${dataset:+"$$dataset"} $${out:+--out "$$out"} \
 		$${TOKENIZER:+--tokenizer "$$TOKENIZER"} $${MAX_SEQ_LEN:+--max-seq-len "$$MAX_SEQ_LEN"} \
-		$${RUNNER:+--runner "$$RUNNER"} $(ARGS)
+		$${MAX_TOKENS:+--max-tokens "$$MAX_TOKENS"} $${RUNNER:+--runner "$$RUNNER"} $(ARGS)
 
 test: .venv/dev.ready
 	$(BIN)/pytest -n 2 $(ARGS)

@@ -6,23 +6,32 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from shardmill.pipelines.build import BuildResult, build_shards
     from shardmill.pipelines.sources.base import TextSource
-    from shardmill.pipelines.sources.local import LocalLineTextSource
-    from shardmill.pipelines.sources.registry import SOURCE_REGISTRY, build_text_source
+    from shardmill.pipelines.sources.paths import LocalLineTextSource
+    from shardmill.pipelines.sources.registry import (
+        SOURCE_REGISTRY,
+        build_text_source,
+        source_fingerprint_from_config,
+    )
+    from shardmill.pipelines.sources.remote.hub import HFStreamTextSource
 
 __all__ = [
     "SOURCE_REGISTRY",
     "BuildResult",
+    "HFStreamTextSource",
     "LocalLineTextSource",
     "TextSource",
     "build_shards",
     "build_text_source",
+    "source_fingerprint_from_config",
 ]
 
 _MODULES = {
     "BuildResult": "build",
+    "HFStreamTextSource": "sources.remote.hub",
+    "source_fingerprint_from_config": "sources.registry",
     "build_shards": "build",
     "TextSource": "sources.base",
-    "LocalLineTextSource": "sources.local",
+    "LocalLineTextSource": "sources.paths",
     "SOURCE_REGISTRY": "sources.registry",
     "build_text_source": "sources.registry",
 }

@@ -17,7 +17,8 @@ from shardmill.pipelines.events import Note
 from shardmill.pipelines.output import OutputFolder
 from shardmill.pipelines.pool import Pool, available_cores
 from shardmill.pipelines.progress import Display, open_display
-from shardmill.pipelines.sources.registry import build_text_source, source_kind
+from shardmill.pipelines.sources.registry import build_text_source, listing_of, source_kind
+from shardmill.pipelines.sources.remote.fetching import absolute
 from shardmill.pipelines.stages.commit import Outcome
 from shardmill.pipelines.stages.recipe import Recipe
 from shardmill.pipelines.storage import fingerprint_of
@@ -49,9 +50,14 @@ def build_shards(config: DataConfig, *, progress: bool = False) -> BuildResult:
         raise ConfigError("there is no folder to write to; give --out (output_dir)")
     if "://" in config.output_dir:
         raise ConfigError(f"--out must be a local folder, and {config.output_dir} is a URL")
-    output = OutputFolder(Path(config.output_dir).expanduser().absolute())
+    if absolute(config.output_dir) in map(absolute, config.data_files):
+        raise ConfigError(
+            f"{config.output_dir} is both the corpus and --out; give the dataset its own folder"
+        )
+    output = OutputFolder(Path(os.path.expanduser(config.output_dir)).absolute())
     with open_display(progress) as display:
-        built = _build(config, output, display)
+        with _quiet_libraries():
+            built = _build(config, output, display)
         report = output.report()
         for warning in report.get("warnings", []):
             display.show(Note(warning, warning=True))
@@ -61,19 +67,20 @@ def build_shards(config: DataConfig, *, progress: bool = False) -> BuildResult:
 def _build(config: DataConfig, output: OutputFolder, display: Display) -> bool:
     started = time.time()
     source = build_text_source(config)
-    listing = source.listing()
+    listing = listing_of(source, config)
     for note in listing.notes:
         display.show(Note(note))
     workers = config.workers or available_cores()
 
-    with output.claim(), _quiet_beam():
+    with output.claim():
         existing = output.existing()
         # Importing Beam and freezing a tokenizer each take seconds, so they run side by side.
         with Pool(1, display.show) as freezer:
             freezing = freezer.submit(obtain_tokenizer, config, output.draft)
-            from shardmill.pipelines import job
+            from shardmill.pipelines.job import run_job
+            from shardmill.pipelines.runner import LocalRunner, check_beam_options
 
-            pipeline = job.local_pipeline(config.beam_options)
+            check_beam_options(config.beam_options)
             tokenizer = freezing.result()
         settings = tokenizer.decide_markers(config.settings())
         recipe = Recipe(
@@ -89,8 +96,10 @@ def _build(config: DataConfig, output: OutputFolder, display: Display) -> bool:
 
         report = {
             "inputs_fingerprint": inputs,
-            "locations": [os.path.abspath(os.path.expanduser(path)) for path in config.data_files],
-            "config": config.model_dump(exclude={"beam_options"}),  # Those may hold credentials.
+            "locations": [absolute(path) for path in config.data_files],
+            "notes": listing.notes,
+            # These may hold credentials.
+            "config": config.model_dump(exclude={"data_files", "source_options", "beam_options"}),
             "engine": {"name": tokenizer.engine, "reason": tokenizer.engine_reason},
             "workers": workers,
             "versions": {"python": platform.python_version()} | {name: version(name) for name in _LIBRARIES},
@@ -102,18 +111,18 @@ def _build(config: DataConfig, output: OutputFolder, display: Display) -> bool:
             output.publish(outcome.manifest, report | ending)
 
         display.show(Note(f"Engine: {tokenizer.engine} ({tokenizer.engine_reason})"))
-        display.begin(listing.size)
+        display.begin(listing.size, settings)
         pool = Pool(workers, display.show)
-        _run(pool, lambda: job.add_stages(pipeline, recipe, list(listing.tasks), pool, publish), pipeline.run)
+        _supervise(
+            pool, lambda: run_job(LocalRunner(recipe, pool, config.beam_options), listing.tasks, publish)
+        )
     return True
 
 
-def _run(pool: Pool, construct: Callable[[], None], run: Callable[[], Any]) -> None:
-    """Beam runs in a thread, so that Ctrl-C reaches this one. Closing the pool then ends Beam's."""
+def _supervise(pool: Pool, job: Callable[[], None]) -> None:
+    """The job runs in a thread, so that Ctrl-C reaches this one. Closing the pool then ends the job."""
     with ThreadPoolExecutor(1) as thread, pool:
-        construct()
-        error = thread.submit(lambda: run().wait_until_finish()).exception()
-        if error:
+        if error := thread.submit(job).exception():
             raise pool.failure or error
 
 
@@ -140,14 +149,17 @@ def _require_same(existing: Manifest, output: OutputFolder, inputs: str) -> None
 
 
 @contextlib.contextmanager
-def _quiet_beam() -> Iterator[None]:
-    """Silence Beam's log. Beam also logs to the root logger, and would give it a handler if it had none."""
-    root, beam, handler = logging.getLogger(), logging.getLogger("apache_beam"), logging.NullHandler()
-    level = beam.level
+def _quiet_libraries() -> Iterator[None]:
+    """Silence Beam's noise, and httpx, which logs signed URLs."""
+    loggers = {logger: logger.level for logger in map(logging.getLogger, ("apache_beam", "httpx2"))}
+    # Beam also logs to the root logger, and would give it a handler if it had none.
+    root, handler = logging.getLogger(), logging.NullHandler()
     root.addHandler(handler)
-    beam.setLevel(logging.CRITICAL + 1)
+    for logger in loggers:
+        logger.setLevel(logging.CRITICAL + 1)
     try:
         yield
     finally:
-        beam.setLevel(level)
+        for logger, level in loggers.items():
+            logger.setLevel(level)
         root.removeHandler(handler)

@@ -5,11 +5,13 @@ import importlib.util
 import inspect
 import signal
 import sys
+import warnings
 from typing import Annotated, Any, NoReturn
 
 import typer
 
 from shardmill.pipelines.flags import config_options, make_config
+from shardmill.pipelines.preset_table import presets_json, presets_table
 from shardmill.pipelines.terminal import printable
 from shardmill.schemas.errors import BuildError, ShardmillError
 
@@ -25,7 +27,11 @@ def build(
     context: typer.Context,
     datasets: Annotated[
         list[str] | None,
-        typer.Argument(metavar="DATASET", help="Files, folders and globs, or demo.", show_default=False),
+        typer.Argument(
+            metavar="DATASET",
+            help="A preset, a Hub dataset id, demo, or files, folders, globs and URLs.",
+            show_default=False,
+        ),
     ] = None,
     config: Annotated[
         str | None, typer.Option(metavar="FILE.yaml", help="Settings in YAML. Flags win over the file.")
@@ -35,7 +41,7 @@ def build(
 ) -> None:
     """Tokenize, shuffle and pack a corpus into shards. Whatever follows `--` goes to Beam."""
     settings = make_config(datasets or [], config, options, context.obj)
-    if not all(map(importlib.util.find_spec, ("apache_beam", "gigatoken", "transformers"))):
+    if not all(map(importlib.util.find_spec, ("apache_beam", "datasets", "gigatoken", "transformers"))):
         raise BuildError(
             "building needs more than the base install; install shardmill with its [build] extra"
         )
@@ -55,6 +61,12 @@ build.__signature__ = inspect.Signature([*_own, *config_options()])  # type: ign
 app.command()(build)
 
 
+@app.command()
+def presets(json: Annotated[bool, typer.Option("--json", help="Print them as JSON.")] = False) -> None:
+    """List the public corpora that have a short name."""
+    print(presets_json() if json else presets_table())
+
+
 def _stop(number: int, frame: object) -> NoReturn:
     # One signal is enough. A second would break off the cleaning up.
     for each in _STOP_SIGNALS:
@@ -70,6 +82,7 @@ def main() -> None:
         if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
             signal.signal(number, _stop)
     gc.set_threshold(100_000)  # Importing Beam makes many objects and no garbage.
+    warnings.formatwarning = lambda message, *_, **__: printable(f"warning: {message}\n")
     words = sys.argv[1:]
     cut = words.index("--") if "--" in words else len(words)
     try:

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Read:
-    """This many more bytes of the source were read, and tokens made."""
+    """This many more bytes of the source were read, and documents and tokens made."""
 
     size: int
+    documents: int
     tokens: int
 
 
@@ -30,7 +31,7 @@ Event = Read | Written | Note
 Listener = Callable[[Event], None]
 
 listeners: list[Listener] = []
-"""Empty, but in the worker processes of a local build."""
+"""In a worker, the way to the launcher. In the launcher, the display."""
 
 
 def emit(event: Event) -> None:

@@ -1,12 +1,12 @@
 """Derive `shardmill build`'s options from `DataConfig`, and turn their values back into one."""
 
 import inspect
-import os
 from typing import Annotated, Any, Literal, get_args, get_origin
 
 import typer
 from pydantic import ValidationError
 
+from shardmill.pipelines.dataset_names import source_fields
 from shardmill.schemas.config import DataConfig, Settings, explain
 from shardmill.schemas.errors import ConfigError
 
@@ -15,7 +15,8 @@ _METAVARS = {
     "output_dir": "DIR",
     "tokenizer_path": "NAME|DIR|bytes",
     "shard_size": "SIZE",
-    "text_column": "NAME",
+    "block_size": "SIZE",
+    "read_timeout": "SECONDS",
 }
 # A flag also undoes the field that would contradict it in a configuration file.
 _RIVALS = {"num_shards": "shard_size", "shard_size": "num_shards", "tokenizer_path": "tokenizer_type"}
@@ -31,13 +32,18 @@ def config_options() -> list[inspect.Parameter]:
         option = typer.Option(
             f"{flag}/--no-{flag[2:]}" if is_switch else flag,
             help=field.description,
-            metavar=None if is_switch else "|".join(choices) or _METAVARS.get(name, "N"),
+            metavar=None
+            if is_switch
+            else "|".join(choices)
+            or _METAVARS.get(name, "NAME" if field.annotation in (str, str | None) else "N"),
             show_default=False
             if field.default is None
             else str(field.default).lower()
             if is_switch
             else str(field.default),
-            rich_help_panel="Rows and shards" if name in Settings.model_fields else "Input and running",
+            rich_help_panel="Documents, rows and shards"
+            if name in Settings.model_fields
+            else "Input and running",
         )
         annotation = Annotated[bool | None, option] if is_switch else Annotated[str | None, option]
         parameters.append(
@@ -50,11 +56,13 @@ def make_config(
     datasets: list[str], config_file: str | None, options: dict[str, Any], beam_options: list[str]
 ) -> DataConfig:
     """The file's settings, with the command line's over them."""
-    values = DataConfig.from_yaml(config_file).model_dump() if config_file else {}
+    values = DataConfig.from_yaml(config_file).model_dump(exclude_unset=True) if config_file else {}
     given = {name: value for name, value in options.items() if value is not None}
+    if datasets:
+        values = _with_datasets(values, datasets, given.get("data_source") or values.get("data_source"))
     for name in given.keys() & _RIVALS.keys():
         values.pop(_RIVALS[name], None)
-    values |= _source_fields(datasets) | given
+    values |= given
     values["beam_options"] = [*values.get("beam_options", []), *beam_options]
     try:
         return DataConfig.model_validate(values)
@@ -62,12 +70,13 @@ def make_config(
         raise ConfigError(explain(error, _FLAGS)) from None
 
 
-def _source_fields(datasets: list[str]) -> dict[str, Any]:
-    if datasets == ["demo"]:
-        if os.path.exists("demo"):
-            raise ConfigError(
-                "demo could be the built-in corpus or the local path of that name; "
-                "write ./demo for the path, or run from another folder"
-            )
-        return {"data_source": "demo", "data_files": []}
-    return {"data_source": "local", "data_files": datasets} if datasets else {}
+def _with_datasets(values: dict[str, Any], datasets: list[str], kind: str | None) -> dict[str, Any]:
+    """DATASET replaces the corpus that the file names. A plug-in gets the words as they are."""
+    if kind not in (None, "local", "hf", "demo"):
+        return values | {"data_files": datasets}
+    fields = source_fields(datasets)
+    replaced = {"data_source", "data_files", "dataset_name"}
+    if values.get("dataset_name") not in (None, fields.get("dataset_name")):
+        replaced |= {"dataset_config", "revision"}
+    kept = {name: value for name, value in values.items() if name not in replaced}
+    return {"data_source": "local"} | kept | {name: value for name, value in fields.items() if value}

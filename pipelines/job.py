@@ -1,52 +1,48 @@
 """The Beam job. It carries small descriptions and counts; tokens travel through storage."""
 
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from collections.abc import Iterator
 from typing import Any
 
 import apache_beam as beam
-from apache_beam.options.pipeline_options import PipelineOptions
 from apache_beam.pvalue import AsList, AsSingleton
-from apache_beam.runners.portability.fn_api_runner import FnApiRunner
-from apache_beam.transforms.window import GlobalWindows
 
-from shardmill.pipelines.pool import Pool
+from shardmill.pipelines.runner import LocalRunner
 from shardmill.pipelines.sources.base import Task
-from shardmill.pipelines.stages.commit import Outcome, describe_dataset
+from shardmill.pipelines.stages.budget import Budget
+from shardmill.pipelines.stages.commit import Publish, describe_dataset
 from shardmill.pipelines.stages.corpus import number_parts
 from shardmill.pipelines.stages.count import add_tallies, count, count_tasks
+from shardmill.pipelines.stages.hold_out import find_candidates, hold_out, merge_candidates
 from shardmill.pipelines.stages.plan import make_plan
-from shardmill.pipelines.stages.recipe import Recipe
-from shardmill.pipelines.stages.tokenize import tokenize
+from shardmill.pipelines.stages.prefix import tokenize_in_waves
+from shardmill.pipelines.stages.tokenize import Tokenized, tokenize
 from shardmill.pipelines.stages.write import write
-from shardmill.schemas.errors import ConfigError
 
 
-def add_stages(
-    pipeline: beam.Pipeline, recipe: Recipe, tasks: list[Task], pool: Pool, publish: Callable[[Outcome], None]
-) -> None:
-    def heavy(function: Callable[..., Any], *side_inputs: Any) -> beam.PTransform:
-        return beam.ParDo(_InPool(pool, function, recipe), *side_inputs)
+def run_job(runner: LocalRunner, tasks: Iterator[Task], publish: Publish) -> None:
+    heavy, light, settings = runner.heavy, runner.light, runner.recipe.settings
+    pipeline = runner.pipeline()
+    if settings.max_samples or settings.max_tokens:
+        done = tokenize_in_waves(runner.recipe, tasks, lambda wave, budget: _run_wave(runner, wave, budget))
+        tokenized = pipeline | "List results" >> beam.Create(done, reshuffle=False)  # Tokenized
+    else:
+        tokenized = _tokenize(pipeline, runner, list(enumerate(tasks)))  # Tokenized
 
-    def light(function: Callable[..., Any], *side_inputs: Any) -> beam.PTransform:
-        return beam.Map(lambda *args: pool.run_here(function, recipe, *args), *side_inputs)
-
-    # The largest tasks go first, so that none of them is left to run alone at the end.
-    numbered = sorted(enumerate(tasks), key=lambda pair: -sum(piece.size for piece in pair[1]))
-
-    tokenized = (
-        pipeline
-        | "List tasks" >> beam.Create(numbered, reshuffle=False)  # (number, Task)
-        | "Tokenize" >> heavy(tokenize)  # Tokenized
-    )
     corpus = (
         tokenized
         | "Gather tasks" >> beam.combiners.ToList()  # list[Tokenized]
         | "Number" >> light(number_parts)  # Corpus
     )
+    parts = corpus | "List parts" >> beam.FlatMap(lambda corpus: count_tasks(corpus))  # range
+    if size := settings.val_size:
+        corpus = (
+            parts
+            | "Find candidates" >> heavy(find_candidates, AsSingleton(corpus))  # Candidates
+            | "Choose" >> beam.CombineGlobally(lambda groups: merge_candidates(size, groups))  # Candidates
+            | "Hold out" >> light(hold_out, AsSingleton(corpus))  # Corpus
+        )
     plan = (
-        corpus
-        | "List parts" >> beam.FlatMap(lambda corpus: count_tasks(corpus))  # range
+        parts
         | "Count" >> heavy(count, AsSingleton(corpus))  # Tally
         | "Add up" >> beam.CombineGlobally(lambda tallies: add_tallies(tallies))  # Tally
         | "Plan" >> light(make_plan, AsList(tokenized))  # Plan
@@ -58,42 +54,25 @@ def add_stages(
     )
     (
         plan
-        | "Describe" >> light(describe_dataset, AsList(tokenized), AsList(written))  # Outcome
+        | "Describe" >> light(describe_dataset, AsSingleton(corpus), AsList(tokenized), AsList(written))
         | "Commit" >> light(lambda _, outcome: publish(outcome))
+    )
+    runner.run(pipeline)
+
+
+def _tokenize(
+    pipeline: beam.Pipeline, runner: LocalRunner, tasks: list[tuple[int, Task]], budget: Budget | None = None
+) -> Any:
+    # The largest tasks go first, so that none of them is left to run alone at the end.
+    tasks = sorted(tasks, key=lambda pair: -sum(piece.size for piece in pair[1]))
+    return (
+        pipeline
+        | "List tasks" >> beam.Create(tasks, reshuffle=False)  # (number, Task)
+        | "Tokenize" >> runner.heavy(tokenize, budget)  # Tokenized
     )
 
 
-class _InPool(beam.DoFn):  # type: ignore[misc]
-    """Queues a whole bundle, so that a process takes the next task as soon as it is free.
-
-    Beam's own threads would deal the tasks out in advance, and each costs set-up time under the one GIL.
-    """
-
-    def __init__(self, pool: Pool, function: Callable[..., Any], recipe: Recipe) -> None:
-        self._pool, self._function, self._recipe = pool, function, recipe
-
-    def start_bundle(self) -> None:
-        self._futures: list[Future[Any]] = []
-
-    def process(self, element: Any, *side_inputs: Any) -> None:
-        self._futures.append(self._pool.submit(self._function, self._recipe, element, *side_inputs))
-
-    def finish_bundle(self) -> Iterator[Any]:
-        for future in self._futures:
-            yield GlobalWindows.windowed_value(future.result())
-
-
-def local_pipeline(flags: list[str]) -> beam.Pipeline:
-    """A pipeline on the DirectRunner's Python engine. Plain `DirectRunner` would try to download Prism."""
-    try:
-        known = PipelineOptions(flags).get_all_options()
-        unknown = PipelineOptions(flags).get_all_options(retain_unknown_options=True).keys() - known.keys()
-    except (SystemExit, Exception) as error:  # argparse has printed its own complaint before it exits.
-        raise ConfigError(f"Beam does not take the options {' '.join(flags)}") from error
-    if unknown:
-        raise ConfigError(f"Beam has no option --{min(unknown)}; only Beam's options may follow `--`")
-    if known["direct_running_mode"] != "in_memory" or known["direct_num_workers"] != 1 or known["runner"]:
-        raise ConfigError(
-            "shardmill sets Beam's runner, its mode and its workers; use --runner and --workers"
-        )
-    return beam.Pipeline(FnApiRunner(), PipelineOptions(flags, pipeline_type_check=False))
+def _run_wave(runner: LocalRunner, tasks: list[tuple[int, Task]], budget: Budget) -> list[Tokenized]:
+    pipeline = runner.pipeline()
+    results: list[Tokenized] = runner.collect(_tokenize(pipeline, runner, tasks, budget))
+    return results

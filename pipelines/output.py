@@ -1,8 +1,8 @@
 """The output folder: who may write to it, what may be replaced, and how a dataset appears in it.
 
-A dataset is put together in the hidden folder `.building`, so a failed build leaves an earlier dataset
-as it was. Before anything outside it changes, a journal lists the files concerned. Only files that a
-journal or a manifest lists are ever deleted.
+A dataset is put together in the hidden folder `.shardmill-building`, so a failed build leaves an earlier
+dataset as it was. Before anything outside it changes, a journal lists the files concerned. Outside it, only
+files that a journal or a manifest lists are ever deleted.
 """
 
 import contextlib
@@ -19,9 +19,17 @@ from pydantic import TypeAdapter
 
 from shardmill.pipelines.storage import write_whole
 from shardmill.schemas.errors import BuildError, DatasetError
-from shardmill.schemas.manifest import BUILD_FILE, MANIFEST_FILE, SOURCES_FILE, InsidePath, Manifest
+from shardmill.schemas.manifest import (
+    BUILD_FILE,
+    MANIFEST_FILE,
+    SOURCES_FILE,
+    TOKENIZER_FOLDER,
+    InsidePath,
+    Manifest,
+)
 
 _RESERVED = (BUILD_FILE, SOURCES_FILE, "tokenizer/tokenizer*.json", "*/shard-*-of-*.arrow", "*/tail.arrow")
+_FOLDERS = ("train", "validation", TOKENIZER_FOLDER)
 _JOURNAL = TypeAdapter(list[InsidePath])
 
 
@@ -31,7 +39,7 @@ class OutputFolder:
 
     @property
     def _work(self) -> Path:
-        return self.path / ".building"
+        return self.path / ".shardmill-building"
 
     @property
     def parts(self) -> Path:
@@ -76,6 +84,14 @@ class OutputFolder:
                 manifest = Manifest.read(self.path)
             except DatasetError as error:
                 raise BuildError(f"{error}\nIt will not be replaced; choose another --out") from None
+        for name in _FOLDERS:
+            folder = self.path / name
+            # Found out now, before the old dataset is deleted to make room for the new one.
+            if os.path.lexists(folder) and not _takes_renames(folder, self._work):
+                raise BuildError(
+                    f"{folder} is in the way: it must be a writable folder on the same disk as {self.path}; "
+                    "move it, or choose another --out"
+                )
         reserved = (path for pattern in _RESERVED for path in self.path.glob(pattern))
         self._refuse_foreign((path.relative_to(self.path).as_posix() for path in reserved), manifest)
         return manifest
@@ -133,6 +149,10 @@ class OutputFolder:
 
 def _files_of(manifest: Manifest | None) -> set[str]:
     return {BUILD_FILE, *(file.path for file in manifest.files())} if manifest else set()
+
+
+def _takes_renames(folder: Path, source: Path) -> bool:
+    return folder.is_dir() and os.access(folder, os.W_OK) and folder.stat().st_dev == source.stat().st_dev
 
 
 def _remove_if_empty(folders: Iterable[Path]) -> None:

@@ -20,7 +20,7 @@ from typing import Any, Self, TypeVar, cast
 
 import cloudpickle
 
-from shardmill.pipelines.events import Listener
+from shardmill.pipelines.events import Listener, emit
 from shardmill.schemas.errors import BuildError
 
 T = TypeVar("T")
@@ -158,6 +158,12 @@ class Pool:
     def _refuse_after_failure(self) -> None:
         if self.failure:
             raise BuildError("the build was stopped")
+
+
+def run_apart(function: Callable[..., T], *args: Any) -> T:
+    """`function(*args)` in a process that ends with it."""
+    with Pool(1, emit) as pool:
+        return pool.submit(function, *args).result()
 
 
 def _open_pool(number: int) -> Pool:

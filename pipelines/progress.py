@@ -10,8 +10,9 @@ from collections.abc import Iterator
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from shardmill.pipelines.events import Event, Note, Read
+from shardmill.pipelines.events import Event, Note, Read, listeners
 from shardmill.pipelines.terminal import printable
+from shardmill.schemas.config import Settings
 from shardmill.schemas.quantities import format_size
 
 PLAIN_INTERVAL_SECONDS = 5
@@ -20,7 +21,7 @@ PLAIN_INTERVAL_SECONDS = 5
 class Display:
     """Sends notes to the log, and shows no progress."""
 
-    def begin(self, source_bytes: int | None) -> None:
+    def begin(self, source_bytes: int | None, settings: Settings) -> None:
         """The job starts now, with this much to read."""
 
     def show(self, event: Event) -> None:
@@ -34,10 +35,11 @@ class _Stderr(Display):
         self._bars = bars
         self._lock = threading.Lock()
 
-    def begin(self, source_bytes: int | None) -> None:
-        self._source_bytes = source_bytes
-        self._size = self._tokens = self._rows = 0
+    def begin(self, source_bytes: int | None, settings: Settings) -> None:
+        self._source_bytes, self._settings = source_bytes, settings
+        self._size = self._documents = self._tokens = self._rows = 0
         self._started = self._printed = self._last_read = time.monotonic()
+        self._finished = ""
         self._bar = self._bars.add_task("Tokenizing", total=None, detail="")
 
     def show(self, event: Event) -> None:
@@ -47,28 +49,42 @@ class _Stderr(Display):
                 self._print(f"warning: {event.text}" if event.warning else event.text)
             elif isinstance(event, Read):
                 self._size += event.size
+                self._documents += event.documents
                 self._tokens += event.tokens
                 self._last_read = now
-                seconds = now - self._started
-                total = f" of {format_size(self._source_bytes)}" if self._source_bytes else ""
-                detail = (
-                    f"{format_size(self._size)}{total}, {self._tokens / 1e6:,.1f}M tokens, "
-                    f"{format_size(self._size / seconds)}/s"
-                )
-                self._update("Tokenizing", self._size, self._source_bytes, seconds, detail)
+                self._update("Tokenizing", self._share_read(), now - self._started, self._reading(now))
             else:
                 self._rows += event.rows
                 detail = f"{self._rows:,} of {event.total:,} rows"
-                self._update("Writing", self._rows, event.total, now - self._last_read, detail)
+                self._update("Writing", self._rows / event.total, now - self._last_read, detail)
 
-    def _update(self, stage: str, done: int, total: int | None, seconds: float, detail: str) -> None:
-        if total and 0 < done < total:
-            detail += f", {datetime.timedelta(seconds=round(seconds * (total - done) / done))} left"
-        self._bars.update(self._bar, description=stage, completed=done, total=total, detail=detail)
+    def _share_read(self) -> float | None:
+        """By whichever end is nearest: the source's, or a limit."""
+        ends = (
+            (self._size, self._source_bytes),
+            (self._documents, self._settings.max_samples),
+            (self._tokens, self._settings.max_tokens),
+        )
+        return max((min(1, done / total) for done, total in ends if total), default=None)
+
+    def _reading(self, now: float) -> str:
+        tokens = f"{self._tokens / 1e6:,.1f}M tokens"
+        if not self._size:
+            return f"{self._documents:,} documents, {tokens}"
+        total = f" of {format_size(self._source_bytes)}" if self._source_bytes else ""
+        return (
+            f"{format_size(self._size)}{total}, {tokens}, {format_size(self._size / (now - self._started))}/s"
+        )
+
+    def _update(self, stage: str, share: float | None, seconds: float, detail: str) -> None:
+        if share and share < 1:
+            detail += f", {datetime.timedelta(seconds=round(seconds * (1 - share) / share))} left"
+        total = None if share is None else 1
+        self._bars.update(self._bar, description=stage, completed=share or 0, total=total, detail=detail)
         now = time.monotonic()
-        due = now - self._printed >= PLAIN_INTERVAL_SECONDS or done == total
+        due = now - self._printed >= PLAIN_INTERVAL_SECONDS or (share == 1 and stage != self._finished)
         if self._bars.disable and due:
-            self._printed = now
+            self._printed, self._finished = now, stage if share == 1 else ""
             self._print(f"{stage}: {detail}")
 
     def _print(self, text: str) -> None:
@@ -77,11 +93,14 @@ class _Stderr(Display):
 
 @contextlib.contextmanager
 def open_display(progress: bool) -> Iterator[Display]:
-    if not progress:
-        yield Display()
-        return
-    console = Console(stderr=True)
-    columns = (TextColumn("{task.description}"), BarColumn(None), TextColumn("{task.fields[detail]}"))
-    bars = Progress(*columns, console=console, transient=True, disable=not console.is_interactive)
-    with contextlib.nullcontext() if bars.disable else bars:
-        yield _Stderr(bars)
+    """Until it closes, the display also shows the events of this process."""
+    with contextlib.ExitStack() as stack:
+        display = Display()
+        if progress:
+            console = Console(stderr=True)
+            columns = (TextColumn("{task.description}"), BarColumn(None), TextColumn("{task.fields[detail]}"))
+            bars = Progress(*columns, console=console, transient=True, disable=not console.is_interactive)
+            display = _Stderr(bars if bars.disable else stack.enter_context(bars))
+        listeners.append(display.show)
+        stack.callback(listeners.remove, display.show)
+        yield display

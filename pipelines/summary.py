@@ -26,6 +26,9 @@ def summary_text(result: BuildResult) -> str:
     if counts.skipped:
         reasons = (f"{count:,} {reason.replace('_', ' ')}" for reason, count in counts.skipped.items())
         lines.append(f"  skipped: {', '.join(reasons)}")
+    lines += [f"    {bad.file}, record {bad.record}: {bad.reason}" for bad in manifest.bad_records[:3]]
+    if manifest.bad_records[3:]:
+        lines.append(f"    manifest.json lists {len(manifest.bad_records):,} of them, under bad_records")
     if counts.repaired:
         lines.append(f"  {plural(counts.repaired, 'document')} had a lone surrogate, stored as U+FFFD")
     batch_size = min(8, manifest.splits["train"].rows)

@@ -38,13 +38,19 @@ def serve(launcher: Connection) -> None:
     sys.path[:] = launcher.recv()
     calls: queue.SimpleQueue[bytes] = queue.SimpleQueue()
     threading.Thread(target=_receive, args=(launcher, calls), daemon=True).start()
-    events.listeners.append(lambda event: launcher.send(("event", event)))
+    sending = threading.Lock()  # Threads that fetch ahead send events too.
+
+    def send(kind: str, value: object) -> None:
+        with sending:
+            launcher.send((kind, value))
+
+    events.listeners.append(lambda event: send("event", event))
     while True:
         try:
             function, args = pickle.loads(calls.get())
-            launcher.send(("result", function(*args)))
+            send("result", function(*args))
         except BaseException as error:  # A panic in a Rust library is no Exception.
-            launcher.send(("error", _portable(error)))
+            send("error", _portable(error))
 
 
 if __name__ == "__main__":

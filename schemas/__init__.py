@@ -1,4 +1,4 @@
-"""What the builder and the loader agree on: settings, the manifest and errors."""
+"""What the builder and the loader agree on: settings, presets, the manifest and errors."""
 
 from shardmill.schemas.config import DataConfig
 from shardmill.schemas.errors import (
@@ -10,14 +10,30 @@ from shardmill.schemas.errors import (
     TokenizerError,
 )
 from shardmill.schemas.manifest import Manifest
+from shardmill.schemas.presets import (
+    C4_PRESET,
+    REDPAJAMA_PRESETS,
+    THEPILE_PRESET,
+    DatasetPreset,
+    apply_to_config,
+    list_presets,
+    resolve_preset,
+)
 
 __all__ = [
+    "C4_PRESET",
+    "REDPAJAMA_PRESETS",
+    "THEPILE_PRESET",
     "BuildError",
     "ConfigError",
     "DataConfig",
     "DatasetError",
+    "DatasetPreset",
     "Manifest",
     "ShardmillError",
     "SourceError",
     "TokenizerError",
+    "apply_to_config",
+    "list_presets",
+    "resolve_preset",
 ]

@@ -1,5 +1,6 @@
 """Every setting of a build. The command line, YAML files and `build_shards` all go through `DataConfig`."""
 
+import codecs
 import difflib
 import os
 from collections.abc import Mapping
@@ -8,10 +9,18 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import yaml
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    model_validator,
+)
 
 from shardmill.schemas.errors import ConfigError
-from shardmill.schemas.quantities import parse_size
+from shardmill.schemas.quantities import parse_count, parse_size
 
 MAX_SHARD_BYTES = 2**31
 """Most bytes of token ids in one shard, which is a single Arrow record batch."""
@@ -32,8 +41,17 @@ def _one_or_many(value: object) -> object:
     return [value] if isinstance(value, str | os.PathLike) else value
 
 
+def _text_encoding(name: str) -> str:
+    try:
+        "".encode(name)
+    except LookupError:
+        raise ValueError("Python knows no such text encoding; write it like utf-16 or cp1252") from None
+    return codecs.lookup(name).name.removesuffix("-sig")
+
+
 Location = Annotated[str, BeforeValidator(_path_as_text), Field(min_length=1)]
 Size = Annotated[int, BeforeValidator(parse_size), Field(gt=0)]
+Count = Annotated[int, BeforeValidator(parse_count), Field(ge=0, lt=2**63)]
 
 
 class Settings(BaseModel):
@@ -41,7 +59,7 @@ class Settings(BaseModel):
 
     model_config = ConfigDict(use_attribute_docstrings=True)
 
-    max_seq_len: int = Field(2048, gt=0, le=2**24)
+    max_seq_len: int = Field(default=2048, gt=0, le=2**24)
     """Tokens in a row."""
     packing: Literal["concat"] = "concat"
     """How documents fill rows."""
@@ -51,14 +69,22 @@ class Settings(BaseModel):
     """Start each document with BOS. By default, only where the tokenizer itself would."""
     eos: bool = True
     """End each document with EOS."""
-    num_shards: int | None = Field(None, gt=0, le=1_000_000)
+    num_shards: int | None = Field(default=None, gt=0, le=1_000_000)
     """Number of shards. By default one that common GPU counts divide."""
     shard_size: Size | None = None
     """Most bytes of token ids in a shard, such as 64MB."""
     shuffle: bool = True
     """Shuffle documents across the whole corpus."""
-    seed: int = Field(0, ge=0, lt=2**63)
+    seed: int = Field(default=0, ge=0, lt=2**63)
     """Seed of the shuffle."""
+    max_samples: Annotated[Count, Field(gt=0)] | None = None
+    """Take only this many documents, from the corpus's start."""
+    max_tokens: Annotated[Count, Field(gt=0)] | None = None
+    """Take only the first documents that fit in this many tokens, such as 10B."""
+    val_size: Annotated[Count, Field(le=10_000_000)] = 0
+    """Documents to hold out as a validation split."""
+    on_error: Literal["fail", "skip"] = "fail"
+    """Whether a bad record stops the build, or is counted and passed over."""
 
 
 class DataConfig(Settings):
@@ -66,12 +92,24 @@ class DataConfig(Settings):
 
     model_config = ConfigDict(extra="forbid", validate_assignment=True)
 
-    data_source: Annotated[str | None, Flag(None)] = None
-    """The kind of source: local or demo. Giving `data_files` implies local."""
+    data_source: str | None = None
+    """The kind of source: local, hf, demo or a plug-in's. By default DATASET tells."""
     data_files: Annotated[list[Location], BeforeValidator(_one_or_many), Flag(None)] = []
-    """Files, folders and globs."""
-    text_column: str = Field("text", min_length=1)
-    """The column or JSON key that holds the text."""
+    """Files, folders, globs and URLs."""
+    dataset_name: Annotated[str | None, Flag(None)] = None
+    """A dataset's id on the Hugging Face Hub, or a preset's name."""
+    dataset_config: str | None = None
+    """The Hub dataset's configuration."""
+    dataset_split: Annotated[str, Flag("split")] = "train"
+    """The split to read, of a Hub dataset or a saved DatasetDict."""
+    revision: str | None = None
+    """The Hub dataset's branch, tag or commit."""
+    source_options: Annotated[dict[str, Any], Flag(None)] = {}
+    """Settings of a plug-in source."""
+    text_column: str = Field(default="text", min_length=1)
+    """The column or JSON key that holds the text; doc.body for a nested one."""
+    encoding: Annotated[str, AfterValidator(_text_encoding)] = "utf-8"
+    """The encoding of text, JSON and CSV files."""
     text_unit: Literal["line", "file"] = "line"
     """What one document is in a text file."""
 
@@ -89,8 +127,16 @@ class DataConfig(Settings):
     """The library that computes the ids. auto takes gigatoken where it matches the reference."""
     runner: Literal["DirectRunner"] = "DirectRunner"
     """The Beam runner."""
-    workers: int | None = Field(None, gt=0, le=1024)
+    workers: int | None = Field(default=None, gt=0, le=1024)
     """Worker processes. By default one for each core."""
+    block_size: Annotated[Size, Field(le=2**30)] = 8_000_000
+    """Bytes of a remote file that are fetched ahead at a time."""
+    prefetch_blocks: int = Field(default=4, gt=0, le=1024)
+    """Blocks that each worker fetches ahead."""
+    read_timeout: float = Field(default=60, gt=0, le=86_400)
+    """Seconds of silence after which a connection is made anew."""
+    retries: int = Field(default=10, ge=0)
+    """Failures in a row that a remote read rides out."""
     beam_options: Annotated[list[str], Flag(None)] = []
     """Further Beam options; on the command line, whatever follows `--`."""
 

@@ -87,6 +87,7 @@ class SourceIdentity(BaseModel):
     kind: str
     fingerprint: str
     files: NonNegativeInt
+    empty_files: NonNegativeInt
     index: StoredFile
 
 
@@ -116,6 +117,13 @@ class Counts(BaseModel):
     """Stored documents in which U+FFFD stands for a lone surrogate."""
 
 
+class BadRecord(BaseModel):
+    file: str
+    record: PositiveInt
+    """Its line or row, from 1."""
+    reason: str
+
+
 class Manifest(BaseModel):
     format_version: Literal[1]
     fingerprint: str
@@ -124,6 +132,8 @@ class Manifest(BaseModel):
     source: SourceIdentity
     tokenizer: TokenizerIdentity
     counts: Counts
+    bad_records: list[BadRecord] = []
+    """The first of those that `on_error="skip"` passed over."""
     splits: dict[str, Split]
 
     @classmethod

@@ -9,6 +9,7 @@ _SIZE_UNITS = {"": 1, "b": 1} | {
     for power, prefix in enumerate("kmgt", 1)
     for suffix, base in (("", 1000), ("b", 1000), ("i", 1024), ("ib", 1024))
 }
+_COUNT_UNITS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12}
 
 
 def _parse(value: object, units: dict[str, int], examples: str) -> object:
@@ -17,12 +18,20 @@ def _parse(value: object, units: dict[str, int], examples: str) -> object:
     match = _NUMBER.fullmatch(value.strip().lower())
     if not match or match[2] not in units:
         raise ValueError(f"write it like {examples}")
-    return int(Decimal(match[1]) * units[match[2]])
+    number = Decimal(match[1]) * units[match[2]]
+    if number != int(number) and not match[2]:
+        raise ValueError(f"write a whole number, like {examples}")
+    return int(number)
 
 
 def parse_size(value: object) -> object:
     """Bytes from text such as `128MB` or `1.5GiB`. Other types are left for pydantic to judge."""
     return _parse(value, _SIZE_UNITS, "128MB, 1.5GiB or 4096")
+
+
+def parse_count(value: object) -> object:
+    """A number from text such as `10B`, `1.5M` or `1e9`."""
+    return _parse(value, _COUNT_UNITS, "5000, 100M, 10B or 1e9")
 
 
 def format_size(size: float) -> str:

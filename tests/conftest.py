@@ -5,6 +5,7 @@ import pytest
 
 from corpora import jsonl, make_texts, write
 from stages import Stages
+from stand_in import StandIn
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -35,6 +36,13 @@ def make_dataset(stages, tmp_path_factory):
         return folder / "out"
 
     return make
+
+
+@pytest.fixture
+def site():
+    site = StandIn()
+    yield site
+    site.close()
 
 
 @pytest.fixture

@@ -23,6 +23,10 @@ def test_every_package_is_in_the_wheel():
             ["TOKENIZER=bytes", "MAX_SEQ_LEN=64", "ARGS=--seed 1"],
             ["demo", "--out", "out/demo", "--tokenizer", "bytes", "--max-seq-len", "64", "--seed", "1"],
         ),
+        (
+            ["DATASET=https://me:pw@host/a.gz?sig=x"],
+            ["https://me:pw@host/a.gz?sig=x", "--out", "out/host/a.gz"],
+        ),
         (["ARGS=--config c.yaml"], ["--config", "c.yaml"]),
     ],
 )

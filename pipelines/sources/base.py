@@ -1,7 +1,9 @@
 """What a source is, and what reading one yields."""
 
 import enum
-from collections.abc import Callable, Iterator
+import io
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, runtime_checkable
 
@@ -21,6 +23,12 @@ class Fate(enum.IntEnum):
     BAD_ENCODING = 6
     TOO_LARGE = 7
     DAMAGED_FILE = 8
+    VALIDATION = 9
+    VALIDATION_COPY = 10
+    PAST_LIMIT = 11
+
+
+ERRORS = (Fate.MALFORMED, Fate.NOT_TEXT, Fate.BAD_ENCODING, Fate.TOO_LARGE, Fate.DAMAGED_FILE)
 
 
 @dataclass(frozen=True)
@@ -32,7 +40,7 @@ class Skip:
 
     @property
     def is_error(self) -> bool:
-        return self.fate not in (Fate.EMPTY, Fate.MISSING_TEXT)
+        return self.fate in ERRORS
 
 
 EMPTY = Skip(Fate.EMPTY)
@@ -68,6 +76,55 @@ class Piece(Protocol):
 
 Task = tuple[Piece, ...]
 
+Span = tuple[int, int]
+"""From one byte to before another."""
+
+
+class SourceFile(Protocol):
+    """A file on this machine or another."""
+
+    @property
+    def name(self) -> str:
+        """Short, unique in the source, and free of folders and hosts. Its suffixes give the format."""
+
+    @property
+    def location(self) -> str:
+        """Where it is, for messages. It holds no secret."""
+
+    @property
+    def size(self) -> int | None: ...
+
+    @property
+    def version(self) -> str:
+        """Changes when the content may have changed."""
+
+    @property
+    def is_remote(self) -> bool: ...
+
+    def measured(self) -> "SourceFile":
+        """The same file with its size, if that can be had."""
+
+    def can_seek(self) -> bool:
+        """Whether reading from the middle is cheap."""
+
+    def open(self) -> AbstractContextManager["RawFile"]: ...
+
+
+class RawFile(io.RawIOBase):
+    """An open `SourceFile`, which tells `advance` how much is read. A read is short only at the end."""
+
+    def __init__(self) -> None:
+        self.advance: Advance = lambda size: None
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def expect(self, spans: Sequence[Span]) -> None:
+        """Say which bytes will be read, in order, so that they can be fetched ahead."""
+
 
 class Listing(NamedTuple):
     """A source as the job sees it."""
@@ -83,7 +140,11 @@ class Listing(NamedTuple):
 
 @runtime_checkable
 class TextSource(Protocol):
-    """A corpus."""
+    """A corpus. It is pickled and read in a worker process.
+
+    It may also have a method `split()`, which yields objects that each have `iter_texts()` for a stretch of
+    the corpus, in order, and perhaps a `name`. Those are read in parallel.
+    """
 
     def iter_texts(self) -> Iterator[str]:
         """Every document, in the same order each time."""

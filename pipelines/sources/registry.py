@@ -1,32 +1,99 @@
 """From a configuration to its source."""
 
 from collections.abc import Callable
+from importlib.metadata import EntryPoint, entry_points
 
+from shardmill.pipelines.sources.base import Listing, TextSource
 from shardmill.pipelines.sources.files import FileSource
-from shardmill.pipelines.sources.local import LocalLineTextSource, demo_source
+from shardmill.pipelines.sources.paths import LocalLineTextSource, demo_source
+from shardmill.pipelines.sources.plugin import plugin_listing
+from shardmill.pipelines.sources.remote.fetching import Fetching
 from shardmill.schemas.config import DataConfig
 from shardmill.schemas.errors import ConfigError
 
+ENTRY_POINT_GROUP = "shardmill.sources"
 
-def _local(config: DataConfig) -> FileSource:
+SourceFactory = Callable[[DataConfig], TextSource]
+
+
+def _local(config: DataConfig) -> TextSource:
     if not config.data_files:
-        raise ConfigError("there is nothing to read; give files, folders or globs (data_files), or `demo`")
-    return LocalLineTextSource(config.data_files, config.text_column, config.text_unit)
+        raise ConfigError(
+            "there is nothing to read; give a preset, a Hub dataset, files (data_files) or `demo`"
+        )
+    if config.dataset_config or config.revision:
+        raise ConfigError("--dataset-config and --revision are for Hub datasets; leave them out for files")
+    return LocalLineTextSource(
+        config.data_files,
+        config.text_column,
+        text_unit=config.text_unit,
+        encoding=config.encoding,
+        split=config.dataset_split,
+        fetching=Fetching.of(config),
+    )
 
 
-SOURCE_REGISTRY: dict[str, Callable[[DataConfig], FileSource]] = {
+def _hub(config: DataConfig) -> TextSource:
+    from shardmill.pipelines.sources.remote.hub import HFStreamTextSource
+
+    if not config.dataset_name:
+        raise ConfigError("the source hf needs a dataset_name, such as allenai/c4")
+    return HFStreamTextSource(
+        config.dataset_name,
+        config.dataset_config,
+        config.dataset_split,
+        config.text_column,
+        revision=config.revision,
+        text_unit=config.text_unit,
+        encoding=config.encoding,
+        fetching=Fetching.of(config),
+    )
+
+
+def _demo(config: DataConfig) -> TextSource:
+    if config.data_files or config.dataset_name:
+        raise ConfigError(
+            "the source demo would ignore data_files and dataset_name; remove them, or data_source"
+        )
+    return demo_source()
+
+
+def _on_first_use(entry: EntryPoint) -> SourceFactory:
+    """A broken plug-in then harms only the builds that name it."""
+    return lambda config: entry.load()(config)
+
+
+SOURCE_REGISTRY: dict[str, SourceFactory] = {
+    **{entry.name: _on_first_use(entry) for entry in entry_points(group=ENTRY_POINT_GROUP)},
     "local": _local,
-    "demo": lambda config: demo_source(),
+    "hf": _hub,
+    "demo": _demo,
 }
 
 
 def source_kind(config: DataConfig) -> str:
-    return config.data_source or "local"
+    if config.data_source is None and config.dataset_name and config.data_files:
+        raise ConfigError("both dataset_name and data_files are set; remove one, or choose with data_source")
+    return config.data_source or ("hf" if config.dataset_name else "local")
 
 
-def build_text_source(config: DataConfig) -> FileSource:
+def build_text_source(config: DataConfig) -> TextSource:
     """The corpus that `config` names."""
     kind = source_kind(config)
     if kind not in SOURCE_REGISTRY:
-        raise ConfigError(f"there is no data_source {kind!r}; there are {', '.join(SOURCE_REGISTRY)}")
+        raise ConfigError(
+            f"there is no data_source {kind!r}; there are {', '.join(SOURCE_REGISTRY)}. "
+            "A plug-in has to be installed beside shardmill"
+        )
     return SOURCE_REGISTRY[kind](config)
+
+
+def source_fingerprint_from_config(config: DataConfig) -> str:
+    """What a build of `config` would store as the source's fingerprint."""
+    return build_text_source(config).source_fingerprint()
+
+
+def listing_of(source: TextSource, config: DataConfig) -> Listing:
+    if isinstance(source, FileSource) and type(source).iter_texts is FileSource.iter_texts:
+        return source.listing(only_start=bool(config.max_samples or config.max_tokens))
+    return plugin_listing(source, source_kind(config))  # A subclass may filter the texts, too.

@@ -6,11 +6,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from shardmill.pipelines.sources.base import Fate
-from shardmill.pipelines.stages.corpus import Corpus
+from shardmill.pipelines.sources.base import ERRORS, Fate
+from shardmill.pipelines.stages.corpus import SPLITS, Corpus
 from shardmill.pipelines.stages.recipe import Recipe
-from shardmill.schemas.hashing import mix
+from shardmill.schemas.hashing import derive_key, mix
 
+LISTED_BAD_RECORDS = 1000
 _MAX_TASKS = 256
 
 
@@ -18,7 +19,11 @@ _MAX_TASKS = 256
 class Tally:
     fates: collections.Counter[Fate] = field(default_factory=collections.Counter)
     repaired: int = 0
-    bucket_tokens: collections.Counter[int] = field(default_factory=collections.Counter)
+    bucket_tokens: dict[str, collections.Counter[int]] = field(
+        default_factory=lambda: {split: collections.Counter() for split in SPLITS}
+    )
+    bad_records: list[tuple[int, Fate]] = field(default_factory=list)
+    """The first few, by id."""
     digest: int = 0
     """Of every stored document's tokens, id and bucket. Being a sum, it ignores how files were cut."""
 
@@ -34,22 +39,27 @@ def count(recipe: Recipe, numbers: range, corpus: Corpus) -> Tally:
 
 
 def _count_part(recipe: Recipe, corpus: Corpus, number: int) -> Tally:
-    part = corpus.parts[number]
-    index, _ = part.open()
-    fate = corpus.fates(index)
-    stored = fate == Fate.STORED
-    bucket = corpus.bucket_of(number, index)[stored]
-    buckets, firsts = np.unique(bucket, return_index=True)
-    tokens = np.add.reduceat(index.length[stored].astype(np.int64) + recipe.markers, firsts)
-    place = mix(index.record[stored] + np.uint64(part.first_doc_id))
-    if corpus.shuffle:
-        place = mix(place ^ bucket.astype(np.uint64))
-    return Tally(
-        fates=collections.Counter({Fate(code): int(n) for code, n in enumerate(np.bincount(fate)) if n}),
-        repaired=int(index.repaired[stored].sum()),
-        bucket_tokens=collections.Counter(dict(zip(buckets.tolist(), tokens.tolist(), strict=True))),
-        digest=int(mix(place ^ index.token_hash[stored]).sum()),
-    )
+    index, _ = corpus.parts[number].open()
+    ids, fate = corpus.ids_and_fates(number, index)
+    tally = Tally()
+    counts = enumerate(np.bincount(fate[fate != Fate.PAST_LIMIT]))
+    tally.fates.update({Fate(code): int(count) for code, count in counts if count})
+    bad = np.flatnonzero(np.isin(fate, ERRORS))
+    tally.bad_records = [
+        (int(ids[at]), Fate(fate[at])) for at in bad[np.argsort(ids[bad])[:LISTED_BAD_RECORDS]]
+    ]
+    for split, kept in SPLITS.items():
+        stored = fate == kept
+        bucket = corpus.bucket_of(split, number, index.key[stored])
+        buckets, firsts = np.unique(bucket, return_index=True)
+        tokens = np.add.reduceat(index.length[stored].astype(np.int64) + recipe.markers, firsts)
+        tally.bucket_tokens[split].update(dict(zip(buckets.tolist(), tokens.tolist(), strict=True)))
+        tally.repaired += int(index.repaired[stored].sum())
+        place = mix(ids[stored] ^ derive_key(split))
+        if corpus.shuffle:
+            place = mix(place ^ bucket.astype(np.uint64))
+        tally.digest += int(mix(place ^ index.token_hash[stored]).sum())
+    return tally
 
 
 def add_tallies(tallies: Iterable[Tally]) -> Tally:
@@ -57,6 +67,8 @@ def add_tallies(tallies: Iterable[Tally]) -> Tally:
     for tally in tallies:
         total.fates.update(tally.fates)
         total.repaired += tally.repaired
-        total.bucket_tokens.update(tally.bucket_tokens)
+        for split, tokens in tally.bucket_tokens.items():
+            total.bucket_tokens[split].update(tokens)
+        total.bad_records = sorted(total.bad_records + tally.bad_records)[:LISTED_BAD_RECORDS]
         total.digest = (total.digest + tally.digest) % 2**64
     return total

@@ -13,12 +13,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from shardmill.pipelines.sources.base import Fate
 from shardmill.pipelines.storage import write_whole
 
 
 class Index(NamedTuple):
     key: NDArray[Any]
     """A hash of the file's name and the record's position."""
+    text_hash: NDArray[Any]
     token_hash: NDArray[Any]
     record: NDArray[Any]
     """The record's number within the part, in the corpus's order."""
@@ -29,7 +31,7 @@ class Index(NamedTuple):
     repaired: NDArray[Any]
 
 
-_DTYPES = ("u8", "u8", "u4", "u4", "u4", "u2", "u2")
+_DTYPES = ("u8", "u8", "u8", "u4", "u4", "u4", "u2", "u2")
 ENTRY_BYTES = sum(np.dtype(dtype).itemsize for dtype in _DTYPES)
 
 
@@ -38,6 +40,9 @@ class Part:
     path: str
     records: int
     tokens: int
+    documents: int
+    tokenless: int
+    """Documents whose text gave no token."""
     first_doc_id: int = 0
     """Known from Plan on. A document's id is its record's number in the whole corpus."""
 
@@ -65,26 +70,39 @@ class PartWriter:
         tokens: NDArray[np.unsignedinteger],
         *,
         key: NDArray[np.uint64],
+        text_hash: NDArray[np.uint64],
         token_hash: NDArray[np.uint64],
         length: NDArray[np.int64],
         fate: NDArray[np.uint8],
         repaired: NDArray[np.bool_],
     ) -> None:
-        self._entries.append((key, token_hash, length, fate, repaired.view(np.uint8)))
+        self._entries.append((key, text_hash, token_hash, length, fate, repaired.view(np.uint8)))
         self._tokens.append(tokens)
         self.size += tokens.nbytes + len(key) * ENTRY_BYTES
 
     def commit(self, path: Path) -> Part:
-        key, token_hash, length, fate, repaired = map(np.concatenate, zip(*self._entries, strict=True))
+        key, text_hash, token_hash, length, fate, repaired = map(
+            np.concatenate, zip(*self._entries, strict=True)
+        )
         tokens = np.concatenate(self._tokens).data
         self._tokens.clear()
         order = np.argsort(key, kind="stable")
         ends = np.cumsum(length)[order]
         length = length[order]
         start = np.cumsum(length) - length
-        index = Index(key[order], token_hash[order], order, start, length, fate[order], repaired[order])
+        index = Index(
+            key[order],
+            text_hash[order],
+            token_hash[order],
+            order,
+            start,
+            length,
+            fate[order],
+            repaired[order],
+        )
         with write_whole(path, durable=False) as file:
             for column, dtype in zip(index, _DTYPES, strict=True):
                 file.write(column.astype(dtype).data)
             file.writelines(tokens[a:b] for a, b in zip((ends - length).data, ends.data, strict=True))
-        return Part(str(path), len(key), len(tokens))
+        stored = index.fate == Fate.STORED
+        return Part(str(path), len(key), len(tokens), int(stored.sum()), int((length[stored] == 0).sum()))

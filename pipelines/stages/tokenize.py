@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from shardmill.pipelines import events
 from shardmill.pipelines.sources.base import Fate, Piece, Skip, Task
+from shardmill.pipelines.stages.budget import Budget
 from shardmill.pipelines.stages.parts import Part, PartWriter
 from shardmill.pipelines.stages.recipe import Recipe
 from shardmill.pipelines.tokenizer.checked import CheckedEncoder
@@ -38,21 +39,29 @@ class Tokenized:
     files_with_text: set[str] = field(default_factory=set)
     sampled: int = 0
     spelling_special: int = 0
+    failure: str | None = None
+    """The error that follows the last record, under a limit that may end before it."""
 
 
-def tokenize(recipe: Recipe, numbered: tuple[int, Task]) -> Tokenized:
+def tokenize(recipe: Recipe, numbered: tuple[int, Task], budget: Budget | None = None) -> Tokenized:
+    """With a `budget`, stop soon after it is spent, and leave it to the launcher whether an error matters."""
     number, task = numbered
-    run = _Run(recipe, number)
-    for piece in task:
-        run.read(piece)
+    run = _Run(recipe, number, budget)
+    try:
+        all(map(run.read, task))
+    except SourceError as error:
+        if budget is None:
+            raise
+        run.result.failure = str(error)
     return run.finish()
 
 
 class _Run:
-    def __init__(self, recipe: Recipe, number: int) -> None:
-        self._recipe = recipe
+    def __init__(self, recipe: Recipe, number: int, budget: Budget | None) -> None:
+        self._recipe, self._budget = recipe, budget
+        self._records = self._documents = 0
         self._encoder = CheckedEncoder(recipe.tokenizer, recipe.dataset_folder)
-        self._result = Tokenized(number)
+        self.result = Tokenized(number)
         self._part = PartWriter()
         self._unreported_bytes = 0
         self._piece_bytes_left = 0
@@ -62,35 +71,42 @@ class _Run:
         self._texts: list[str] = []
         self._characters = 0
 
-    def read(self, piece: Piece) -> None:
+    def read(self, piece: Piece) -> bool:
+        """False if the budget ran out first."""
         salt = int(derive_key("file", piece.name))
         self._piece_bytes_left = piece.size
-        index, has_text = -1, False
-        for index, (position, text) in enumerate(piece.records(self._advance)):
-            if isinstance(text, Skip):
-                self._skip(text, piece, index, position)
-            elif text:
-                has_text = True
-                self._fates.append(Fate.STORED)
-                self._texts.append(text)
-                self._characters += len(text)
-            else:
-                self._fates.append(Fate.EMPTY)
-            self._seeds.append(salt ^ position)
-            self._characters += _RECORD_CHARACTERS
-            if self._characters >= BATCH_CHARACTERS:
-                self._encode_batch()
+        first, first_document = self._records, self._documents
+        try:
+            for position, text in piece.records(self._advance):
+                if isinstance(text, Skip):
+                    self._skip(text, piece, self._records - first, position)
+                elif text:
+                    self._fates.append(Fate.STORED)
+                    self._texts.append(text)
+                    self._characters += len(text)
+                    self._documents += 1
+                else:
+                    self._fates.append(Fate.EMPTY)
+                self._seeds.append(salt ^ position)
+                self._records += 1
+                self._characters += _RECORD_CHARACTERS
+                if self._characters >= BATCH_CHARACTERS:
+                    self._encode_batch()
+                    if self._budget and self._budget.is_spent:
+                        return False
+        finally:
+            self.result.records[piece.name] = self.result.records.get(piece.name, 0) + self._records - first
+            if self._documents > first_document:
+                self.result.files_with_text.add(piece.name)
         self._advance(self._piece_bytes_left)
-        self._result.records[piece.name] = self._result.records.get(piece.name, 0) + index + 1
-        if has_text:
-            self._result.files_with_text.add(piece.name)
+        return True
 
     def finish(self) -> Tokenized:
         self._encode_batch()
         self._commit_part()
-        self._result.sampled = self._encoder.sampled
-        self._result.spelling_special = self._encoder.spelling_special
-        return self._result
+        self.result.sampled = self._encoder.sampled
+        self.result.spelling_special = self._encoder.spelling_special
+        return self.result
 
     def _advance(self, size: int) -> None:
         size = min(size, self._piece_bytes_left)  # A reader looks a little past its piece.
@@ -98,28 +114,35 @@ class _Run:
         self._unreported_bytes += size
 
     def _skip(self, skip: Skip, piece: Piece, index: int, position: int) -> None:
-        if skip.is_error:
-            raise SourceError(f"{piece.place(index, position)}: {skip.cause}")
-        if skip.fate == Fate.MISSING_TEXT and piece.is_first and piece.name not in self._result.missing:
-            self._result.missing[piece.name] = f"{piece.place(index, position)}: {skip.cause}"
+        if skip.is_error and self._recipe.settings.on_error == "fail":
+            place = piece.place(index, position)
+            raise SourceError(
+                f"{place}: {skip.cause}.\nTo pass over bad records and count them, use --on-error skip"
+            )
+        if skip.fate == Fate.MISSING_TEXT and piece.is_first and piece.name not in self.result.missing:
+            self.result.missing[piece.name] = f"{piece.place(index, position)}: {skip.cause}"
         self._fates.append(skip.fate)
 
     def _encode_batch(self) -> None:
         fate = np.array(self._fates, np.uint8)
         stored = np.flatnonzero(fate == Fate.STORED)
         spread = functools.partial(_spread, at=stored, size=len(fate))
-        repaired = _repair(self._texts)
+        text_hash, repaired = _hash_and_repair(self._texts)
         ids, lengths = self._encoder.encode(self._texts)
         tokens = ids.astype(self._recipe.dtype)
         self._part.add(
             tokens,
             key=mix(self._seeds),
+            text_hash=spread(text_hash),
             token_hash=spread(_hash_each(tokens, lengths)),
             length=spread(lengths),
             fate=fate,
             repaired=spread(repaired),
         )
-        events.emit(events.Read(self._unreported_bytes, len(tokens) + len(stored) * self._recipe.markers))
+        sizes = lengths + self._recipe.markers
+        events.emit(events.Read(self._unreported_bytes, int(np.count_nonzero(sizes)), int(sizes.sum())))
+        if self._budget:
+            self._budget = self._budget.less(int(np.count_nonzero(sizes)), int(sizes.sum()))
         self._seeds, self._fates, self._texts = [], bytearray(), []
         self._characters = self._unreported_bytes = 0
         if self._part.size >= PART_BYTES:
@@ -127,8 +150,8 @@ class _Run:
 
     def _commit_part(self) -> None:
         if self._part.size:
-            name = f"{self._result.number}-{len(self._result.parts)}.part"
-            self._result.parts.append(self._part.commit(self._recipe.parts_folder / name))
+            name = f"{self.result.number}-{len(self.result.parts)}.part"
+            self.result.parts.append(self._part.commit(self._recipe.parts_folder / name))
             self._part = PartWriter()
 
 
@@ -138,16 +161,17 @@ def _spread(values: NDArray[Any], at: NDArray[np.intp], size: int) -> NDArray[An
     return spread
 
 
-def _repair(texts: list[str]) -> NDArray[np.bool_]:
-    """Put U+FFFD for each lone surrogate, which no tokenizer takes, and say which texts had one."""
-    repaired = np.zeros(len(texts), np.bool_)
+def _hash_and_repair(texts: list[str]) -> tuple[NDArray[np.uint64], NDArray[np.bool_]]:
+    """Put U+FFFD for each lone surrogate, which no tokenizer takes. Gives the hashes, and which had one."""
+    hashes, repaired = [], np.zeros(len(texts), np.bool_)
     for index, text in enumerate(texts):
-        if not text.isascii():
-            try:
-                text.encode("utf-16-le")  # The quickest way to look for one.
-            except UnicodeEncodeError:
-                texts[index], repaired[index] = _SURROGATE.sub("\ufffd", text), True
-    return repaired
+        try:
+            data = text.encode()
+        except UnicodeEncodeError:
+            texts[index], repaired[index] = _SURROGATE.sub("\ufffd", text), True
+            data = texts[index].encode()
+        hashes.append(xxhash.xxh3_64_intdigest(data))
+    return np.array(hashes, np.uint64), repaired
 
 
 def _hash_each(tokens: NDArray[np.unsignedinteger], lengths: NDArray[np.int64]) -> NDArray[np.uint64]:

@@ -7,8 +7,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from shardmill.pipelines import events
-from shardmill.pipelines.sources.base import Fate
-from shardmill.pipelines.stages.corpus import Corpus
+from shardmill.pipelines.stages.corpus import SPLITS, Corpus
 from shardmill.pipelines.stages.pack import Segments, pack_concat
 from shardmill.pipelines.stages.parts import Index
 from shardmill.pipelines.stages.plan import WriteTask
@@ -22,6 +21,7 @@ _DOCUMENT = np.dtype([("id", "u8"), ("part", "u4"), ("start", "u4"), ("length", 
 
 
 class Written(NamedTuple):
+    split: str
     files: list[ShardFile]
     documents: int
     """Those that start in these files."""
@@ -30,7 +30,9 @@ class Written(NamedTuple):
 
 def write(recipe: Recipe, task: WriteTask, corpus: Corpus) -> Written:
     row_length = recipe.settings.max_seq_len
-    documents = np.concatenate([_bucket(corpus, bucket, recipe.settings.seed) for bucket in task.buckets])
+    documents = np.concatenate(
+        [_bucket(corpus, task.split, bucket, recipe.settings.seed) for bucket in task.buckets]
+    )
     lengths = documents["length"].astype(np.int64) + recipe.markers
     segments = pack_concat(lengths, task.skip, task.tokens, row_length)
     documents = documents[segments.document]
@@ -50,21 +52,20 @@ def write(recipe: Recipe, task: WriteTask, corpus: Corpus) -> Written:
         files.append(ShardFile(**stored.model_dump(), rows=rows))
         events.emit(events.Written(rows, task.total_rows))
         start = stop
-    return Written(files, int((segments.offset == 0).sum()), int(segments.length.sum()))
+    return Written(task.split, files, int((segments.offset == 0).sum()), int(segments.length.sum()))
 
 
-def _bucket(corpus: Corpus, bucket: int, seed: int) -> NDArray[np.void]:
+def _bucket(corpus: Corpus, split: str, bucket: int, seed: int) -> NDArray[np.void]:
     """Where each of the bucket's documents is, in their final order."""
     found = []
     for number in corpus.parts_of(bucket):
-        part = corpus.parts[number]
-        index, _ = part.open()
-        entries = corpus.entries_of(bucket, index)
+        index, _ = corpus.parts[number].open()
+        entries = corpus.entries_of(split, bucket, index)
         index = Index(*(column[entries] for column in index))
         documents = np.empty(len(index.key), _DOCUMENT)
-        documents["id"] = index.record + np.uint64(part.first_doc_id)
+        documents["id"], fate = corpus.ids_and_fates(number, index)
         documents["part"], documents["start"], documents["length"] = number, index.start, index.length
-        found.append(documents[corpus.fates(index) == Fate.STORED])
+        found.append(documents[fate == SPLITS[split]])
     documents = np.concatenate(found)
     ids = documents["id"]
     return documents[np.argsort(mix(ids ^ derive_key("documents", seed)) if corpus.shuffle else ids)]

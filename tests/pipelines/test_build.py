@@ -108,6 +108,14 @@ def test_an_edit_that_keeps_the_size_is_not_taken_for_the_same_build(tmp_path, o
     assert read_texts(out) == ["one"]
 
 
+def test_another_corpus_with_the_same_names_sizes_and_times_is_not_the_same_build(tmp_path, out):
+    for name in ("cats", "dogs"):
+        os.utime(write(tmp_path / name / "a.txt", name.encode()), (1, 1))
+    build(tmp_path / "cats", out)
+    with pytest.raises(BuildError, match="--overwrite"):
+        build(tmp_path / "dogs", out)
+
+
 def test_overwrite_replaces_the_dataset_and_nothing_else(source, texts, copy):
     mine = [write(copy / name, b"mine") for name in ("notes.txt", "train/notes.txt", "tokenizer/notes.txt")]
     manifest = build(source, copy, num_shards=2, overwrite=True)
@@ -126,7 +134,8 @@ def test_a_failed_overwrite_leaves_the_old_dataset(built, tmp_path, copy):
 
 
 @pytest.mark.parametrize(
-    "name", ["manifest.json", "build.json", "tokenizer/tokenizer.json", "train/shard-00000-of-00001.arrow"]
+    "name",
+    ["manifest.json", "build.json", "train", "tokenizer/tokenizer.json", "train/shard-00000-of-00001.arrow"],
 )
 def test_somebody_elses_file_is_never_replaced(source, out, name):
     write(out / name, b"{}")
@@ -157,6 +166,8 @@ def test_build_json_records_the_run(built, corpus):
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
+        ({"beam_options": ["b.txt"]}, "put files and other words before it"),
+        ({"data_source": "demo"}, "would ignore data_files"),
         ({"shard_size": 100}, "from one row"),
         ({"beam_options": ["--no_such_option=1"]}, "no option --no_such_option"),
         ({"beam_options": ["--direct_running_mode=multi_processing"]}, "use --runner and --workers"),

@@ -9,7 +9,7 @@ import pytest
 
 from corpora import SHARDMILL, jsonl, read_texts, run_cli, write
 from shardmill.pipelines.flags import config_options, make_config
-from shardmill.schemas import ConfigError, DataConfig
+from shardmill.schemas import DataConfig
 
 
 def test_the_summary_ends_in_python_that_loads_the_result(source, out):
@@ -68,7 +68,7 @@ def test_help_imports_nothing_heavy():
 
 def test_every_setting_but_the_source_has_a_flag():
     without = DataConfig.model_fields.keys() - {option.name for option in config_options()}
-    assert without == {"data_source", "data_files", "tokenizer_type", "beam_options"}
+    assert without == {"dataset_name", "source_options", "data_files", "tokenizer_type", "beam_options"}
 
 
 def test_a_flag_wins_over_a_field_that_contradicts_it(tmp_path):
@@ -77,9 +77,8 @@ def test_a_flag_wins_over_a_field_that_contradicts_it(tmp_path):
     assert config == DataConfig(data_source="local", data_files="a.txt", num_shards=4, tokenizer_path="gpt2")
 
 
-def test_a_name_that_is_also_a_path_is_refused(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "demo").mkdir()
-    with pytest.raises(ConfigError, match=r"write \./demo"):
-        make_config(["demo"], None, {}, [])
-    assert make_config(["./demo"], None, {}, []).data_source == "local"
+def test_presets_are_listed_with_their_sizes():
+    assert ["redpajama/arxiv", "~88", "GB"] in [
+        line.split()[:3] for line in run_cli("presets").stdout.splitlines()
+    ]
+    assert json.loads(run_cli("presets", "--json").stdout)[0]["dataset_name"] == "allenai/c4"

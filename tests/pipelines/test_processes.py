@@ -47,7 +47,7 @@ def running(slow_corpus, out):
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
     with launcher:
-        while not any(out.glob(".building/parts/*.part")):
+        while not any(out.glob(".shardmill-building/parts/*.part")):
             assert launcher.poll() is None, launcher.stderr.read()
             time.sleep(0.05)
         workers = launcher.children()
@@ -94,7 +94,7 @@ def test_a_killed_launcher_leaves_no_worker_and_nothing_in_the_way(running, sour
     build(source, out)
     assert not alive(workers)
     assert read_texts(out) == texts
-    assert not (out / ".building").exists()
+    assert not (out / ".shardmill-building").exists()
 
 
 def test_a_script_needs_no_main_guard_and_keeps_its_logging(source, texts, tmp_path, out):

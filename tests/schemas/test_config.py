@@ -29,6 +29,19 @@ def test_sizes_read_as_people_write_them(text, size):
     assert DataConfig(shard_size=text).shard_size == size
 
 
+@pytest.mark.parametrize(
+    ("text", "count"), [("10B", 10**10), ("1e9", 10**9), ("1.5M", 1_500_000), (1e9, 10**9)]
+)
+def test_counts_read_as_people_write_them(text, count):
+    assert DataConfig(max_tokens=text).max_tokens == count
+
+
+@pytest.mark.parametrize("values", [{"max_tokens": "10GB"}, {"max_samples": "1.5"}, {"encoding": "zlib"}])
+def test_values_that_mean_nothing_are_refused(values):
+    with pytest.raises(ValidationError, match="write"):
+        DataConfig(**values)
+
+
 def test_two_ways_to_size_shards_are_refused():
     with pytest.raises(ValidationError, match="give one of them"):
         DataConfig(num_shards=4, shard_size="1MB")

@@ -6,17 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from corpora import BOS, EOS, jsonl, make_texts, read_documents, read_rows, read_texts, snapshot, write
-from shardmill.pipelines.sources import files
-from shardmill.pipelines.stages import corpus, plan, tokenize
+from shardmill.pipelines.stages import corpus
 from shardmill.schemas import SourceError
-
-
-def shrink(patch, task_bytes=300, part_bytes=500, writer_tokens=200):
-    patch.setattr(files, "task_size", lambda size: task_bytes)
-    patch.setattr(tokenize, "BATCH_CHARACTERS", 100)
-    patch.setattr(tokenize, "PART_BYTES", part_bytes)
-    patch.setattr(plan, "WRITER_TOKENS", writer_tokens)
-    patch.setattr(corpus, "BUCKET_TOKENS", 300)
+from stages import shrink
 
 
 @settings(max_examples=60)
@@ -100,10 +92,12 @@ def test_records_without_text_are_counted(stages, tmp_path, out):
     data = b'{"text": "a"}\n\n  \n{"text": null}\n{"text": ""}\n{"id": 1}\n{"text": " "}\n'
     write(tmp_path / "in/empty.jsonl", b"")
     write(tmp_path / "in/some.jsonl", data)
-    manifest = stages.run(tmp_path / "in", out).manifest
+    outcome = stages.run(tmp_path / "in", out)
+    manifest = outcome.manifest
+    assert "empty.jsonl" in outcome.warnings[0]
     assert read_texts(out) == ["a", " "]
     assert manifest.counts.skipped == {"empty": 4, "missing_text": 1}
-    assert (manifest.counts.records, manifest.source.files) == (7, 2)
+    assert (manifest.counts.records, manifest.source.files, manifest.source.empty_files) == (7, 2, 1)
 
 
 def test_a_lone_surrogate_is_replaced_and_counted(stages, tmp_path, out):

@@ -1,25 +1,30 @@
+import bz2
 import gzip
 import io
 import json
+import lzma
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from corpora import jsonl, make_texts, write
+from layouts import parquet
 from shardmill.pipelines import LocalLineTextSource
-from shardmill.pipelines.sources import files, lines
-from shardmill.pipelines.sources.streams import zstd
+from shardmill.pipelines.sources import files
+from shardmill.pipelines.sources.formats import json_files, lines
+from shardmill.pipelines.sources.formats.streams import zstd
 from shardmill.schemas import SourceError
 
 TEXTS = make_texts(300)
+RECORDS = [{"n": 1e-5, "ok": True, "text": text} for text in TEXTS]
 
 
-def parquet(columns, **options):
-    sink = io.BytesIO()
-    pq.write_table(pa.table(columns), sink, **options)
+def arrow(new_writer, columns, **options):
+    sink, table = io.BytesIO(), pa.table(columns)
+    with new_writer(sink, table.schema, options=pa.ipc.IpcWriteOptions(**options)) as writer:
+        writer.write_table(table, 70)
     return sink.getvalue()
 
 
@@ -48,6 +53,15 @@ SAME_TEXTS = {
     "head.json.gz.dedup.classifier.jsonl.zst": zstd.compress(jsonl(TEXTS)),
     "frames.jsonl.zst": zstd.compress(jsonl(TEXTS[:9])) + zstd.compress(jsonl(TEXTS[9:])),
     "long.jsonl.zst": long_window(jsonl(TEXTS)),
+    "a.jsonl.xz": lzma.compress(jsonl(TEXTS)),
+    "a.jsonl.bz2": bz2.compress(jsonl(TEXTS[:9])) + bz2.compress(jsonl(TEXTS[9:])),
+    "array.json": json.dumps(RECORDS).encode(),
+    "pretty.json": b"\xef\xbb\xbf\r\n" + json.dumps([None, *RECORDS], indent=2, ensure_ascii=False).encode(),
+    "array.json.gz": gzip.compress(json.dumps(RECORDS).encode()),
+    "lines.json": jsonl(TEXTS),
+    "stream.arrow": arrow(pa.ipc.new_stream, {"text": TEXTS}),
+    "file.feather": arrow(pa.ipc.new_file, {"text": TEXTS}, compression="zstd"),
+    "pandas.parquet.gzip": parquet({"text": TEXTS}, compression="gzip"),
     "bom.jsonl": b"\xef\xbb\xbf" + jsonl(TEXTS),
     "crlf.jsonl": jsonl(TEXTS).replace(b"\n", b"\r\n"),
     "cr.jsonl": jsonl(TEXTS).replace(b"\n", b"\r"),
@@ -85,10 +99,60 @@ def test_cutting_a_file_keeps_every_line_once(tmp_path_factory, text, task_bytes
     assert records == read_in_pieces(path, 1000)[1]
 
 
-@pytest.mark.parametrize(("name", "tasks"), [("plain.parquet", 5), ("c4.json.gz", 1)])
+@pytest.mark.parametrize(("name", "tasks"), [("plain.parquet", 4), ("c4.json.gz", 1)])
 def test_parquet_is_cut_by_row_groups_and_an_archive_is_not_cut(tmp_path, name, tasks):
     path = write(tmp_path / name, SAME_TEXTS[name])
-    assert read_in_pieces(path, 100) == (tasks, read_in_pieces(path, 10**9)[1])
+    assert read_in_pieces(path, len(SAME_TEXTS[name]) // 4 + 1) == (tasks, read_in_pieces(path, 10**9)[1])
+
+
+@pytest.mark.parametrize("size", [1, 7, 100])
+def test_an_array_reads_the_same_in_blocks_of_any_size(tmp_path, monkeypatch, size):
+    monkeypatch.setattr(json_files, "BUFFER_BYTES", size)
+    assert read(write(tmp_path / "a.json", SAME_TEXTS["pretty.json"])) == TEXTS
+
+
+@pytest.mark.parametrize(("name", "tasks"), [("array.json", 1), ("lines.json", 3)])
+def test_json_is_cut_only_if_it_is_lines(tmp_path, name, tasks):
+    count, records = read_in_pieces(write(tmp_path / name, SAME_TEXTS[name]), len(SAME_TEXTS[name]) // 3 + 1)
+    assert (count, [text for _, text in records]) == (tasks, TEXTS)
+
+
+NESTED = [{"doc": {"Body": "a", "id": 1}}, {"doc": None}, {"doc": {"Body": "b", "id": 2}}]
+
+
+@pytest.mark.parametrize(
+    ("name", "data"),
+    [
+        ("a.jsonl", "\n".join(map(json.dumps, NESTED)).encode()),
+        ("flat.jsonl", jsonl("ab", "doc.body")),
+        ("a.parquet", parquet(pa.Table.from_pylist(NESTED))),
+        ("flat.parquet", parquet({"doc.body": ["a", "b"]})),
+        ("a.arrow", arrow(pa.ipc.new_stream, pa.Table.from_pylist(NESTED))),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_dot_names_a_nested_column(tmp_path, name, data):
+    assert read(write(tmp_path / name, data), text_column="doc.body") == ["a", "b"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("a.txt", "café\r\n€"), ("a.csv", "text\ncafé\n€"), ("a.json", '[{"text":"café"},{"text":"€"}]')],
+)
+def test_another_encoding_is_read_when_it_is_named(tmp_path, name, text, encoding):
+    assert read(write(tmp_path / name, text.encode(encoding)), encoding=encoding) == ["café", "€"]
+
+
+def test_a_byte_that_the_named_encoding_lacks_is_an_error_on_its_line(tmp_path):
+    with pytest.raises(SourceError, match="line 2"):
+        read(write(tmp_path / "a.txt", b"a\n\x81\n"), encoding="cp1252")
+
+
+def test_an_endless_item_of_an_array_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(json_files, "MAX_RECORD_BYTES", 1000)
+    with pytest.raises(SourceError, match="a record is limited to"):
+        read(write(tmp_path / "a.json", b'[{"text": "' + b"a" * 10**6))
 
 
 def flip(data):
@@ -111,6 +175,17 @@ BROKEN = {
     "latin.txt": ("ok\ncafé\n".encode("latin-1"), "line 2: .*UTF-8"),
     "latin.jsonl": ('{"text": "café"}'.encode("latin-1"), "line 1: .*UTF-8"),
     "twins.jsonl": (b'{"Text": "a", "TEXT": "b"}\n', "could all be 'text'"),
+    "half.jsonl.xz": (SAME_TEXTS["a.jsonl.xz"][:3000], "cut short"),
+    "half.jsonl.bz2": (SAME_TEXTS["a.jsonl.bz2"][:3000], "cut short"),
+    "second.jsonl.bz2": (bz2.compress(jsonl("a")) + bytes(10**5), "something else follows"),
+    "half.json": (SAME_TEXTS["array.json"][:3000], r"item \d+ of the array: .*cut short"),
+    "open.json": (b'[{"text": "a"}', "item 2 of the array"),
+    "two.json": (b'[{"text": "a"}] [{"text": "b"}]', "more follows"),
+    "array.jsonl": (SAME_TEXTS["array.json"], r"must be named \.json"),
+    "half.arrow": (SAME_TEXTS["stream.arrow"][:20_000], "cut short"),
+    "time.parquet": (parquet({"text": pa.array([2**62], pa.timestamp("ms"))}), "of type timestamp"),
+    "latin.csv": ("id,text\n1,café".encode("latin-1"), "line 2: .*--encoding"),
+    "wide.csv": ("id,text\n1,a".encode("utf-16"), "--encoding"),
     "unknown.dat": (b"", "does not tell its format"),
 }
 

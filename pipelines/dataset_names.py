@@ -1,0 +1,62 @@
+"""What DATASET on the command line stands for: a preset, a Hub dataset, or files."""
+
+import difflib
+import os
+import re
+from typing import Any
+
+from shardmill.schemas.errors import ConfigError
+from shardmill.schemas.presets import REDPAJAMA, find_preset, list_presets
+
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+_DATA_FILE = re.compile(
+    r".*\.(jsonl?|ndjson|parquet|arrow|feather|[ct]sv|te?xt|gz|zstd?|xz|bz2)", re.IGNORECASE
+)
+
+
+def source_fields(datasets: list[str]) -> dict[str, Any]:
+    """The fields of `DataConfig` that `datasets` decide."""
+    named = [fields for name in datasets if (fields := _named_corpus(name, alone=len(datasets) == 1))]
+    if named and len(datasets) > 1:
+        raise ConfigError("a preset or a Hub dataset must be the only DATASET; write ./NAME for a local path")
+    return named[0] if named else {"data_files": datasets}
+
+
+def _named_corpus(name: str, alone: bool) -> dict[str, Any] | None:
+    if name.startswith("hf://"):
+        return _hub_fields(name.removeprefix("hf://").removeprefix("datasets/").strip("/"))
+    is_preset = name == "demo" or find_preset(name) is not None
+    is_hub_id = alone and bool(_HUB_ID.fullmatch(name)) and not _DATA_FILE.fullmatch(name)
+    if os.path.lexists(name):
+        if is_preset or is_hub_id:
+            other = "run from another folder" if name == "demo" else f"hf://{name}"
+            kind = "a built-in name" if is_preset else "a dataset on the Hub"
+            raise ConfigError(
+                f"{name} could be a local path or {kind}; write ./{name} for the path, or {other}"
+            )
+        return None
+    if name == "demo":
+        return {"data_source": "demo"}
+    if is_preset or (is_hub_id and not name.startswith("redpajama/")):
+        return _hub_fields(name)
+    if re.fullmatch(r"[\w-]+|redpajama[/:][\w-]+", name):
+        presets = ["demo", *(preset.preset_name for preset in list_presets())]
+        close = "".join(
+            f"Did you mean {match}? " for match in difflib.get_close_matches(name, presets, 1, 0.7)
+        )
+        raise ConfigError(
+            f"{name} is neither a path nor a preset. {close}The presets are {', '.join(presets)}"
+        )
+    return None
+
+
+def _hub_fields(name: str) -> dict[str, Any]:
+    """`name` is a preset's, or `owner/dataset[@revision][/path]`."""
+    fields: dict[str, Any] = {"data_source": "hf"}
+    if pinned := re.fullmatch(r"([^@/]+(?:/[^@/]+)?)@([^/]+)(.*)", name):
+        name, fields["revision"] = pinned[1] + pinned[3], pinned[2]
+    preset = find_preset(name)
+    # The source decides the bare RedPajama id, since only it knows whether --dataset-config was given.
+    if preset is None or name.casefold() == REDPAJAMA.casefold():
+        return fields | {"dataset_name": name}
+    return fields | {"dataset_name": preset.dataset_name, "dataset_config": preset.dataset_config}

@@ -1,0 +1,141 @@
+"""Parquet, of which only the text column is read, and Arrow."""
+
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from shardmill.pipelines.sources.base import EMPTY, Advance, Fate, Record, Skip, Span
+from shardmill.pipelines.sources.formats.columns import as_text, find_path, not_text
+from shardmill.pipelines.sources.formats.piece import FilePiece
+from shardmill.pipelines.sources.formats.streams import open_content
+
+_BATCH_BYTES = 2**21
+_BATCH_ROWS = 1024
+# pyarrow reports damage as OSError too. A `SourceFile`'s own failures arrive as SourceError.
+_DAMAGE = (pa.ArrowException, OSError)
+
+
+def _fields(kind: Any) -> Mapping[str, Any]:
+    return {field.name: field.type for field in kind} if isinstance(kind, pa.Schema | pa.StructType) else {}
+
+
+def texts_in(batch: pa.RecordBatch, column: str) -> Iterator[str | Skip]:
+    found = find_path(batch.schema, column, _fields)
+    if isinstance(found, Skip):
+        yield from itertools.repeat(found, batch.num_rows)
+        return
+    top, *below = found[0]
+    values = batch.column(batch.schema.names.index(top))
+    for name in below:
+        values = values.flatten()[values.type.get_field_index(name)]  # Unlike `field`, it keeps outer nulls.
+    kind = values.type.value_type if pa.types.is_dictionary(values.type) else values.type
+    if not str(kind).removeprefix("large_").startswith(("string", "binary")):
+        yield from (not_text(column, kind) if valid else EMPTY for valid in values.is_valid().to_pylist())
+        return
+    for start in range(0, len(values), _BATCH_ROWS):
+        chunk = values.slice(start, _BATCH_ROWS)
+        try:
+            texts = chunk.to_pylist()
+        except UnicodeError:  # Decoding one by one finds the row.
+            texts = chunk.cast(pa.large_binary()).to_pylist()
+        yield from (as_text(text, column) for text in texts)
+
+
+def _damaged(format_name: str, error: Exception) -> Skip:
+    return Skip(
+        Fate.DAMAGED_FILE,
+        f"the file is damaged or cut short, or is not {format_name} ({str(error).strip()}); "
+        "fetch it again, or leave it out",
+    )
+
+
+class Parquet(FilePiece):
+    """A piece has the same share of the row groups as of the bytes, so cutting needs no footer."""
+
+    format_name = "Parquet"
+
+    def _can_cut(self) -> bool:
+        return True
+
+    def _read(self, advance: Advance) -> Iterator[Record]:
+        if self.file.size == 0:
+            return
+        with self.file.open() as raw:
+            raw.advance = advance
+            try:
+                # With a buffer, pages are read as needed, however large a row group is.
+                parquet = pq.ParquetFile(
+                    raw, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True
+                )
+            except _DAMAGE as error:
+                if self.is_first:
+                    yield 0, _damaged(self.format_name, error)
+                return
+            groups = self._share(parquet.num_row_groups)
+            first = sum(parquet.metadata.row_group(index).num_rows for index in range(groups.start))
+            found = find_path(parquet.schema_arrow, self.reading.column, _fields)
+            if isinstance(found, Skip):
+                rows = sum(parquet.metadata.row_group(index).num_rows for index in groups)
+                yield from enumerate(itertools.repeat(found, rows), first)
+                return
+            path = ".".join(found[0])
+            raw.expect(_spans(parquet, groups, path))
+            texts = (text for index in groups for text in self._group(parquet, index, path))
+            yield from enumerate(texts, first)
+
+    def _share(self, groups: int) -> range:
+        if not (self.stop and self.file.size):
+            return range(groups)
+        return range(*(-(-groups * byte // self.file.size) for byte in (self.start, self.stop)))
+
+    def _group(self, parquet: pq.ParquetFile, index: int, path: str) -> Iterator[str | Skip]:
+        group = parquet.metadata.row_group(index)
+        left = group.num_rows
+        rows = min(_BATCH_ROWS, 1 + _BATCH_BYTES * left // max(1, group.total_byte_size))
+        try:
+            for batch in parquet.iter_batches(rows, [index], [path], use_threads=False):
+                left -= batch.num_rows
+                yield from texts_in(batch, self.reading.column)
+            if left:
+                raise OSError(f"row group {index} lacks {left} rows")
+        except _DAMAGE as error:
+            yield from itertools.repeat(_damaged(self.format_name, error), max(1, left))
+
+
+def _spans(parquet: pq.ParquetFile, groups: range, path: str) -> list[Span]:
+    """Where the column's chunks are. A gap that is small beside them is read, to save a request."""
+    leaves = [parquet.schema.column(number).path for number in range(parquet.metadata.num_columns)]
+    numbers = [number for number, leaf in enumerate(leaves) if f"{leaf}.".startswith(f"{path}.")]
+    spans: list[Span] = []
+    for index, number in itertools.product(groups, numbers):
+        chunk = parquet.metadata.row_group(index).column(number)
+        start = min(chunk.data_page_offset, chunk.dictionary_page_offset or chunk.data_page_offset)
+        stop = start + chunk.total_compressed_size
+        if spans and 0 <= start - spans[-1][1] <= max(chunk.total_compressed_size // 2, 2**14):
+            start = spans.pop()[0]
+        spans.append((start, stop))
+    return spans
+
+
+class Arrow(FilePiece):
+    """Either form of Arrow IPC, a record batch at a time."""
+
+    format_name = "Arrow"
+
+    def _read(self, advance: Advance) -> Iterator[Record]:
+        with open_content(self.file, advance) as stream:
+            if stream.peek(8).startswith(b"ARROW1"):
+                stream.read(8)  # The file form is the stream form, between this and a footer.
+            if stream.peek(1):
+                yield from enumerate(self._texts(stream))
+
+    def _texts(self, stream: Any) -> Iterator[str | Skip]:
+        try:
+            for batch in pa.ipc.open_stream(stream):
+                batch.validate(full=True)
+                yield from texts_in(batch, self.reading.column)
+        except _DAMAGE as error:
+            yield _damaged(self.format_name, error)

@@ -1,0 +1,77 @@
+"""Find the text in a record, whatever its format."""
+
+from collections.abc import Callable, Collection, Mapping
+from typing import TypeVar
+
+from shardmill.pipelines.sources.base import EMPTY, MAX_RECORD_BYTES, TOO_LARGE, Fate, Skip
+
+T = TypeVar("T")
+
+BAD_ENCODING = Skip(
+    Fate.BAD_ENCODING,
+    "these bytes are not UTF-8, or not the --encoding given; name the file's with --encoding",
+)
+
+
+def find_column(names: Collection[str], wanted: str) -> str | Skip:
+    """`wanted` among `names`: as spelt, or else in another letter case."""
+    if wanted in names:
+        return wanted
+    matches = [name for name in names if name.strip().casefold() == wanted.casefold()]
+    if len(matches) == 1:
+        return matches[0]
+    if matches:
+        return Skip(Fate.MALFORMED, f"the columns {matches} could all be {wanted!r}; set --text-column")
+    found = ", ".join(repr(name[:40]) for name in list(names)[:30]) or "none"
+    return Skip(Fate.MISSING_TEXT, f"there is no column {wanted!r}; the columns found are {found}")
+
+
+def find_path(fields: T, wanted: str, children: Callable[[T], Mapping[str, T]]) -> tuple[list[str], T] | Skip:
+    """The names that lead to `wanted`, and what is there. A dot goes a level down, unless a name has it."""
+    path: list[str] = []
+    while True:
+        named = children(fields)
+        name = find_column(named, wanted)
+        if isinstance(name, str):
+            return [*path, name], named[name]
+        head, dot, wanted = wanted.partition(".")
+        parent = find_column(named, head) if dot else name
+        if isinstance(parent, Skip):
+            return name
+        path.append(parent)
+        fields = named[parent]
+
+
+def text_in(record: object, column: str) -> str | Skip:
+    """The text of a record that has been parsed into Python's types."""
+    if not isinstance(record, dict):
+        kind = type(record).__name__
+        remedy = "; a file that is one JSON array must be named .json" if isinstance(record, list) else ""
+        return Skip(
+            Fate.MALFORMED, f'expected an object such as {{"{column}": "..."}}, found a {kind}{remedy}'
+        )
+    found = find_path(record, column, lambda value: value if isinstance(value, dict) else {})
+    return found if isinstance(found, Skip) else as_text(found[1], column)
+
+
+def as_text(value: object, column: str) -> str | Skip:
+    if isinstance(value, str):
+        return value if len(value) <= MAX_RECORD_BYTES else TOO_LARGE
+    if value is None:
+        return EMPTY
+    if isinstance(value, bytes):
+        return decode(value)
+    return not_text(column, type(value).__name__)
+
+
+def not_text(column: str, kind: object) -> Skip:
+    return Skip(
+        Fate.NOT_TEXT, f"{column!r} holds a value of type {kind}, not text; set --text-column to the text"
+    )
+
+
+def decode(data: bytes, encoding: str = "utf-8") -> str | Skip:
+    try:
+        return data.decode(encoding)
+    except UnicodeError:
+        return BAD_ENCODING

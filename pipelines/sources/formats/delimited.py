@@ -1,0 +1,136 @@
+"""CSV and TSV, as spreadsheets and pandas save them."""
+
+import csv
+import io
+import itertools
+import re
+from collections.abc import Iterator
+from typing import ClassVar, NamedTuple
+
+from shardmill.pipelines.sources.base import EMPTY, MAX_RECORD_BYTES, TOO_LARGE, Advance, Fate, Record, Skip
+from shardmill.pipelines.sources.formats.columns import decode, find_column
+from shardmill.pipelines.sources.formats.lines import read_lines, with_line_feeds
+from shardmill.pipelines.sources.formats.piece import FilePiece
+from shardmill.pipelines.sources.formats.streams import open_content
+from shardmill.schemas.errors import SourceError
+
+_SEPARATORS = ",;\t|"
+_HEADER_LINES = 50
+_HEADER_CHARACTERS = 2**16
+_EXCEL_HINT = re.compile(r"sep=.\s*", re.IGNORECASE)
+
+
+class _Header(NamedTuple):
+    line: int
+    separator: str
+    names: list[str]
+
+    @property
+    def width(self) -> int:
+        return sum(bool(name.strip()) for name in self.names)
+
+
+class Csv(FilePiece):
+    """A position is the line on which a row starts. Quoted cells hold line ends, so a file is not cut."""
+
+    format_name = "CSV"
+    record_name = "line"
+    separator: ClassVar[str] = ","
+
+    def _read(self, advance: Advance) -> Iterator[Record]:
+        csv.field_size_limit(MAX_RECORD_BYTES)
+        with open_content(self.file, advance, self.reading.encoding) as stream:
+            lines = _text_lines(stream, self.file.location)
+            top = list(
+                itertools.islice(itertools.dropwhile(lambda line: not line[1].strip(), lines), _HEADER_LINES)
+            )
+            header = _find_header(top, self.reading.column, self.separator)
+            if isinstance(header, Skip):
+                yield top[0][0], header
+            elif header:
+                below = (line for number, line in itertools.chain(top, lines) if number > header.line)
+                yield from _rows(below, header, self.reading.column)
+
+
+class Tsv(Csv):
+    format_name = "TSV"
+    separator = "\t"
+
+
+def _text_lines(stream: io.BufferedReader, location: str) -> Iterator[tuple[int, str]]:
+    for number, (_, line) in enumerate(read_lines(stream)):
+        if line is None:
+            raise SourceError(f"{location}, line {number + 1}: {TOO_LARGE.cause}")
+        # Bytes that are not UTF-8 matter only in the text's cell, which is checked on its own.
+        yield number, line.decode("utf-8", "surrogateescape")
+
+
+def _find_header(top: list[tuple[int, str]], column: str, usual: str) -> _Header | Skip | None:
+    """The first line that names the column, under any separator, if only a title or notes are above it."""
+    readings = [
+        [
+            _Header(number, separator, next(csv.reader([line[:_HEADER_CHARACTERS]], delimiter=separator), []))
+            for separator in dict.fromkeys(usual + _SEPARATORS)
+        ]
+        for number, line in top
+        if line.strip() and not _EXCEL_HINT.fullmatch(line)
+    ]
+    naming = [each for line in readings for each in line if _names_column(each, column)]
+    if naming:
+        header = max(
+            (each for each in naming if each.line == naming[0].line), key=lambda each: len(each.names)
+        )
+        rival = next((each for each in naming if each.line - header.line <= 3 and each.width > 1), header)
+        if header.width == 1 and rival.width > 1:
+            lines = f"{header.line + 1} and {rival.line + 1}"
+            return Skip(Fate.DAMAGED_FILE, f"lines {lines} could both be the header; remove one of them")
+        above = (each for line in readings for each in line if each.line < header.line)
+        if not any(
+            each.separator == header.separator and each.width >= max(2, header.width) for each in above
+        ):
+            return header
+    # No line names the column. The widest is the best guess at which columns there are.
+    return max((each for line in readings[:5] for each in line), key=lambda each: each.width, default=None)
+
+
+def _names_column(header: _Header, column: str) -> bool:
+    return any(name.strip().casefold() == column.casefold() for name in header.names)
+
+
+def _rows(lines: Iterator[str], header: _Header, column: str) -> Iterator[Record]:
+    name = find_column(header.names, column)
+    if isinstance(name, str) and header.names.count(name) > 1:
+        name = Skip(Fate.MALFORMED, f"the header has two columns named {name!r}; rename one")
+    elif isinstance(name, Skip) and isinstance(flaw := _checked("".join(header.names)), Skip):
+        name = flaw
+    reader = csv.reader(lines, delimiter=header.separator, strict=True)
+    while True:
+        position = header.line + 1 + reader.line_num
+        try:
+            cells = next(reader, None)
+        except csv.Error as error:
+            cause = f'a quote is out of place ({error}); put the cell in quotes, and write each " in it twice'
+            yield position, name if isinstance(name, Skip) else Skip(Fate.MALFORMED, cause)
+            continue
+        if cells is None:
+            return
+        yield position, name if isinstance(name, Skip) else _text_of(cells, header, name)
+
+
+def _text_of(cells: list[str], header: _Header, name: str) -> str | Skip:
+    names = header.names
+    if len(cells) != len(names) and not "".join(cells).strip():
+        return EMPTY
+    named = max(index for index, each in enumerate(names) if each.strip()) + 1
+    # One separator too many at the end of the only column may well be the text's own.
+    if len(cells) < named or any(cells[len(names) :]) or (len(names) == 1 < len(cells)):
+        return Skip(
+            Fate.MALFORMED,
+            f"the header has {len(names)} cell(s) and this row {len(cells)}; put quotes around any cell "
+            f"that holds {header.separator!r} or a line end",
+        )
+    return _checked(with_line_feeds(cells[names.index(name)]))
+
+
+def _checked(text: str) -> str | Skip:
+    return text if text.isascii() else decode(text.encode("utf-8", "surrogateescape"))

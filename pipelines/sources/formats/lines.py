@@ -1,0 +1,97 @@
+"""Plain text, as a document on each line or in each file, and the cutting of any file into lines."""
+
+import abc
+import codecs
+import io
+from collections.abc import Callable, Iterator
+
+from shardmill.pipelines.sources.base import MAX_RECORD_BYTES, TOO_LARGE, Advance, Record, Skip
+from shardmill.pipelines.sources.formats.columns import decode
+from shardmill.pipelines.sources.formats.piece import FilePiece
+from shardmill.pipelines.sources.formats.streams import BUFFER_BYTES, compression_of, open_content
+
+# Further into a file, an error gives the byte: counting the lines before it would take minutes.
+_MAX_COUNTED_BYTES = 2**31
+
+
+def read_lines(
+    stream: io.BufferedReader, position: int = 0, stop: int | None = None
+) -> Iterator[tuple[int, bytes | None]]:
+    """Each line that begins from `position` to `stop`: its first byte, and it, or None if too long."""
+    if position and stop:
+        # A line that began earlier belongs to the piece in which it began.
+        stream.seek(position - 1)
+        position += len(stream.readline(stop - position + 1)) - 1
+    while (stop is None or position < stop) and (line := stream.readline(MAX_RECORD_BYTES + 1)):
+        start, position = position, position + len(line)
+        if len(line) > MAX_RECORD_BYTES:
+            yield start, None
+            while not line.endswith(b"\n") and (line := stream.readline(BUFFER_BYTES)):
+                position += len(line)
+            continue
+        if not start:
+            line = line.removeprefix(codecs.BOM_UTF8)
+        if b"\r" not in line:
+            yield start, line
+            continue
+        for part in line.splitlines(keepends=True):  # CR alone ends a line too.
+            yield start, part
+            start += len(part)
+
+
+def with_line_feeds(text: str) -> str:
+    """Line ends become LF, as in Python's text mode, so that a file reads the same from any system."""
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+class Lines(FilePiece):
+    """A record on each line. A position is a line's first byte."""
+
+    record_name = "line"
+
+    def _can_cut(self) -> bool:
+        return not compression_of(self.name) and self.reading.encoding == "utf-8"
+
+    def _read(self, advance: Advance) -> Iterator[Record]:
+        # The last line ends a little past `stop`.
+        span = (max(0, self.start - 1), self.stop + 2 * BUFFER_BYTES) if self.stop else None
+        with open_content(self.file, advance, self.reading.encoding, span) as stream:
+            yield from self._parse(stream)
+
+    def _parse(self, stream: io.BufferedReader) -> Iterator[Record]:
+        parse = self._line_parser()
+        for position, line in read_lines(stream, self.start, self.stop):
+            yield position, TOO_LARGE if line is None else parse(line)
+
+    @abc.abstractmethod
+    def _line_parser(self) -> Callable[[bytes], str | Skip]: ...
+
+    def place(self, index: int, position: int) -> str:
+        if self.start > (0 if self.file.is_remote else _MAX_COUNTED_BYTES):
+            return f"{self.file.location}, the line at byte {position:,}"
+        if self.start:
+            with open_content(self.file, lambda size: None) as stream:
+                index += sum(1 for _ in read_lines(stream, 0, self.start))
+        return super().place(index, index)
+
+
+class TextLines(Lines):
+    format_name = "text"
+
+    def _line_parser(self) -> Callable[[bytes], str | Skip]:
+        return lambda line: decode(line.rstrip(b"\r\n"))
+
+
+class WholeText(FilePiece):
+    format_name = "text"
+
+    def _read(self, advance: Advance) -> Iterator[Record]:
+        data = bytearray()
+        with open_content(self.file, advance, self.reading.encoding) as stream:
+            while len(data) <= MAX_RECORD_BYTES and (block := stream.read1(BUFFER_BYTES)):
+                data += block
+        text = TOO_LARGE if len(data) > MAX_RECORD_BYTES else decode(bytes(data), "utf-8-sig")
+        yield 0, with_line_feeds(text) if isinstance(text, str) else text
+
+    def place(self, index: int, position: int) -> str:
+        return self.file.location

@@ -1,0 +1,85 @@
+"""What the readers of all file formats share."""
+
+import abc
+import dataclasses
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import ClassVar, Self
+
+from shardmill.pipelines.sources.base import Advance, Fate, Record, Skip, SourceFile
+from shardmill.pipelines.sources.formats.streams import CorruptArchiveError, compression_of
+from shardmill.schemas.errors import SourceError
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How text is found in files."""
+
+    column: str = "text"
+    text_unit: str = "line"
+    encoding: str = "utf-8"
+
+
+@dataclass(frozen=True)
+class FilePiece(abc.ABC):
+    """A file, or the records that belong to its bytes from `start` to `stop`."""
+
+    format_name: ClassVar[str]
+    record_name: ClassVar[str] = "row"
+
+    file: SourceFile
+    reading: Reading
+    start: int = 0
+    stop: int | None = None
+
+    @property
+    def name(self) -> str:
+        return self.file.name
+
+    @property
+    def size(self) -> int:
+        return (self.stop or self.file.size or 0) - self.start
+
+    @property
+    def is_first(self) -> bool:
+        return not self.start
+
+    def cut(self, task_bytes: int) -> Iterator[Self]:
+        """The whole file in pieces of about `task_bytes`, where the format and the file allow."""
+        count = -(-self.size // task_bytes)
+        if count < 2 or not (self._can_cut() and self.file.can_seek()):
+            yield self
+            return
+        for index in range(count):
+            start, stop = self.size * index // count, self.size * (index + 1) // count
+            yield dataclasses.replace(self, start=start, stop=stop)
+
+    def _can_cut(self) -> bool:
+        return False
+
+    def records(self, advance: Advance) -> Iterator[Record]:
+        position = -1
+        try:
+            for record in self._read(advance):
+                position = record[0]
+                yield record
+        except EOFError:
+            yield position + 1, Skip(Fate.DAMAGED_FILE, "the archive is cut short here; fetch it again")
+        except UnicodeError as error:  # UTF-16 and UTF-32 refuse a file that lacks a byte order mark.
+            yield position + 1, Skip(Fate.BAD_ENCODING, f"{error}; check --encoding")
+        except CorruptArchiveError as error:
+            cause = (
+                f"the file is damaged, or is not a {compression_of(self.name)} file ({error}); "
+                "fetch it again, correct its name, or leave it out"
+            )
+            if position >= 0:
+                # A checksum comes after the data, so what was read so far may be wrong as well.
+                raise SourceError(f"{self.file.location}: {cause}. No part of it can be trusted") from None
+            yield 0, Skip(Fate.DAMAGED_FILE, cause)
+
+    @abc.abstractmethod
+    def _read(self, advance: Advance) -> Iterator[Record]: ...
+
+    def place(self, index: int, position: int) -> str:
+        """Unless a format says otherwise, a position is a record's number in the file."""
+        return f"{self.file.location}, {self.record_name} {position + 1}"

@@ -1,0 +1,52 @@
+"""Read any `TextSource`: in parallel if it can split itself, else as one task."""
+
+import pickle
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import cloudpickle
+
+from shardmill.pipelines.sources.base import Advance, Listing, Record, Task, TextSource
+from shardmill.pipelines.sources.formats.columns import as_text
+from shardmill.schemas.errors import SourceError
+
+
+@dataclass(frozen=True)
+class _Stretch:
+    name: str
+    pickled: bytes
+    """By cloudpickle, which unlike Beam's coder takes a class from a script or a notebook."""
+
+    size = 0
+    is_first = True
+
+    def records(self, advance: Advance) -> Iterator[Record]:
+        return enumerate(
+            as_text(text, "iter_texts()") for text in cloudpickle.loads(self.pickled).iter_texts()
+        )
+
+    def place(self, index: int, position: int) -> str:
+        return f"{self.name}, record {index + 1}"
+
+
+def plugin_listing(source: TextSource, kind: str) -> Listing:
+    return Listing(_tasks(source, kind), size=None, stamp="", notes=[f"Reading from the source {kind}"])
+
+
+def _tasks(source: TextSource, kind: str) -> Iterator[Task]:
+    names = set()
+    for number, stretch in enumerate(source.split() if hasattr(source, "split") else [source]):
+        name = str(getattr(stretch, "name", f"{kind}-{number:05d}"))
+        if name in names:
+            raise SourceError(
+                f"the source {kind} gave two of its stretches the name {name!r}; each needs its own"
+            )
+        names.add(name)
+        try:
+            pickled = cloudpickle.dumps(stretch)
+        except (TypeError, pickle.PicklingError) as error:
+            raise SourceError(
+                f"the source {kind} cannot be sent to a worker ({error}); "
+                "open files and connections inside its iter_texts()"
+            ) from None
+        yield (_Stretch(name, pickled),)

@@ -1,0 +1,1 @@
+"""Corpora on other machines: URLs, the Hugging Face Hub and RedPajama."""

@@ -1,0 +1,87 @@
+"""When to try a request again, how long to wait, and what to say when it is no use."""
+
+import email.utils
+import threading
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+import httpx2
+from huggingface_hub.utils import parse_ratelimit_headers
+
+from shardmill.pipelines import events
+from shardmill.schemas.errors import SourceError
+
+T = TypeVar("T")
+
+_FIRST_WAIT_SECONDS = 0.25
+_LONGEST_WAIT_SECONDS = 60
+_LONGEST_TOLD_SECONDS = 3600
+
+
+class PassingError(Exception):
+    """A failure that may be gone on the next try, perhaps after the wait that the server asked for."""
+
+    def __init__(self, cause: str, told_seconds: float | None = None) -> None:
+        super().__init__(cause)
+        self.told_seconds = told_seconds
+
+
+def raise_if_passing(response: httpx2.Response) -> None:
+    if response.status_code in (408, 429) or response.status_code >= 500:
+        raise PassingError(f"HTTP {response.status_code} {response.reason_phrase}", _told_seconds(response))
+
+
+def _told_seconds(response: httpx2.Response) -> float | None:
+    limit = parse_ratelimit_headers(response.headers)
+    if response.status_code == 429 and limit and not limit.remaining:  # The Hub sends it with every answer.
+        return limit.reset_in_seconds + 1  # It rounds down.
+    after = response.headers.get("Retry-After", "")
+    if after.isdecimal():
+        return int(after)
+    date = email.utils.parsedate_tz(after)
+    return email.utils.mktime_tz(date) - time.time() if date else None
+
+
+class Patience:
+    """Counts the failures in a row of one read."""
+
+    def __init__(self, location: str, retries: int, stopped: threading.Event | None = None) -> None:
+        self.failures = 0
+        self._location, self._retries = location, retries
+        self._stopped = stopped or threading.Event()
+
+    def run(self, attempt: Callable[[], T]) -> T:
+        """`attempt()`, again and again. One that gets somewhere before it fails should zero `failures`."""
+        while True:
+            try:
+                return attempt()
+            except PassingError as error:
+                self._wait(str(error), error.told_seconds)
+            except (httpx2.InvalidURL, httpx2.UnsupportedProtocol, httpx2.LocalProtocolError) as error:
+                # Their messages quote the URL or a header, and so perhaps a secret.
+                raise SourceError(
+                    f"cannot request {self._location} ({type(error).__name__}); check it"
+                ) from None
+            except httpx2.RequestError as error:
+                self._wait(f"{type(error).__name__}: {error}", None)
+
+    def _wait(self, cause: str, told_seconds: float | None) -> None:
+        self.failures += 1
+        if (told_seconds or 0) > _LONGEST_TOLD_SECONDS:
+            raise SourceError(
+                f"{self._location} answered {cause}, and asks for a wait of hours; try again later"
+            )
+        if self.failures > self._retries:
+            raise SourceError(
+                f"cannot read {self._location}: {cause}, {self.failures} time(s) in a row; "
+                "check the address and the network, or try again later or with more --retries"
+            )
+        seconds = max(
+            told_seconds or 0,
+            min(_FIRST_WAIT_SECONDS * 2 ** min(self.failures - 1, 20), _LONGEST_WAIT_SECONDS),
+        )
+        if seconds >= 2:
+            events.emit(events.Note(f"{self._location}: {cause}; trying again in {seconds:.0f} s"))
+        if self._stopped.wait(seconds):
+            raise SourceError(f"reading {self._location} was stopped")

@@ -1,0 +1,70 @@
+"""RedPajama-Data-1T. Its repository is a loading script, which `datasets` refuses, and lists of URLs."""
+
+import os
+
+from shardmill.pipelines.pool import run_apart
+from shardmill.pipelines.sources.base import SourceFile
+from shardmill.pipelines.sources.local import Search
+from shardmill.pipelines.sources.local_file import LocalFile
+from shardmill.pipelines.sources.remote.download import Address
+from shardmill.pipelines.sources.remote.fetching import Fetching, is_url
+from shardmill.pipelines.sources.remote.file import RemoteFile
+from shardmill.pipelines.sources.remote.resolve import read_text
+from shardmill.schemas.errors import SourceError
+from shardmill.schemas.presets import REDPAJAMA
+
+_COPY = "RED_PAJAMA_DATA_DIR"
+_ROOT = "/v1.0.0/"
+_FILES = {
+    "arxiv": 100,
+    "book": 1,
+    "common_crawl": 859,
+    "c4": 1024,
+    "github": 98,
+    "stackexchange": 1,
+    "wikipedia": 1,
+}
+
+
+def redpajama_files(
+    subset: str, split: str, revision: str | None, fetching: Fetching
+) -> tuple[list[SourceFile], list[str]]:
+    """The subset's files by name, so that a copy gives the same dataset, and notes for the user."""
+    if subset not in _FILES:
+        raise SourceError(f"RedPajama has no subset {subset!r}; choose from {', '.join(_FILES)}")
+    if split != "train":
+        raise SourceError(f"RedPajama has no split {split!r}; hold documents out with --val-size instead")
+    copy = os.environ.get(_COPY, "").rstrip("/")
+    way_out = f"set {_COPY} to a folder or URL that holds a copy, with its files under {subset}/"
+    if copy and not is_url(copy):
+        return _local_copy(os.path.expanduser(copy), subset, way_out)
+    if subset == "book":
+        if not copy:
+            raise SourceError(f"RedPajama's book subset has been withdrawn by its publisher; {way_out}")
+        urls = {"book/book.jsonl": ""}
+    else:
+        _, lines = run_apart(read_text, REDPAJAMA, f"urls/{subset}.txt", revision, fetching)
+        # One copy of a list also names files of other subsets.
+        named = ((url.partition(_ROOT)[2], url) for url in lines.split())
+        urls = {name: url for name, url in named if name.startswith(f"{subset}/")}
+    if not urls:
+        raise SourceError(f"urls/{subset}.txt in {REDPAJAMA} lists no file of that subset; {way_out}")
+    refused = f"check {_COPY}" if copy else f"RedPajama's host turns some users away, so {way_out}"
+    files: list[SourceFile] = [
+        RemoteFile(name, Address(f"{copy}/{name}" if copy else url, fetching, refused))
+        for name, url in sorted(urls.items())
+    ]
+    return files, []
+
+
+def _local_copy(copy: str, subset: str, way_out: str) -> tuple[list[SourceFile], list[str]]:
+    folder = os.path.join(copy, subset)
+    if not os.path.isdir(folder):
+        raise SourceError(f"{folder} is not a folder; {way_out}")
+    search = Search("line", "train")
+    search.add(folder)
+    found, notes = search.names(), search.notes()
+    if len(found) != _FILES[subset]:
+        notes.append(f"{folder} has {len(found):,} file(s), where the whole subset has {_FILES[subset]:,}")
+    by_name = sorted(found.items(), key=lambda pair: pair[1])
+    return [LocalFile.at(f"{subset}/{name}", location) for location, name in by_name], notes

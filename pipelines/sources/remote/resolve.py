@@ -1,0 +1,169 @@
+"""Ask the Hub, once, which files a dataset has.
+
+This runs in a throw-away process, because it changes the Hub client and `datasets` for the whole process.
+"""
+
+import dataclasses
+import os
+import posixpath
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import httpx2
+
+from shardmill.pipelines.sources.remote.download import refusal
+from shardmill.pipelines.sources.remote.fetching import Fetching, without_secrets
+from shardmill.pipelines.sources.remote.patience import Patience, raise_if_passing
+from shardmill.schemas.errors import SourceError
+
+T = TypeVar("T")
+
+_QUIET = {
+    "HF_UPDATE_DOWNLOAD_COUNTS": "0",  # It would call another host.
+    "HF_DATASETS_DISABLE_PROGRESS_BARS": "1",
+    "DATASETS_VERBOSITY": "error",
+}
+# Settings of a `datasets` builder that say nothing about how a file is parsed.
+_DESCRIPTIVE = {"name", "version", "data_dir", "data_files", "description", "features"}
+
+
+@dataclass(frozen=True)
+class HubFiles:
+    commit: str
+    config: str
+    files: list[tuple[str, str, int]]
+    """Each one's path in the repository, URL and size."""
+    builder: str
+    builder_options: dict[str, Any]
+    """What the dataset's card sets, such as a CSV's column names."""
+
+
+class _PatientClient(httpx2.Client):
+    """Several of the Hub client's calls neither time out nor wait on a 429."""
+
+    def __init__(self, fetching: Fetching, failures: list[SourceError]) -> None:
+        super().__init__(follow_redirects=True)
+        self._fetching, self._failures = fetching, failures
+
+    def send(self, request: httpx2.Request, **options: Any) -> httpx2.Response:
+        if "/datasets/" not in request.url.path:  # The client's own errands, which may fail.
+            return super().send(request, **options)
+        request.extensions["timeout"] = httpx2.Timeout(self._fetching.read_timeout).as_dict()
+
+        # Only cards and lists come this way, so a body is read at once, where a drop can be retried.
+        options["stream"] = False
+
+        def attempt() -> httpx2.Response:
+            response = httpx2.Client.send(self, request, **options)
+            raise_if_passing(response)
+            return response
+
+        location = without_secrets(str(request.url))
+        try:
+            response = Patience(location, self._fetching.retries).run(attempt)
+            if response.status_code == 402 or response.headers.get("X-Error-Code") == "GatedRepo":
+                raise SourceError(refusal(response, location))
+        except SourceError as error:
+            self._failures.append(error)
+            raise
+        return response
+
+
+def _ask(repo: str, revision: str | None, fetching: Fetching, question: Callable[[str], T]) -> T:
+    """`question(commit)`, with every failure put in the user's terms."""
+    import huggingface_hub as hub
+    from huggingface_hub.errors import HfHubHTTPError, RepositoryNotFoundError
+
+    os.environ |= _QUIET
+    if hub.constants.HF_HUB_OFFLINE:
+        raise SourceError(f"{repo} is on the Hub, and HF_HUB_OFFLINE is set; unset it, or use a local copy")
+    failures: list[SourceError] = []
+    hub.set_client_factory(lambda: _PatientClient(fetching, failures))
+    hub.utils.disable_progress_bars()
+    hub.logging.set_verbosity_error()
+    try:
+        answer = question(str(hub.HfApi().dataset_info(repo, revision=revision).sha))
+    except SourceError:
+        raise
+    except Exception as error:
+        if failures:
+            raise failures[0] from None
+        if isinstance(error, RepositoryNotFoundError):
+            raise SourceError(
+                f"the Hub has no dataset {repo}, or it is private; check the name (`shardmill presets` lists "
+                f"the short ones), log in with `hf auth login`, or write ./{repo} for a local path"
+            ) from None
+        if isinstance(error, HfHubHTTPError):
+            raise SourceError(refusal(error.response, f"the dataset {repo}")) from None
+        raise SourceError(f"`datasets` cannot open {repo}: {str(error).strip()[:1500]}") from None
+    if failures:  # The libraries pass over some failures, and would leave the list short.
+        raise failures[0]
+    return answer
+
+
+def list_files(
+    repo: str, config: str | None, split: str, pattern: str | None, revision: str | None, fetching: Fetching
+) -> HubFiles:
+    """The files of one split, or those that match `pattern`."""
+
+    def question(commit: str) -> HubFiles:
+        import datasets
+        import huggingface_hub as hub
+
+        data_files = {split: pattern} if pattern else None
+        try:
+            builder = datasets.load_dataset_builder(
+                f"hf://datasets/{repo}", config, revision=commit, data_files=data_files
+            )
+        except ValueError as error:
+            if "config" not in str(error).lower():
+                raise
+            cause = str(error).partition("Example of usage")[0].strip()[:1500]
+            raise SourceError(f"{repo}: {cause}\nChoose one with --dataset-config") from None
+        splits = {str(name): urls for name, urls in (builder.config.data_files or {}).items()}
+        if split not in splits:
+            raise SourceError(f"{repo} has no split {split!r}; choose with --split from {', '.join(splits)}")
+        outside = [url for url in splits[split] if f"@{commit}/" not in url]
+        if outside:
+            raise SourceError(
+                f"{repo} keeps its data elsewhere, as in {without_secrets(outside[0])}; give that"
+            )
+        paths = list(dict.fromkeys(url.partition(f"@{commit}/")[2] for url in splits[split]))
+        folders = {posixpath.dirname(path) for path in paths}
+        entries = hub.HfApi().list_repo_tree(
+            repo,
+            posixpath.commonpath(folders),
+            recursive=len(folders) > 1,
+            revision=commit,
+            repo_type="dataset",
+        )
+        sizes = {entry.path: entry.size for entry in entries if isinstance(entry, hub.RepoFile)}
+        files = [
+            (path, hub.hf_hub_url(repo, path, repo_type="dataset", revision=commit), sizes[path])
+            for path in paths
+        ]
+        usual = builder.BUILDER_CONFIG_CLASS()
+        options = {
+            field.name: getattr(builder.config, field.name)
+            for field in dataclasses.fields(usual)
+            if field.name not in _DESCRIPTIVE
+            and getattr(builder.config, field.name) != getattr(usual, field.name)
+        }
+        return HubFiles(commit, builder.config.name, files, builder.info.builder_name, options)
+
+    return _ask(repo, revision, fetching, question)
+
+
+def read_text(repo: str, path: str, revision: str | None, fetching: Fetching) -> tuple[str, str]:
+    """The commit, and a small file of the dataset at that commit."""
+
+    def question(commit: str) -> tuple[str, str]:
+        from huggingface_hub import hf_hub_download
+
+        return commit, Path(hf_hub_download(repo, path, repo_type="dataset", revision=commit)).read_text(
+            "utf-8-sig"
+        )
+
+    return _ask(repo, revision, fetching, question)

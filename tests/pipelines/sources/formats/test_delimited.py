@@ -1,0 +1,76 @@
+import csv
+import io
+
+import pytest
+
+from corpora import write
+from shardmill.pipelines import LocalLineTextSource
+from shardmill.schemas import SourceError
+
+TEXTS = [
+    "plain",
+    "a, b; c\td|e",
+    'say "hi"',
+    "two\nlines",
+    "007",
+    "NA",
+    " naïve 中文 ",
+    "text",
+    "x" * 200_000,
+]
+
+
+def table(delimiter=",", header=("id", "text"), **options):
+    sink = io.StringIO()
+    rows = [{"id": number, "text": text} for number, text in enumerate(TEXTS)]
+    writer = csv.writer(sink, delimiter=delimiter, **{"lineterminator": "\n"} | options)
+    writer.writerows([header, *([row[name.strip().lower()] for name in header] for row in rows)])
+    return sink.getvalue()
+
+
+def read(tmp_path, name, text):
+    return list(LocalLineTextSource(write(tmp_path / name, text.encode())).iter_texts())
+
+
+SAME_TEXTS = {
+    "plain.csv": table(),
+    "tabs.tsv": table("\t"),
+    "tabs.csv": table("\t"),
+    "semicolons.csv": table(";"),
+    "quoted.csv": table(";", quoting=csv.QUOTE_ALL),
+    "one column.csv": table(header=["text"]),
+    "UPPER.CSV": table(header=["ID", " Text"]),
+    "windows.csv": "\ufeff" + table(header=["text", "id"]).replace("\n", "\r\n"),
+    "mac.csv": table().replace("\n", "\r"),
+    "title.csv": "Export of May, 2024;\n;\n" + table(";"),
+    "notes.csv": "\n# made by a script\nMy corpus\n\n" + table(),
+    "hint.csv": "sep=;\n" + table(";"),
+    "empty rows.csv": table().replace("plain\n", "plain\n\n,\n") + ",\n\n",
+    "no last newline.csv": table()[:-1],
+}
+
+
+@pytest.mark.parametrize("name", SAME_TEXTS)
+def test_every_form_gives_the_same_documents(tmp_path, name):
+    assert read(tmp_path, name, SAME_TEXTS[name]) == TEXTS
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("id,text\n1,a\n2,b, c\n", "line 3: the header has 2 .* this row 3"),
+        ("text\na,\n", "line 2: the header has 1"),
+        ("id,text,label\n1,cut sho", "line 2: the header has 3"),
+        ('id,text\n1,"never closed\n2,b\n', "line 2: a quote is out of place"),
+        ("Text\nid;text\n1;a\n", "lines 1 and 2 could both be the header"),
+        ("text,text\na,b\n", "two columns named"),
+    ],
+)
+def test_an_ambiguous_table_names_the_cause(tmp_path, text, cause):
+    with pytest.raises(SourceError, match=cause):
+        read(tmp_path, "a.csv", text)
+
+
+def test_a_cell_that_spells_the_column_is_not_taken_for_the_header(stages, tmp_path, out):
+    with pytest.raises(SourceError, match="found are 'kind', 'body'"):
+        stages.run(write(tmp_path / "a.csv", b"kind;body\ntext;a\ncode;b\n"), out)

@@ -1,0 +1,55 @@
+import pytest
+
+from corpora import write
+from shardmill.pipelines.flags import make_config
+from shardmill.schemas import ConfigError
+
+
+@pytest.fixture(autouse=True)
+def _in_a_folder_with_paths(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("pile/a.txt", "demo/a.txt", "data/web/a.txt", "data/a.jsonl"):
+        write(tmp_path / name, b"a")
+
+
+def source_of(*words, file=None, **options):
+    config = make_config(list(words), file, options, [])
+    return config.data_source, config.dataset_name, config.dataset_config, config.revision
+
+
+@pytest.mark.parametrize(
+    ("name", "source"),
+    [
+        ("c4", ("hf", "allenai/c4", "en", None)),
+        ("hf://pile", ("hf", "monology/pile-uncopyrighted", None, None)),
+        ("me/corpus", ("hf", "me/corpus", None, None)),
+        ("hf://datasets/data/web@v1/en/*.gz", ("hf", "data/web/en/*.gz", None, "v1")),
+        *(
+            (name, ("local", None, None, None))
+            for name in ("./pile", "./demo", "data", "data/web/", "data/a.jsonl", "data/b.jsonl", "data/*")
+        ),
+    ],
+)
+def test_a_name_means_what_it_can_only_mean(name, source):
+    assert source_of(name) == source
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        (["pile"], r"write \./pile for the path, or hf://pile"),
+        (["demo"], r"write \./demo"),
+        (["data/web"], r"write \./data/web for the path"),
+        (["redpajama/arxv"], r"Did you mean redpajama/arxiv\?"),
+        (["c4", "data"], "must be the only DATASET"),
+    ],
+)
+def test_any_other_name_is_refused(words, cause):
+    with pytest.raises(ConfigError, match=cause):
+        source_of(*words)
+
+
+def test_dataset_replaces_the_files_corpus_and_flags_win_over_a_preset(tmp_path):
+    file = str(write(tmp_path / "c.yaml", b"dataset_name: me/old\ndataset_config: a\nrevision: b\n"))
+    assert source_of("me/new", file=file) == ("hf", "me/new", None, None)
+    assert source_of("c4", dataset_config="realnewslike") == ("hf", "allenai/c4", "realnewslike", None)

@@ -3,6 +3,7 @@
 import gc
 import importlib.util
 import inspect
+import io
 import signal
 import sys
 import warnings
@@ -83,6 +84,10 @@ def main() -> None:
             signal.signal(number, _stop)
     gc.set_threshold(100_000)  # Importing Beam makes many objects and no garbage.
     warnings.formatwarning = lambda message, *_, **__: printable(f"warning: {message}\n")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(
+            errors="backslashreplace"
+        )  # A name that the locale lacks must not fail a build.
     words = sys.argv[1:]
     cut = words.index("--") if "--" in words else len(words)
     try:

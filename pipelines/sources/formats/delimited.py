@@ -24,6 +24,8 @@ class _Header(NamedTuple):
     line: int
     separator: str
     names: list[str]
+    spaced: bool
+    """Whether a space follows each separator. Only then is such a space no part of a text."""
 
     @property
     def width(self) -> int:
@@ -69,7 +71,7 @@ def _find_header(top: list[tuple[int, str]], column: str, usual: str) -> _Header
     """The first line that names the column, under any separator, if only a title or notes are above it."""
     readings = [
         [
-            _Header(number, separator, next(csv.reader([line[:_HEADER_CHARACTERS]], delimiter=separator), []))
+            _split_header(number, line[:_HEADER_CHARACTERS], separator)
             for separator in dict.fromkeys(usual + _SEPARATORS)
         ]
         for number, line in top
@@ -93,6 +95,11 @@ def _find_header(top: list[tuple[int, str]], column: str, usual: str) -> _Header
     return max((each for line in readings[:5] for each in line), key=lambda each: each.width, default=None)
 
 
+def _split_header(number: int, line: str, separator: str) -> _Header:
+    names = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+    return _Header(number, separator, names, spaced=0 < line.count(separator) == line.count(f"{separator} "))
+
+
 def _names_column(header: _Header, column: str) -> bool:
     return any(name.strip().casefold() == column.casefold() for name in header.names)
 
@@ -103,7 +110,7 @@ def _rows(lines: Iterator[str], header: _Header, column: str) -> Iterator[Record
         name = Skip(Fate.MALFORMED, f"the header has two columns named {name!r}; rename one")
     elif isinstance(name, Skip) and isinstance(flaw := _checked("".join(header.names)), Skip):
         name = flaw
-    reader = csv.reader(lines, delimiter=header.separator, strict=True)
+    reader = csv.reader(lines, delimiter=header.separator, skipinitialspace=header.spaced, strict=True)
     while True:
         position = header.line + 1 + reader.line_num
         try:

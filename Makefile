@@ -1,5 +1,5 @@
 # make shards [DATASET=…] [OUT=…] [TOKENIZER=…] [MAX_SEQ_LEN=…] [MAX_TOKENS=…] [RUNNER=…] [ARGS=…]
-# make test | lint
+# make test | test-integration | lint
 
 PYTHON ?= python3
 BIN := .venv/bin
@@ -11,7 +11,7 @@ given = $(if $(filter command line,$(origin $1)),$(value $1))
 $(foreach name,$(PASSED),$(eval override export $(name) := $$(call given,$(name))))
 ARGS :=
 
-.PHONY: shards test lint
+.PHONY: shards test test-integration lint
 
 # The default OUT is out/<DATASET>, less whatever would lead out of out/, look like a glob or hold a secret.
 shards: .venv/build.ready
@@ -23,7 +23,10 @@ shards: .venv/build.ready
 		$${MAX_TOKENS:+--max-tokens "$$MAX_TOKENS"} $${RUNNER:+--runner "$$RUNNER"} $(ARGS)
 
 test: .venv/dev.ready
-	$(BIN)/pytest -n 2 $(ARGS)
+	$(BIN)/pytest -n 2 -m 'not integration' $(ARGS)
+
+test-integration: .venv/dev.ready
+	$(BIN)/pytest -m integration $(ARGS)
 
 lint: .venv/dev.ready
 	$(BIN)/ruff check .

@@ -7,10 +7,19 @@ if TYPE_CHECKING:
     from shardmill.loader.dataset import ShardDataset
     from shardmill.loader.loader import ShardLoader
     from shardmill.loader.reader import ShardReader
+    from shardmill.loader.trainers.huggingface import ShardTrainer as ShardTrainer
+    from shardmill.loader.trainers.lightning import StreamingTextDataModule as StreamingTextDataModule
 
+# The trainers' classes are left out, so that `import *` needs none of their frameworks.
 __all__ = ["ShardDataset", "ShardLoader", "ShardReader"]
 
-_MODULES = {"ShardDataset": "dataset", "ShardLoader": "loader", "ShardReader": "reader"}
+_MODULES = {
+    "ShardDataset": "dataset",
+    "ShardLoader": "loader",
+    "ShardReader": "reader",
+    "ShardTrainer": "trainers.huggingface",
+    "StreamingTextDataModule": "trainers.lightning",
+}
 
 
 def __getattr__(name: str) -> Any:
@@ -19,6 +28,8 @@ def __getattr__(name: str) -> Any:
     try:
         return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
     except ModuleNotFoundError as error:
-        if error.name != "torch":
+        if error.name not in ("torch", "transformers", "lightning"):
             raise
-        raise ModuleNotFoundError(f"{name} needs PyTorch: pip install torch", name="torch") from None
+        raise ModuleNotFoundError(
+            f"{name} needs {error.name}: pip install {error.name}", name=error.name
+        ) from None

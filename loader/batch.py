@@ -1,27 +1,113 @@
-"""From stored rows to the tensors that a model takes."""
+"""From stored rows to the tensors that a model takes, on the CPU or on a GPU."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Self
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from shardmill.loader.reader import Rows
+from shardmill.loader.rows import Rows
+from shardmill.schemas.errors import ConfigError
 
 IGNORED_LABEL = -100
 
-Batch = dict[str, torch.Tensor]
+Batch = dict[str, Any]
 
 
-def widen(rows: Rows, pin_memory: bool = False) -> Batch:
-    """int64 `input_ids`, `attention_mask` and `labels`. Labels are unshifted, and ignored on padding."""
-    batch = {
-        name: torch.empty(rows.input_ids.shape, dtype=torch.int64, device="cpu", pin_memory=pin_memory)
-        for name in ("input_ids", "attention_mask", "labels")
-    }
-    # NumPy does the filling, because torch would wake its thread pool for it.
-    input_ids, attention_mask, labels = (tensor.numpy() for tensor in batch.values())
-    input_ids[:] = rows.input_ids
-    labels[:] = rows.input_ids
-    attention_mask.fill(1)
-    for row in np.flatnonzero(rows.filled < input_ids.shape[1]):
-        attention_mask[row, rows.filled[row] :] = 0
-        labels[row, rows.filled[row] :] = IGNORED_LABEL
-    return batch
+@dataclass(frozen=True)
+class Widener:
+    """Only the narrow ids and a few lengths go to `device`. The rest is worked out there, with no wait."""
+
+    shift: bool
+    device: torch.device
+    pin_memory: bool
+
+    @classmethod
+    def make(
+        cls, shift: bool, device: torch.device | str | int | None, pin_memory: bool, length: int
+    ) -> Self:
+        if shift and length < 2:
+            raise ConfigError("shift=True needs rows of at least two tokens")
+        device = torch.device("cpu" if device is None else device)
+        if device.type == "cuda" and not torch.cuda.is_available():
+            raise ConfigError(f"device is {device}, but torch finds no CUDA device; leave device out")
+        return cls(shift, device, pin_memory and torch.accelerator.is_available())
+
+    def batches(self, fetched: Iterator[Rows]) -> Iterator[Batch]:
+        return self._a_step_ahead(fetched) if self.device.type == "cuda" else map(self.widen, fetched)
+
+    def widen(self, rows: Rows) -> Batch:
+        input_ids = self._send(rows.input_ids).long()
+        labels = input_ids.clone()
+        length = input_ids.shape[1]
+        is_padding = None
+        if rows.filled.min() < length:
+            is_padding = torch.arange(length, device=self.device) >= self._send(rows.filled)[:, None]
+            labels.masked_fill_(is_padding, IGNORED_LABEL)
+        if rows.segment_ends is None:
+            batch = {
+                "attention_mask": torch.ones_like(labels) if is_padding is None else (~is_padding).long()
+            }
+        else:
+            # No attention_mask: transformers tells documents apart by position_ids only without one.
+            starts = self._send(np.append(0, rows.segment_ends[:-1]))
+            labels.view(-1).index_fill_(0, starts, IGNORED_LABEL)
+            batch = {"position_ids": _positions(starts, labels)}
+        batch = {"input_ids": input_ids, **batch, "labels": labels}
+        if self.shift:
+            # Not called labels, which a Hugging Face model would shift again.
+            targets = batch.pop("labels")[:, 1:].contiguous()
+            batch = {name: tensor[:, :-1].contiguous() for name, tensor in batch.items()} | {
+                "targets": targets
+            }
+        if self.pin_memory and self.device.type == "cpu":
+            batch = {name: tensor.pin_memory() for name, tensor in batch.items()}
+        return (
+            batch if rows.segment_ends is None else batch | self._variable_lengths(rows.segment_ends, length)
+        )
+
+    def _variable_lengths(self, ends: NDArray[np.int64], length: int) -> Batch:
+        if self.shift:
+            ends = ends - ends // length  # Each row has lost its last token.
+        bounds = np.unique(np.append(0, ends))
+        cumulative, longest = self._send(bounds.astype(np.int32)), int(np.diff(bounds).max())
+        return {
+            "cu_seq_lens_q": cumulative,
+            "cu_seq_lens_k": cumulative,
+            "max_length_q": longest,
+            "max_length_k": longest,
+            "use_cache": False,  # With its default cache, a transformers model lets documents see each other.
+        }
+
+    def _send(self, array: NDArray[Any]) -> torch.Tensor:
+        tensor = torch.from_numpy(array)
+        if self.device.type == "cuda":
+            return tensor.pin_memory().to(self.device, non_blocking=True)
+        return tensor.to(self.device)
+
+    def _a_step_ahead(self, fetched: Iterator[Rows]) -> Iterator[Batch]:
+        side = torch.cuda.Stream(self.device)  # type: ignore[no-untyped-call]
+
+        def start() -> tuple[Batch, torch.cuda.Event] | None:
+            if (rows := next(fetched, None)) is None:
+                return None
+            with torch.cuda.stream(side):
+                return self.widen(rows), side.record_event()
+
+        coming = start()
+        while coming:
+            (batch, ready), coming = coming, start()
+            trainer = torch.cuda.current_stream(self.device)
+            trainer.wait_event(ready)
+            for tensor in filter(torch.is_tensor, batch.values()):
+                tensor.record_stream(trainer)  # Or its memory could be reused while the trainer reads it.
+            yield batch
+
+
+def _positions(starts: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    """Count up by one, and at each segment's start step back by the length of the one before."""
+    steps = torch.ones(like.numel(), dtype=torch.int64, device=like.device)
+    steps.index_copy_(0, starts, 1 - torch.diff(starts, prepend=starts[:1] - 1))
+    return steps.cumsum_(0).view_as(like)

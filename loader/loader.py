@@ -1,33 +1,39 @@
-"""`ShardLoader`: batches in one global order."""
+"""`ShardLoader`: batches in one global order, which resumes exactly on any hardware."""
 
+import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, Dataset
 
-from shardmill.loader.batch import Batch, widen
+from shardmill.loader.batch import Batch, Widener
+from shardmill.loader.course import Location, carry_over, mixture_of, open_sources, order_of
+from shardmill.loader.fetch import Fetcher
+from shardmill.loader.mixture import Mixture
 from shardmill.loader.options import Options, whole_number
-from shardmill.loader.order import Share
-from shardmill.loader.reader import Rows, ShardReader
-from shardmill.schemas.errors import ConfigError
+from shardmill.loader.order import Order, Share
+from shardmill.loader.remote.ahead import plan_cache, with_files_ahead
+from shardmill.loader.rows import Sources
+from shardmill.loader.state import State
+from shardmill.schemas.errors import ConfigError, StateError
 
-_REFUSED_OPTIONS = ("sampler", "batch_sampler", "collate_fn")
+_NEVER = 2**62
 
 
 class ShardLoader:
     """This rank's batches: int64 `input_ids`, `attention_mask` and `labels`.
 
-    On `train`, iterating goes on from the current position, and only reaching the end or `set_epoch`
-    changes the epoch. On other splits `shuffle` and `drop_last` default to False, and each iteration
-    starts over. `rank` and `world_size` are the data-parallel ones. Further options go to the `DataLoader`
-    inside; this is no subclass of it, because accelerate rebuilds those and shards them again.
+    `data` is a path, a URL or `{path: weight}`. On `train`, iterating goes on from the current position, and
+    only reaching the end or `set_epoch` changes the epoch. On other splits `shuffle` and `drop_last` default
+    to False, and each iteration starts over. `rank` and `world_size` are the data-parallel ones. Further
+    options go to the `DataLoader` inside; this is no subclass, because accelerate rebuilds and re-shards
+    those.
     """
 
     def __init__(
         self,
-        data: str | os.PathLike[str],
+        data: Location | Mapping[Any, float],
         batch_size: int,
         *,
         split: str = "train",
@@ -39,107 +45,178 @@ class ShardLoader:
         rank: int | None = None,
         world_size: int | None = None,
         lanes: int | None = None,
+        endless: bool = False,
+        isolate_documents: bool = False,
+        shift: bool = False,
+        device: torch.device | str | int | None = None,
         pin_memory: bool = False,
+        cache_dir: str | os.PathLike[str] | None = None,
+        cache_size: int | str | None = None,
+        storage_options: dict[str, Any] | None = None,
         **dataloader_options: Any,
     ) -> None:
         self.batch_size = whole_number("batch_size", batch_size, 1)
         self.num_workers = whole_number("num_workers", num_workers, 0)
-        self._options = Options.decide(split, shuffle, drop_last, buffer_size, seed, rank, world_size)
-        self.reader = ShardReader(data, split)
-        self._order = self._options.order(self.reader.split, self.batch_size, self.num_workers, lanes)
-        self._starts_over = split != "train"
-        self._pin_memory = pin_memory and torch.accelerator.is_available()
-        self._epoch = self._position = 0
-        self._iteration = object()
-        if not len(self):
-            raise ConfigError(
-                f"an epoch would have no steps: {self._order.even_rows:,} usable rows of "
-                f"{len(self.reader):,}, for batches of {self.batch_size:,} on {self._options.world_size} "
-                "rank(s); lower batch_size, or pass drop_last=False"
-            )
-        self._steps = _Steps()
-        self._dataloader = _make_dataloader(self.reader, self._steps, self.num_workers, dataloader_options)
+        self._options = options = Options.decide(
+            split, shuffle, drop_last, buffer_size, seed, rank, world_size
+        )
+        self.rank, self.world_size = options.rank, options.world_size
+        self._keys, readers, weights = open_sources(
+            data, split, cache_dir=cache_dir, cache_size=cache_size, storage_options=storage_options
+        )
+        self.reader = readers[0]
+        self.endless = endless or bool(weights)
+        self._sources = Sources(readers, isolate_documents)
+        self._widener = Widener.make(shift, device, pin_memory, self.reader.max_seq_len)
+        self._fetcher = Fetcher(self._sources, self.num_workers, dataloader_options)
+        lanes = options.lanes(None if weights else len(self.reader), self.batch_size, num_workers, lanes)
+        self._adopt(options.new_state(split, readers, weights, lanes, self.batch_size))
 
     def __len__(self) -> int:
         """The steps of a whole epoch, the same on every rank."""
+        if self.endless:
+            raise TypeError("a mixture, or a loader with endless=True, has no len; count the steps instead")
         return len(self._share(0))
+
+    def __bool__(self) -> bool:
+        return True
 
     @property
     def epoch(self) -> int:
-        """The epoch of the next batch."""
-        return self._epoch
+        """The epoch that the next iteration is in. A mixture has `passes` instead."""
+        return self._epoch + self._used_up
+
+    def passes(self) -> dict[Any, float]:
+        """How many times over each source has been delivered, by its key in `data`."""
+        if isinstance(self._order, Order):
+            return {self._keys[0]: self._epoch + self._position / self._order.rows}
+        rows = self._order.taken(self._position).sum(axis=1).tolist()
+        return {
+            key: n / len(each) for key, n, each in zip(self._keys, rows, self._sources.readers, strict=True)
+        }
 
     def set_epoch(self, epoch: int) -> None:
-        """Go to the start of `epoch`. If that is the current one, the position is kept."""
-        if whole_number("epoch", epoch, 0) != self._epoch:
-            self._epoch, self._position = int(epoch), 0
-            self._iteration = object()
+        """Go to the start of `epoch`.
+
+        If that is the current one, or this is endless, the position is kept.
+        """
+        if whole_number("epoch", epoch, 0) == self._epoch or self.endless:
+            self._used_up = False
+        else:
+            self._move_to(int(epoch), 0)
+
+    def skip(self, steps: int) -> None:
+        """Pass over the next `steps` batches, across epochs, without reading them. Call it on every rank."""
+        left = len(self._share(self._position))
+        if whole_number("steps", steps, 0) <= left:
+            epoch, start = self._epoch, self._position
+        else:
+            epochs, steps = divmod(steps - left - 1, len(self._share(0)))
+            epoch, start, steps = self._epoch + 1 + epochs, 0, steps + 1
+        self._epoch, self._position = epoch, self._position_after(self._share(start), steps)
+        self._used_up = self._state.split == "train" and not len(self._share(self._position))
+        self._moves += 1
+        self._goes_on = True
+
+    def state_dict(self) -> dict[str, Any]:
+        """Where the trainer is, whatever has been fetched ahead: small, JSON, and the same on every rank."""
+        return self._state.model_dump(mode="json") | {"epoch": self._epoch, "position": self._position}
+
+    def load_state_dict(self, state: Mapping[str, Any], allow_source_change: bool = False) -> None:
+        """Go on from `state`, in its order: its seed, shuffle, buffer_size and lanes replace this
+        loader's.
+        """
+        old = State.parse(state)
+        locations = (reader.folder.location for reader in self._sources.readers)
+        old.check(
+            self._state.split, dict(zip(locations, self._state.sources, strict=True)), allow_source_change
+        )
+        new = carry_over(old, self._state.sources, self._state.weights)
+        if not new.weights and new.position > len(self.reader):
+            raise StateError(f"the state's position, {new.position:,}, is past the {len(self.reader):,} rows")
+        self._adopt(new)
+        self._goes_on = True
 
     def __iter__(self) -> Iterator[Batch]:
+        if self._state.split != "train" and not (self._goes_on or self.endless):
+            self._position = 0
+        elif self._used_up:
+            self._epoch, self._position = self._epoch + 1, 0
+        self._move_to(self._epoch, self._position)
+        self._goes_on = False
         self._iteration = iteration = object()
-        share = self._share(0 if self._starts_over else self._position)
-        self._steps.batches = share.batches(self._order, self._epoch, range(len(share)))
-        return self._deliver(iter(self._dataloader), share, iteration)
+        return self._deliver(iteration)
 
-    def _deliver(self, fetched: Iterator[Rows], share: Share, iteration: object) -> Iterator[Batch]:
-        for step in range(1, len(share) + 1):
-            if self._iteration is not iteration:
-                raise RuntimeError("the loader has moved since this iterator was made; call iter() again")
-            batch = widen(next(fetched), self._pin_memory)
+    def _deliver(self, iteration: object) -> Iterator[Batch]:
+        moves = None
+        while self._iteration is iteration:
+            if moves != self._moves:  # At the start, and after `skip` inside the loop.
+                moves = self._moves
+                positions, batches = self._positions(), self._widener.batches(self._fetch())
+            if (position := next(positions, None)) is None:
+                if self._state.split == "train":
+                    self._move_to(self._epoch + 1, 0)
+                return
+            try:
+                batch = next(batches)
+            except StopIteration:
+                raise AssertionError("the steps and their batches went out of step") from None
             # The position counts what the trainer received, and not what workers have fetched ahead.
-            self._position = share.start + step * share.world_size * share.batch_size
-            if step == len(share) and not self._starts_over:
-                self._epoch, self._position = self._epoch + 1, 0
+            self._epoch, self._position, self._used_up = position
+            self._goes_on = False
             yield batch
+        raise RuntimeError("the loader has moved since this iterator was made; call iter() again")
+
+    def _epochs(self) -> Iterator[tuple[int, Share]]:
+        first = (self._epoch, self._share(self._position))
+        later = zip(itertools.count(self._epoch + 1), itertools.repeat(self._share(0)), strict=False)
+        return itertools.chain([first], later if self.endless else ())
+
+    def _positions(self) -> Iterator[tuple[int, int, bool]]:
+        """After each step: the epoch, the position, and whether the epoch is used up."""
+        return (
+            (epoch, self._position_after(share, step), step == len(share) and self._state.split == "train")
+            for epoch, share in self._epochs()
+            for step in range(1, len(share) + 1)
+        )
+
+    def _fetch(self) -> Iterator[Any]:
+        rows_at = self._order.rows_at
+        steps = (
+            rows
+            for epoch, share in self._epochs()
+            for rows in share.batches(rows_at, epoch, range(len(share)))
+        )
+        return self._fetcher.fetch(with_files_ahead(steps, self._sources, self._cache_plan))
+
+    def _adopt(self, state: State) -> None:
+        order: Order | Mixture = mixture_of(state) if state.weights else order_of(state, state.sources[0])
+        rows = self.world_size * self.batch_size
+        if isinstance(order, Order) and self._options.drop_last and order.even_rows < rows:
+            raise ConfigError(
+                f"an epoch would have no steps: {order.even_rows:,} usable rows of {order.rows:,}, "
+                f"for batches of "
+                f"{self.batch_size:,} on {self.world_size} rank(s); lower batch_size, or pass drop_last=False"
+            )
+        share = Share(self.rank, self.world_size, self.batch_size, state.position, _NEVER)
+        self._cache_plan = plan_cache(self._sources, state, share, self.num_workers)
+        self._state, self._order = state, order
+        self._moves, self._goes_on = 0, False
+        self._move_to(state.epoch, state.position)
+
+    def _move_to(self, epoch: int, position: int) -> None:
+        self._epoch, self._position = epoch, position
+        # A state saved on an epoch's last batch stays in that epoch, as the trainer's own loop has. But a
+        # loader that has just given that batch, and is asked for more, goes on to the next.
+        self._used_up = False
+        self._iteration = object()
 
     def _share(self, start: int) -> Share:
-        rank, world_size = self._options.rank, self._options.world_size
-        stop = self._order.rows
-        if self._options.drop_last:
+        stop = self._order.rows if isinstance(self._order, Order) else _NEVER
+        if isinstance(self._order, Order) and self._options.drop_last:
             stop = self._order.even_rows
-            stop -= (stop - start) % (world_size * self.batch_size)
-        return Share(rank, world_size, self.batch_size, start, stop)
+            stop -= (stop - start) % (self.world_size * self.batch_size)
+        return Share(self.rank, self.world_size, self.batch_size, start, max(start, stop))
 
-
-class _Steps:
-    """The `DataLoader`'s sampler. It deals steps to the workers in turn, which keeps each in its lane."""
-
-    def __init__(self) -> None:
-        self.batches: Iterator[list[int]] = iter(())
-
-    def __iter__(self) -> Iterator[list[int]]:
-        return self.batches
-
-
-class _Gather(Dataset[Rows]):
-    def __init__(self, reader: ShardReader) -> None:
-        self.reader = reader
-
-    def __getitem__(self, indices: list[int]) -> Rows:
-        return self.reader.gather(indices)
-
-
-def _unchanged(rows: Any) -> Any:
-    return rows
-
-
-def _make_dataloader(
-    reader: ShardReader, steps: _Steps, num_workers: int, options: dict[str, Any]
-) -> DataLoader[Rows]:
-    for name in _REFUSED_OPTIONS:
-        if options.pop(name, None) is not None:
-            raise ConfigError(
-                f"ShardLoader makes its own batches and takes no {name}; ShardDataset gives rows"
-            )
-    if not options.get("in_order", True):
-        raise ConfigError("in_order=False would break the order, and with it the position; leave it out")
-    # Without a generator of its own, starting an iteration would draw from the trainer's.
-    options.setdefault("generator", torch.Generator())
-    return DataLoader(
-        _Gather(reader),
-        batch_size=None,
-        sampler=steps,
-        num_workers=num_workers,
-        collate_fn=_unchanged,
-        **options,
-    )
+    def _position_after(self, share: Share, steps: int) -> int:
+        return min(share.start + steps * self.world_size * self.batch_size, share.stop)

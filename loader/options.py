@@ -2,14 +2,15 @@
 
 import numbers
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
 import torch.distributed
 
-from shardmill.loader.order import Order
+from shardmill.loader.reader import ShardReader
+from shardmill.loader.state import Identity, State
 from shardmill.schemas.errors import ConfigError
-from shardmill.schemas.manifest import Split
 
 
 def whole_number(name: str, value: object, minimum: int) -> int:
@@ -46,18 +47,34 @@ class Options:
             *_rank_and_world_size(rank, world_size),
         )
 
-    def order(self, split: Split, run: int, num_workers: int, lanes: int | None = None) -> Order:
-        """The order of a new run: a lane for each worker, as far as each lane can hold a run."""
-        most = max(1, split.rows // run)
-        if lanes is None:
-            lanes = min(self.world_size * max(1, num_workers), most)
-        elif whole_number("lanes", lanes, 1) > most:
+    def lanes(self, rows: int | None, run: int, num_workers: int, asked: int | None = None) -> int:
+        """The lanes of a new run: one for each worker, as far as each can hold a run of the `rows`."""
+        lanes = self.world_size * max(1, num_workers) if asked is None else whole_number("lanes", asked, 1)
+        most = lanes if rows is None else max(1, rows // run)
+        if asked is not None and lanes > most:
             raise ConfigError(
-                f"{split.rows:,} rows are too few for {lanes:,} lanes of batches of {run:,}; "
+                f"{rows:,} rows are too few for {lanes:,} lanes of batches of {run:,}; "
                 f"give at most lanes={most}"
             )
-        layout = (split.rows, split.num_shards, split.rows_per_shard)
-        return Order(*layout, int(lanes), run, self.shuffle, self.buffer_size, self.seed)
+        return min(lanes, most)
+
+    def new_state(
+        self, split: str, readers: Sequence[ShardReader], weights: list[float], lanes: int, run: int
+    ) -> State:
+        return State(
+            version=1,
+            split=split,
+            shuffle=self.shuffle,
+            buffer_size=self.buffer_size,
+            seed=self.seed,
+            lanes=lanes,
+            run=run,
+            epoch=0,
+            position=0,
+            sources=[Identity.of(reader) for reader in readers],
+            weights=weights,
+            offsets=[[] for _ in weights],
+        )
 
 
 def _rank_and_world_size(rank: int | None, world_size: int | None) -> tuple[int, int]:

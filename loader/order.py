@@ -3,17 +3,34 @@
 Everything here is arithmetic on positions: nothing is buffered, so nothing is lost at a checkpoint.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from shardmill.loader.permute import permute
 from shardmill.schemas.hashing import derive_key, mix
 
 # NumPy needs this many positions at a time to be quick.
 _CHUNK_ROWS = 4096
+
+RowsAt = Callable[[int, NDArray[np.int64]], NDArray[np.int64]]
+
+
+def in_turns(
+    positions: NDArray[np.int64], lanes: int, run: int
+) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """The lane of each position, and its index there, while the lanes give a run each in turn."""
+    turn, within = np.divmod(positions, run)
+    lap, lane = np.divmod(turn, lanes)
+    return lane, lap * run + within
+
+
+def taken_in_turns(position: int, lanes: int, run: int) -> NDArray[np.int64]:
+    """How many rows each lane has given before `position`, while they take turns."""
+    laps, rest = divmod(position, lanes * run)
+    return laps * run + np.clip(rest - run * np.arange(lanes), 0, run)
 
 
 @dataclass(frozen=True)
@@ -32,8 +49,8 @@ class Order:
         """The positions before the lanes' odd ends."""
         return self.rows - self.rows % (self.lanes * self.run)
 
-    def rows_at(self, epoch: int, positions: NDArray[np.int64]) -> NDArray[np.int64]:
-        """The stored index of the row at each position of the epoch."""
+    def rows_at(self, epoch: ArrayLike, positions: NDArray[np.int64]) -> NDArray[np.int64]:
+        """The stored index of the row at each position, of one epoch or each of its own."""
         lane, index = self._lane_and_index(positions)
         if self.shuffle:
             index = self._permute_windows(epoch, lane, index)
@@ -45,14 +62,21 @@ class Order:
         body_row = np.where(past_body < 0, lane * size + np.minimum(lane, longer) + index, 0)
         shard, row = np.divmod(body_row, self.rows_per_shard)
         if self.shuffle:
-            shards, inverse = np.unique(shard, return_inverse=True)
-            shard = permute(shards, self.num_shards, derive_key("shards", self.seed, epoch))[inverse]
+            key = self._keys("shards", epoch) + np.zeros(len(shard), np.uint64)
+            # Many rows share a shard, so each is looked up once.
+            _, first, inverse = np.unique(np.asarray(epoch) * self.num_shards + shard, True, True)
+            shard = permute(shard[first], self.num_shards, key[first])[inverse]
         return np.where(past_body < 0, shard * self.rows_per_shard + row, body + tail_row)
 
+    def taken(self, position: int) -> NDArray[np.int64]:
+        """How many rows each lane has given before `position`."""
+        taken = taken_in_turns(min(position, self.even_rows), self.lanes, self.run)
+        odd_rows = self._lane_sizes(np.arange(self.lanes)) - self.even_rows // self.lanes
+        before = self.even_rows + np.cumsum(odd_rows) - odd_rows
+        return np.asarray(taken + np.clip(position - before, 0, odd_rows))
+
     def _lane_and_index(self, positions: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-        turn, within = np.divmod(positions, self.run)
-        lap, lane = np.divmod(turn, self.lanes)
-        index = lap * self.run + within
+        lane, index = in_turns(positions, self.lanes, self.run)
         odd = positions >= self.even_rows
         if odd.any():
             lanes = np.arange(self.lanes)
@@ -62,12 +86,18 @@ class Order:
             index[odd] = self._lane_sizes(lane[odd]) - (ends[lane[odd]] - positions[odd])
         return lane, index
 
+    def _keys(self, purpose: str, epoch: ArrayLike) -> NDArray[np.uint64]:
+        epochs, inverse = np.unique(np.atleast_1d(epoch), return_inverse=True)
+        return np.array([derive_key(purpose, self.seed, each) for each in epochs.tolist()], np.uint64)[
+            inverse
+        ]
+
     def _lane_sizes(self, lane: NDArray[np.int64]) -> NDArray[np.int64]:
         size, longer = divmod(self.rows, self.lanes)
         return np.where(lane < longer, size + 1, size)
 
     def _permute_windows(
-        self, epoch: int, lane: NDArray[np.int64], index: NDArray[np.int64]
+        self, epoch: ArrayLike, lane: NDArray[np.int64], index: NDArray[np.int64]
     ) -> NDArray[np.int64]:
         # Windows count from the lane's end, so that the odd end is drawn from a full one.
         width = min(self.buffer_size, self.rows)
@@ -75,7 +105,7 @@ class Order:
         window = (size - 1 - index) // width
         stop = size - window * width
         start = np.maximum(stop - width, 0)
-        key = mix(mix(window * self.lanes + lane) ^ derive_key("windows", self.seed, epoch))
+        key = mix(mix(window * self.lanes + lane) ^ self._keys("windows", epoch))
         return np.asarray(start + permute(index - start, stop - start, key))
 
 
@@ -99,13 +129,13 @@ class Share:
         first += self.rank * size + min(self.rank, longer)
         return range(first, first + size + (self.rank < longer))
 
-    def batches(self, order: Order, epoch: int, steps: range) -> Iterator[list[int]]:
+    def batches(self, rows_at: RowsAt, epoch: int, steps: range) -> Iterator[list[int]]:
         """The stored indices of the rows of each of these steps."""
         chunk = max(1, _CHUNK_ROWS // self.batch_size)
         for first in range(0, len(steps), chunk):
             spans = [self.positions(step) for step in steps[first : first + chunk]]
             positions = np.array([position for span in spans for position in span], np.int64)
-            rows = order.rows_at(epoch, positions).tolist()
+            rows = rows_at(epoch, positions).tolist()
             at = 0
             for span in spans:
                 yield rows[at : at + len(span)]

@@ -17,7 +17,7 @@ def permute(index: ArrayLike, size: ArrayLike, key: ArrayLike) -> NDArray[np.int
     value, size, key = (each.astype(np.uint64) for each in np.broadcast_arrays(index, size, key))
     # Halves of under three bits would make some permutations much likelier than others.
     half = np.maximum((np.frexp(size - 1)[1] + 1) // 2, 3).astype(np.uint64)
-    pending = np.arange(len(value))
+    pending = np.flatnonzero(size > 1)
     while len(pending):
         value[pending] = _feistel(value[pending], half[pending], key[pending])
         pending = pending[value[pending] >= size[pending]]

@@ -2,45 +2,43 @@
 
 import operator
 import os
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
+from shardmill.loader.folder import open_folder
 from shardmill.loader.shard import Shard
 from shardmill.schemas.arrow import shard_schema
 from shardmill.schemas.errors import DatasetError
-from shardmill.schemas.manifest import Manifest
-
-MAX_OPEN_SHARDS = 256
-
-
-class Rows(NamedTuple):
-    """Rows as they are stored, and so as they cross between processes."""
-
-    input_ids: NDArray[np.unsignedinteger]
-    filled: NDArray[np.int64]
-    """Each row's tokens, padding aside."""
 
 
 class ShardReader:
     """The rows of one split, in their stored order: the shards by number, then the tail.
 
     `reader[i]` is a dict of the row's four columns, as read-only arrays that stay valid for good.
+    `data` is a path or a URL; the other options are for URLs.
     """
 
-    def __init__(self, data: str | os.PathLike[str], split: str = "train") -> None:
-        self.folder = Path(data).expanduser().absolute()
-        self.manifest = Manifest.read(self.folder)
+    def __init__(
+        self,
+        data: str | os.PathLike[str],
+        split: str = "train",
+        *,
+        cache_dir: str | os.PathLike[str] | None = None,
+        cache_size: int | str | None = None,
+        storage_options: dict[str, Any] | None = None,
+    ) -> None:
+        self.folder = open_folder(
+            data, cache_dir=cache_dir, cache_size=cache_size, storage_options=storage_options
+        )
+        self.manifest = self.folder.manifest
         if split not in self.manifest.splits:
-            raise DatasetError(f"{data} has no split {split!r}; it has {', '.join(self.manifest.splits)}")
+            splits = ", ".join(self.manifest.splits)
+            raise DatasetError(f"{self.folder.location} has no split {split!r}; it has {splits}")
         self.split = self.manifest.splits[split]
         self.max_seq_len = self.manifest.settings.max_seq_len
-        # Better now than days into the epoch.
-        for file in self.split.files:
-            file.check_size(self.folder)
-        self._open: dict[int, Shard] = {}
+        self.folder.check(self.split.files)  # Better now than days into the epoch.
+        self._open: dict[int, Shard] = {}  # The longest unused comes first.
 
     def __len__(self) -> int:
         return self.split.rows
@@ -48,33 +46,31 @@ class ShardReader:
     def __getitem__(self, index: int) -> dict[str, NDArray[Any]]:
         if not -len(self) <= operator.index(index) < len(self):
             raise IndexError(f"there is no row {index:,}; the split has {len(self):,}")
-        shard, row = self._locate(operator.index(index) % len(self))
+        shard, row = self.locate(operator.index(index) % len(self))
         columns = [shard.input_ids[row], *shard.segments(row)]
         return dict(zip(("input_ids", "doc_lengths", "doc_ids", "doc_offsets"), columns, strict=True))
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_open": {}}  # Pickling a map would copy the file.
 
-    def gather(self, indices: list[int]) -> Rows:
-        """A copy of these rows. No indices give one row of padding, so that a rank always has a batch."""
-        if not indices:
-            padding = np.full((1, self.max_seq_len), self.manifest.tokenizer.pad_id, self.manifest.dtype)
-            return Rows(padding, np.zeros(1, np.int64))
-        input_ids = np.empty((len(indices), self.max_seq_len), self.manifest.dtype)
-        filled = np.empty(len(indices), np.int64)
-        for at, index in enumerate(indices):
-            shard, row = self._locate(index)
-            input_ids[at], filled[at] = shard.input_ids[row], shard.filled[row]
-        return Rows(input_ids, filled)
+    def file_number(self, index: int) -> int:
+        return min(index // self.split.rows_per_shard, self.split.num_shards)
 
-    def _locate(self, index: int) -> tuple[Shard, int]:
-        number = min(index // self.split.rows_per_shard, self.split.num_shards)
-        return self._open.get(number) or self._map(number), index - number * self.split.rows_per_shard
+    def is_open(self, number: int) -> bool:
+        return number in self._open
+
+    def locate(self, index: int) -> tuple[Shard, int]:
+        """The shard that holds a row, and the row's place in it."""
+        number = self.file_number(index)
+        shard = self._open[number] = self._open.pop(number, None) or self._map(number)
+        return shard, index - number * self.split.rows_per_shard
 
     def _map(self, number: int) -> Shard:
+        tail = self.split.num_shards  # It is small and everybody's, so it stays.
+        shards = [each for each in [*self._open, number] if each != tail]
+        for unused in shards[: -self.folder.most_open]:
+            if self._open.pop(unused, None):
+                self.folder.release(self.split.files[unused])
         file = self.split.files[number]
         schema = shard_schema(self.manifest.dtype, self.max_seq_len, self.manifest.fingerprint, file.path)
-        shard = self._open[number] = Shard(self.folder, file, schema)
-        for oldest in list(self._open)[:-MAX_OPEN_SHARDS]:
-            self._open.pop(oldest, None)
-        return shard
+        return Shard(self.folder.map(file), f"{self.folder.location}/{file.path}", file, schema)

@@ -11,14 +11,16 @@ from shardmill.schemas.errors import DatasetError
 from shardmill.schemas.manifest import ShardFile
 
 
+def map_file(path: Path) -> pa.Buffer:
+    with pa.memory_map(str(path)) as mapped:
+        return mapped.read_buffer()
+
+
 class Shard:
     """The map lasts as long as any of the arrays does, and holds no file descriptor."""
 
-    def __init__(self, folder: Path, file: ShardFile, schema: pa.Schema) -> None:
-        file.check_size(folder)
-        path = folder / file.path
-        with pa.memory_map(str(path)) as mapped:
-            data = mapped.read_buffer()
+    def __init__(self, data: pa.Buffer, path: str, file: ShardFile, schema: pa.Schema) -> None:
+        """`path` is where `data` came from, for messages."""
         try:
             batch = pa.ipc.open_stream(data).read_next_batch()
             batch.validate(full=True)
@@ -38,6 +40,9 @@ class Shard:
         if self.filled.max() > self.input_ids.shape[1]:
             raise DatasetError(f"{path} is damaged (a row's segments overflow it); copy it again")
 
+    def lengths(self, row: int) -> NDArray[Any]:
+        return self._values[0][self._bounds[0][row] : self._bounds[0][row + 1]]
+
     def segments(self, row: int) -> list[NDArray[Any]]:
         """The row's doc_lengths, doc_ids and doc_offsets."""
         return [
@@ -46,7 +51,7 @@ class Shard:
         ]
 
 
-def _check_identity(path: Path, found: dict[bytes, bytes], expected: dict[bytes, bytes]) -> None:
+def _check_identity(path: str, found: dict[bytes, bytes], expected: dict[bytes, bytes]) -> None:
     if found.get(b"fingerprint") != expected[b"fingerprint"]:
         raise DatasetError(
             f"{path} belongs to another dataset than the manifest that was opened; "

@@ -8,8 +8,8 @@ import os
 import platform
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,6 @@ from shardmill.pipelines.output import OutputFolder
 from shardmill.pipelines.pool import Pool, available_cores
 from shardmill.pipelines.progress import Display, open_display
 from shardmill.pipelines.sources.registry import build_text_source, listing_of, source_kind
-from shardmill.pipelines.sources.remote.fetching import absolute
 from shardmill.pipelines.stages.commit import Outcome
 from shardmill.pipelines.stages.recipe import Recipe
 from shardmill.pipelines.storage import fingerprint_of
@@ -27,6 +26,7 @@ from shardmill.schemas.config import MAX_SHARD_BYTES, DataConfig
 from shardmill.schemas.errors import BuildError, ConfigError, DatasetError
 from shardmill.schemas.manifest import Manifest
 from shardmill.schemas.quantities import format_size
+from shardmill.schemas.urls import absolute
 
 _LIBRARIES = ("shardmill", "apache-beam", "pyarrow", "transformers", "tokenizers", "gigatoken")
 
@@ -120,10 +120,15 @@ def _build(config: DataConfig, output: OutputFolder, display: Display) -> bool:
 
 
 def _supervise(pool: Pool, job: Callable[[], None]) -> None:
-    """The job runs in a thread, so that Ctrl-C reaches this one. Closing the pool then ends the job."""
-    with ThreadPoolExecutor(1) as thread, pool:
-        if error := thread.submit(job).exception():
-            raise pool.failure or error
+    """The job runs in a thread, so that Ctrl-C reaches this one. Closing the pool then ends the job.
+
+    The thread is not waited for, since it may be waiting on a host.
+    """
+    with ThreadPool(1) as thread, pool:
+        try:
+            thread.apply(job)
+        except Exception as error:
+            raise (pool.failure or error) from None
 
 
 def _check_shard_size(recipe: Recipe) -> None:

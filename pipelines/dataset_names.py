@@ -6,7 +6,7 @@ import re
 from typing import Any
 
 from shardmill.schemas.errors import ConfigError
-from shardmill.schemas.presets import REDPAJAMA, find_preset, list_presets
+from shardmill.schemas.presets import find_preset, list_presets
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _DATA_FILE = re.compile(
@@ -56,7 +56,7 @@ def _hub_fields(name: str) -> dict[str, Any]:
     if pinned := re.fullmatch(r"([^@/]+(?:/[^@/]+)?)@([^/]+)(.*)", name):
         name, fields["revision"] = pinned[1] + pinned[3], pinned[2]
     preset = find_preset(name)
-    # The source decides the bare RedPajama id, since only it knows whether --dataset-config was given.
-    if preset is None or name.casefold() == REDPAJAMA.casefold():
+    # A full id names no configuration. The source takes the preset's if none is given elsewhere.
+    if preset is None or name.casefold() == preset.dataset_name.casefold():
         return fields | {"dataset_name": name}
     return fields | {"dataset_name": preset.dataset_name, "dataset_config": preset.dataset_config}

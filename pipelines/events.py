@@ -37,3 +37,7 @@ listeners: list[Listener] = []
 def emit(event: Event) -> None:
     for listener in listeners:
         listener(event)
+
+
+def note(text: str) -> None:
+    emit(Note(text))

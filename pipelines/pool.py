@@ -109,6 +109,7 @@ class Pool:
         self.failure: BaseException | None = None
         self._listener = listener
         self._lock = threading.Lock()
+        self._running_here = threading.Lock()
         self._workers: list[_Worker] = []
         self._threads = ThreadPoolExecutor(size)  # Each waits on a process of its own.
         self._own = threading.local()
@@ -122,17 +123,23 @@ class Pool:
         self._threads.shutdown(cancel_futures=True)
         for worker in self._workers:
             worker.close()
-        del _open_pools[id(self)]
+        with self._running_here:
+            del _open_pools[id(self)]
 
     def __reduce__(self) -> tuple[Callable[[int], "Pool"], tuple[int]]:
         return _open_pool, (id(self),)
 
     def submit(self, function: Callable[..., T], *args: Any) -> Future[T]:
         """`function(*args)` in the next worker that is free."""
-        return self._threads.submit(self.run_here, self._dispatch, function, args)
+        return self._threads.submit(self._guard, self._dispatch, function, args)
 
     def run_here(self, function: Callable[..., T], *args: Any) -> T:
-        """`function(*args)` in this thread. A failure is kept as it was, before Beam rewords it."""
+        """`function(*args)` in this thread. Closing the pool waits for it, so a commit is never cut off."""
+        with self._running_here:
+            return self._guard(function, *args)
+
+    def _guard(self, function: Callable[..., T], *args: Any) -> T:
+        """A failure is kept as it was, before Beam rewords it."""
         try:
             self._refuse_after_failure()
             return function(*args)

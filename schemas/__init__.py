@@ -7,6 +7,7 @@ from shardmill.schemas.errors import (
     DatasetError,
     ShardmillError,
     SourceError,
+    StateError,
     TokenizerError,
 )
 from shardmill.schemas.manifest import Manifest
@@ -32,6 +33,7 @@ __all__ = [
     "Manifest",
     "ShardmillError",
     "SourceError",
+    "StateError",
     "TokenizerError",
     "apply_to_config",
     "list_presets",

@@ -23,3 +23,7 @@ class BuildError(ShardmillError):
 
 class DatasetError(ShardmillError):
     """A built dataset is absent, damaged or too new to read."""
+
+
+class StateError(ShardmillError, ValueError):
+    """A loader's state is damaged, too new, or of other data."""

@@ -141,7 +141,18 @@ class Manifest(BaseModel):
         """The manifest of the dataset in `folder`."""
         path = Path(folder, MANIFEST_FILE)
         try:
-            values = json.loads(path.read_bytes())
+            return cls.parse(path.read_bytes(), str(path))
+        except (FileNotFoundError, NotADirectoryError):
+            raise DatasetError(
+                f"{path} does not exist, so {folder} is no dataset, or its build did not finish; "
+                "give the folder that `shardmill build` had as --out"
+            ) from None
+
+    @classmethod
+    def parse(cls, data: bytes, path: str) -> Self:
+        """`path` is where `data` came from, for messages."""
+        try:
+            values = json.loads(data)
             version = values.get("format_version") if isinstance(values, dict) else None
             if isinstance(version, int) and version > FORMAT_VERSION:
                 raise DatasetError(
@@ -149,11 +160,6 @@ class Manifest(BaseModel):
                     f"{FORMAT_VERSION}; upgrade shardmill"
                 )
             return cls.model_validate(values)
-        except (FileNotFoundError, NotADirectoryError):
-            raise DatasetError(
-                f"{path} does not exist, so {folder} is no dataset, or its build did not finish; "
-                "give the folder that `shardmill build` had as --out"
-            ) from None
         except ValueError as error:
             cause = explain(error) if isinstance(error, ValidationError) else error
             raise DatasetError(f"{path} is damaged, or is not a shardmill manifest:\n{cause}") from None

@@ -3,9 +3,13 @@ import os
 import hypothesis
 import pytest
 
+import seaweed
 from corpora import jsonl, make_texts, write
 from stages import Stages
 from stand_in import StandIn
+
+# Cloud clients must never go looking for credentials at a metadata address.
+os.environ |= {"NO_GCE_CHECK": "true", "AWS_EC2_METADATA_DISABLED": "true"}
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -26,16 +30,23 @@ def stages(tmp_path_factory, _private_cache):
 
 @pytest.fixture(scope="session")
 def make_dataset(stages, tmp_path_factory):
-    """A dataset of this many distinct rows of 16 tokens, the last of them padded."""
+    """A dataset of rows of 16 tokens, numbered from `first`. From 0, the last is padded."""
 
-    def make(rows, num_shards, **settings):
+    def make(rows, num_shards, first=0, **settings):
         folder = tmp_path_factory.mktemp("dataset")
-        texts = [f"row {n:05d} of it" for n in range(rows - 1)] + ["last"]
+        texts = [f"row {n:05d} of it" for n in range(first, first + rows)]
+        if not first:
+            texts[-1] = "last"
         source = write(folder / "rows.jsonl", jsonl(texts))
         stages.run(source, folder / "out", max_seq_len=16, num_shards=num_shards, shuffle=False, **settings)
         return folder / "out"
 
     return make
+
+
+@pytest.fixture(scope="session")
+def s3(tmp_path_factory):
+    yield from seaweed.serve(tmp_path_factory.mktemp("seaweed"))
 
 
 @pytest.fixture

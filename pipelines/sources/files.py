@@ -5,7 +5,7 @@ import dataclasses
 import math
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.pool import ThreadPool
 
 from shardmill.pipelines.sources.base import Listing, Piece, Skip, SourceFile, Task
 from shardmill.pipelines.sources.formats.columnar import Arrow, Parquet
@@ -14,10 +14,10 @@ from shardmill.pipelines.sources.formats.json_files import Json, JsonLines
 from shardmill.pipelines.sources.formats.lines import TextLines, WholeText
 from shardmill.pipelines.sources.formats.piece import FilePiece, Reading
 from shardmill.pipelines.sources.formats.streams import DECOMPRESSORS
-from shardmill.pipelines.sources.remote.fetching import absolute
 from shardmill.pipelines.storage import fingerprint_of
 from shardmill.schemas.errors import SourceError
 from shardmill.schemas.quantities import format_size, plural
+from shardmill.schemas.urls import absolute
 
 FORMATS: dict[str, type[FilePiece]] = {
     ".jsonl": JsonLines,
@@ -94,8 +94,8 @@ class FileSource:
                     raise SourceError(f"{piece.place(index, position)}: {text.cause}")
 
     def source_fingerprint(self) -> str:
-        """Covers the files' names, and their sizes or commit. The dataset's fingerprint covers content."""
-        files = [(piece.name, piece.file.size) for piece in self._files]
+        """Covers the files' names, and their sizes or origin. The dataset's fingerprint covers content."""
+        files = [piece.name if self._origin else (piece.name, piece.file.size) for piece in self._files]
         return fingerprint_of([dataclasses.astuple(self._reading), self._origin, files])
 
     def listing(self, only_start: bool = False) -> Listing:
@@ -121,11 +121,8 @@ def measure(files: Sequence[FilePiece]) -> Sequence[FilePiece]:
     """`files`, with the sizes that take a request asked for side by side."""
     if all(piece.file.size is not None for piece in files):
         return files
-    threads = ThreadPoolExecutor(8)
-    try:
-        return list(threads.map(_measured, files))
-    finally:
-        threads.shutdown(wait=False, cancel_futures=True)
+    with ThreadPool(8) as threads:  # Unlike an executor's, its threads do not outlive Ctrl-C.
+        return list(threads.imap(_measured, files))
 
 
 def _measured(piece: FilePiece) -> FilePiece:

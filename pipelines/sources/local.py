@@ -11,9 +11,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from shardmill.pipelines.sources.files import KNOWN_FORMATS, format_of
-from shardmill.pipelines.sources.remote.fetching import is_url, path_of, without_secrets
 from shardmill.schemas.errors import SourceError
 from shardmill.schemas.manifest import MANIFEST_FILE, SOURCES_FILE
+from shardmill.schemas.urls import is_url, path_of, without_secrets
 
 # Files that describe a corpus, and are no part of it.
 _MARKER = re.compile(

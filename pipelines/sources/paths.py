@@ -10,7 +10,8 @@ from shardmill.pipelines.sources.files import FileSource, measure, piece_for
 from shardmill.pipelines.sources.formats.piece import Reading
 from shardmill.pipelines.sources.local import Search
 from shardmill.pipelines.sources.local_file import LocalFile
-from shardmill.pipelines.sources.remote.fetching import DEFAULT_FETCHING, Fetching, is_url, path_of
+from shardmill.pipelines.sources.remote.fetching import DEFAULT_FETCHING, Fetching
+from shardmill.schemas.urls import is_url, path_of
 
 
 class LocalLineTextSource(FileSource):

@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import GPT2Config, GPT2LMHeadModel
 
-from batches import LAST, MASKED, flatten, steps
+from batches import LAST, MASKED, flatten, on_ranks, steps
 from corpora import EOS
 from shardmill.loader import ShardLoader
 from shardmill.schemas import ConfigError
@@ -13,13 +13,6 @@ from shardmill.schemas import ConfigError
 @pytest.fixture(scope="module")
 def dataset(make_dataset):
     return make_dataset(103, 7)
-
-
-def on_ranks(dataset, world_size, batch_size, **options):
-    return [
-        ShardLoader(dataset, batch_size, rank=rank, world_size=world_size, **options)
-        for rank in range(world_size)
-    ]
 
 
 def test_a_batch_is_int64_with_padding_masked_by_length(dataset):

@@ -8,7 +8,8 @@ import psutil
 import pytest
 
 from corpora import read_manifest, read_rows
-from shardmill.loader import ShardReader, reader
+from shardmill.loader import ShardReader
+from shardmill.loader.folder import LocalFolder
 from shardmill.schemas import DatasetError
 
 FIRST, SECOND = "train/shard-00000-of-00004.arrow", "train/shard-00001-of-00004.arrow"
@@ -39,7 +40,7 @@ print(sys.modules.keys() & {{"torch", "apache_beam", "transformers", "tokenizers
 
 
 def test_maps_stay_few_and_a_row_outlives_its_map(make_dataset, monkeypatch):
-    monkeypatch.setattr(reader, "MAX_OPEN_SHARDS", 4)
+    monkeypatch.setattr(LocalFolder, "most_open", 4)
     dataset = make_dataset(60, 60)
     rows, process = ShardReader(dataset), psutil.Process()
     held = rows[0]

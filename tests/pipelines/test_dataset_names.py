@@ -52,4 +52,6 @@ def test_any_other_name_is_refused(words, cause):
 def test_dataset_replaces_the_files_corpus_and_flags_win_over_a_preset(tmp_path):
     file = str(write(tmp_path / "c.yaml", b"dataset_name: me/old\ndataset_config: a\nrevision: b\n"))
     assert source_of("me/new", file=file) == ("hf", "me/new", None, None)
+    write(tmp_path / "c.yaml", b"dataset_name: allenai/c4\ndataset_config: realnewslike\n")
+    assert source_of("allenai/c4", file=file) == ("hf", "allenai/c4", "realnewslike", None)
     assert source_of("c4", dataset_config="realnewslike") == ("hf", "allenai/c4", "realnewslike", None)

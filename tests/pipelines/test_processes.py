@@ -110,3 +110,15 @@ print(logging.getLogger().handlers)
     done = subprocess.run([sys.executable, script], capture_output=True, text=True)
     assert (done.stdout, done.stderr) == ("started\n[]\n", "")
     assert read_texts(out) == texts
+
+
+def test_ctrl_c_ends_a_launcher_that_waits_on_a_host(site, out):
+    site.fault = lambda request: (429, {"Retry-After": 600})
+    command = [SHARDMILL, "build", site.put("a.txt", b"a"), "--out", out]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as launcher:
+        try:
+            assert "trying again in 600 s" in launcher.stderr.readline()
+            launcher.terminate()
+            assert launcher.wait(30) == 130
+        finally:
+            launcher.kill()

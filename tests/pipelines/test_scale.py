@@ -16,7 +16,7 @@ def test_a_document_of_64_million_characters_builds(stages, tmp_path, out, word)
     text = word * 8_000_000
     stages.run(write(tmp_path / "a.jsonl", jsonl([text])), out, max_seq_len=2**16)
     reader = ShardReader(out)
-    ids = reader.gather(list(range(len(reader)))).input_ids.ravel()
+    ids = np.concatenate([row["input_ids"] for row in reader])
     assert np.array_equal(ids[: len(text)], np.frombuffer(text.encode(), np.uint8))
     assert ids[len(text)] == EOS
 

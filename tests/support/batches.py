@@ -1,11 +1,21 @@
 """Tell which rows of a `make_dataset` dataset a loader delivered."""
 
+import itertools
+import json
+
+from shardmill.loader import ShardLoader
+
 LAST, MASKED = -1, None
 
 
 def numbers(batch):
-    rows = zip(batch["input_ids"].tolist(), batch["attention_mask"].sum(1).tolist(), strict=True)
-    return [int(bytes(ids[4:9])) if filled == 16 else LAST if filled else MASKED for ids, filled in rows]
+    return [_number(ids) for ids in batch["input_ids"].tolist()]
+
+
+def _number(ids):
+    if ids[0] == ord("r"):
+        return int(bytes(ids[4:9]))
+    return LAST if ids[0] == ord("l") else MASKED
 
 
 def steps(loader):
@@ -14,3 +24,24 @@ def steps(loader):
 
 def flatten(batches):
     return [number for batch in batches for number in batch]
+
+
+def global_steps(loaders, count):
+    """The next `count` global batches of these ranks' loaders, across epochs."""
+    by_rank = [steps(itertools.islice(passes(loader), count)) for loader in loaders]
+    return [flatten(step) for step in zip(*by_rank, strict=True)]
+
+
+def passes(loader):
+    while True:
+        yield from loader
+
+
+def on_ranks(data, world_size, batch_size, state=None, allow_source_change=False, **options):
+    loaders = [
+        ShardLoader(data, batch_size, rank=rank, world_size=world_size, **options)
+        for rank in range(world_size)
+    ]
+    for loader in loaders if state else ():
+        loader.load_state_dict(json.loads(json.dumps(state)), allow_source_change)
+    return loaders

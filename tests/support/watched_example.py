@@ -3,11 +3,18 @@
 watched_example.py LOG_FOLDER EXAMPLE [ARGUMENTS]
 """
 
+import itertools
+import json
 import os
 import runpy
+import signal
 import sys
 
-from shardmill.loader import loader, reader
+import torch
+from transformers import GPT2LMHeadModel
+
+from batches import numbers
+from shardmill.loader import reader
 
 _, folder, *sys.argv = sys.argv
 
@@ -18,16 +25,22 @@ def note(kind, text):
 
 
 class WatchedShard(reader.Shard):
-    def __init__(self, folder, file, schema):
+    def __init__(self, data, path, file, schema):
         note("files", file.path)
-        super().__init__(folder, file, schema)
+        super().__init__(data, path, file, schema)
 
 
-def watched_widen(rows, *args, widen=loader.widen):
-    for row in rows.input_ids:
-        note("rows", row.tobytes().hex())
-    return widen(rows, *args)
+reader.Shard = WatchedShard
 
 
-reader.Shard, loader.widen = WatchedShard, watched_widen
+def watch_model(module, args, kwargs, output):
+    """What the model trains on, whatever a framework did to the batches on their way."""
+    if isinstance(module, GPT2LMHeadModel) and module.training:
+        note(f"rows-{os.environ.get('RANK', 0)}", json.dumps(numbers({"input_ids": kwargs["input_ids"]})))
+        if next(steps) == int(os.environ.get("KILL_AT_STEP", 0)):
+            os.kill(os.getpid(), signal.SIGKILL)
+
+
+steps = itertools.count(1)
+torch.nn.modules.module.register_module_forward_hook(watch_model, with_kwargs=True)
 runpy.run_path(sys.argv[0], run_name="__main__")

@@ -127,15 +127,17 @@ class Arrow(FilePiece):
 
     def _read(self, advance: Advance) -> Iterator[Record]:
         with open_content(self.file, advance) as stream:
-            if stream.peek(8).startswith(b"ARROW1"):
-                stream.read(8)  # The file form is the stream form, between this and a footer.
             if stream.peek(1):
                 yield from enumerate(self._texts(stream))
 
     def _texts(self, stream: Any) -> Iterator[str | Skip]:
         try:
-            for batch in pa.ipc.open_stream(stream):
+            is_file = stream.peek(8).startswith(b"ARROW1")
+            reader = pa.ipc.open_file(stream) if is_file else pa.ipc.open_stream(stream)
+            for batch in map(reader.get_batch, range(reader.num_record_batches)) if is_file else reader:
                 batch.validate(full=True)
                 yield from texts_in(batch, self.reading.column)
+            if not is_file and stream.read(1):
+                raise OSError("more follows the stream's end")
         except _DAMAGE as error:
             yield _damaged(self.format_name, error)

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator
 from typing import ClassVar, NamedTuple
 
+from shardmill.pipelines.events import note
 from shardmill.pipelines.sources.base import EMPTY, MAX_RECORD_BYTES, TOO_LARGE, Advance, Fate, Record, Skip
 from shardmill.pipelines.sources.formats.columns import decode, find_column
 from shardmill.pipelines.sources.formats.lines import read_lines, with_line_feeds
@@ -14,7 +15,7 @@ from shardmill.pipelines.sources.formats.piece import FilePiece
 from shardmill.pipelines.sources.formats.streams import open_content
 from shardmill.schemas.errors import SourceError
 
-_SEPARATORS = ",;\t|"
+SEPARATORS = ",;\t|"
 _HEADER_LINES = 50
 _HEADER_CHARACTERS = 2**16
 _EXCEL_HINT = re.compile(r"sep=.\s*", re.IGNORECASE)
@@ -50,6 +51,8 @@ class Csv(FilePiece):
             if isinstance(header, Skip):
                 yield top[0][0], header
             elif header:
+                if header.line > top[0][0]:
+                    note(f"{self.file.location}: line {header.line + 1} is taken for the header")
                 below = (line for number, line in itertools.chain(top, lines) if number > header.line)
                 yield from _rows(below, header, self.reading.column)
 
@@ -69,30 +72,36 @@ def _text_lines(stream: io.BufferedReader, location: str) -> Iterator[tuple[int,
 
 def _find_header(top: list[tuple[int, str]], column: str, usual: str) -> _Header | Skip | None:
     """The first line that names the column, under any separator, if only a title or notes are above it."""
-    readings = [
-        [
-            _split_header(number, line[:_HEADER_CHARACTERS], separator)
-            for separator in dict.fromkeys(usual + _SEPARATORS)
-        ]
-        for number, line in top
-        if line.strip() and not _EXCEL_HINT.fullmatch(line)
-    ]
+    readings, in_quotes = [], False
+    for number, line in top:
+        if line.strip() and not in_quotes and not _EXCEL_HINT.fullmatch(line):
+            text = line[:_HEADER_CHARACTERS]
+            readings.append([_split_header(number, text, each) for each in dict.fromkeys(usual + SEPARATORS)])
+        # Below a line that names the column, a line end may be inside a quoted cell.
+        named = any(_names_column(each, column) for line in readings for each in line)
+        in_quotes = named and in_quotes != bool(line.count('"') % 2)
     naming = [each for line in readings for each in line if _names_column(each, column)]
-    if naming:
-        header = max(
-            (each for each in naming if each.line == naming[0].line), key=lambda each: len(each.names)
+    if not naming:  # The widest is the best guess at which columns there are.
+        return max(
+            (each for line in readings[:5] for each in line), key=lambda each: each.width, default=None
         )
-        rival = next((each for each in naming if each.line - header.line <= 3 and each.width > 1), header)
-        if header.width == 1 and rival.width > 1:
-            lines = f"{header.line + 1} and {rival.line + 1}"
-            return Skip(Fate.DAMAGED_FILE, f"lines {lines} could both be the header; remove one of them")
-        above = (each for line in readings for each in line if each.line < header.line)
-        if not any(
-            each.separator == header.separator and each.width >= max(2, header.width) for each in above
-        ):
-            return header
-    # No line names the column. The widest is the best guess at which columns there are.
-    return max((each for line in readings[:5] for each in line), key=lambda each: each.width, default=None)
+    header = max((each for each in naming if each.line == naming[0].line), key=lambda each: len(each.names))
+
+    def rivals(other: _Header) -> bool:
+        if other.line < header.line:
+            return other.separator == header.separator and other.width >= max(2, header.width)
+        is_better = other.width > 1 == header.width or (column in other.names and column not in header.names)
+        return header.line < other.line <= header.line + 3 and other in naming and is_better
+
+    for other in filter(rivals, itertools.chain.from_iterable(readings)):
+        first, second = sorted((header, other))
+        return Skip(
+            Fate.DAMAGED_FILE,
+            f"lines {first.line + 1} and {second.line + 1} could both be the header; "
+            f"remove the first if it is a "
+            f"title, or else set --text-column to one of {str(first.names)[:300]}",
+        )
+    return header
 
 
 def _split_header(number: int, line: str, separator: str) -> _Header:
@@ -117,7 +126,8 @@ def _rows(lines: Iterator[str], header: _Header, column: str) -> Iterator[Record
             cells = next(reader, None)
         except csv.Error as error:
             cause = f'a quote is out of place ({error}); put the cell in quotes, and write each " in it twice'
-            yield position, name if isinstance(name, Skip) else Skip(Fate.MALFORMED, cause)
+            for lost in range(position, header.line + 1 + reader.line_num):  # An open quote swallows lines.
+                yield lost, name if isinstance(name, Skip) else Skip(Fate.MALFORMED, cause)
             continue
         if cells is None:
             return

@@ -31,14 +31,41 @@ def _open_zstd(stream: io.BufferedReader) -> Any:
     return zstd.open(stream, options={zstd.DecompressionParameter.window_log_max: 31})
 
 
-# These libraries raise on an archive that is cut short. Several others end silently.
+class _Streams(io.RawIOBase):
+    """`lzma.open` and `bz2.open` take padding, or a damaged second stream, for the end of the file."""
+
+    def __init__(self, stream: io.BufferedReader, new_decompressor: Callable[[], Any]) -> None:
+        self._stream, self._new_decompressor = stream, new_decompressor
+        self._decompressor = new_decompressor()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = b""
+        while not data:
+            compressed = b""
+            if self._decompressor.eof:
+                compressed = self._decompressor.unused_data
+                while not (compressed := compressed.lstrip(b"\0")):
+                    if not (compressed := self._stream.read(BUFFER_BYTES)):
+                        return 0
+                self._decompressor = self._new_decompressor()
+            elif self._decompressor.needs_input and not (compressed := self._stream.read(BUFFER_BYTES)):
+                raise EOFError
+            data = self._decompressor.decompress(compressed, len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
+
+# These raise on an archive that is cut short. Several others end silently.
 DECOMPRESSORS: dict[str, Callable[[io.BufferedReader], Any]] = {
     ".gz": igzip.open,
     ".gzip": igzip.open,
     ".zst": _open_zstd,
     ".zstd": _open_zstd,
-    ".xz": lzma.open,
-    ".bz2": bz2.open,
+    ".xz": lambda stream: io.BufferedReader(_Streams(stream, lzma.LZMADecompressor), BUFFER_BYTES),
+    ".bz2": lambda stream: io.BufferedReader(_Streams(stream, bz2.BZ2Decompressor), BUFFER_BYTES),
 }
 # gzip and bzip2 raise OSError. A `SourceFile`'s own failures arrive as SourceError.
 _CORRUPTION: tuple[Any, ...] = (OSError, isal_zlib.error, zstd.ZstdError, lzma.LZMAError)
@@ -86,8 +113,5 @@ def open_content(
                 else io.BufferedReader(_AsUtf8(content, encoding), BUFFER_BYTES)
             )
             yield text
-            # xz and bzip2 take a damaged second stream for the end of the file.
-            if compression and not content.read(1) and stream.read(1):
-                raise CorruptArchiveError("something else follows the compressed data")
         except _CORRUPTION as error:
             raise CorruptArchiveError(str(error)) from None

@@ -10,12 +10,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import httpx2
-from huggingface_hub import constants, get_token
 
+from shardmill.loader.remote.http import PassingError, Patience, hub_token_for, raise_if_passing, refusal
+from shardmill.pipelines.events import note
 from shardmill.pipelines.sources.base import Span
-from shardmill.pipelines.sources.remote.fetching import Fetching, without_secrets
-from shardmill.pipelines.sources.remote.patience import PassingError, Patience, raise_if_passing
+from shardmill.pipelines.sources.remote.fetching import Fetching
 from shardmill.schemas.errors import SourceError
+from shardmill.schemas.urls import without_secrets
 
 ENDLESS = 2**62
 """The end of a file of unknown size."""
@@ -43,10 +44,7 @@ class Address:
             "Accept-Encoding": "identity",
             "Range": f"bytes={start}-{stop - 1 if stop < ENDLESS else ''}",
         }
-        # Each worker finds the token itself. httpx drops it when a redirect leads to another origin.
-        is_hub = self.url.startswith(f"{constants.ENDPOINT}/") and not constants.HF_HUB_DISABLE_IMPLICIT_TOKEN
-        if token := is_hub and get_token():
-            headers["Authorization"] = f"Bearer {token}"
+        headers |= hub_token_for(self.url)
         with _client().stream(
             "GET", self.url, headers=headers, timeout=self.fetching.read_timeout
         ) as response:
@@ -59,25 +57,6 @@ class Address:
 @functools.cache
 def _client() -> httpx2.Client:
     return httpx2.Client(follow_redirects=True)
-
-
-def refusal(response: httpx2.Response, what: str, way_out: str = "") -> str:
-    """Why the host will not give `what`, and the remedy."""
-    status, code = response.status_code, response.headers.get("X-Error-Code")
-    if code == "GatedRepo":
-        return (
-            f"{what} is gated; accept its terms on its page at the Hub, "
-            "then log in with `hf auth login` or set HF_TOKEN"
-        )
-    if status == 402:
-        return (
-            f"{what} cannot be fetched: your account's download allowance is spent (HTTP 402); "
-            "wait for it to renew, change your plan, or use a local copy"
-        )
-    if code == "RevisionNotFound":
-        return f"{what} has no such revision; check --revision"
-    usual = "check the address" if status in (404, 410) else "check the address, and your access to it"
-    return f"{what} answered HTTP {status} {response.reason_phrase}; {way_out or usual}"
 
 
 def start_and_size(response: httpx2.Response, location: str) -> tuple[int, int | None]:
@@ -110,7 +89,7 @@ class Download:
             address.fetching.prefetch_blocks
         )
         self._stopped = threading.Event()
-        self._patience = Patience(address.location, address.fetching.retries, self._stopped)
+        self._patience = Patience(address.location, address.fetching.retries, note, self._stopped)
         threading.Thread(target=self._run, daemon=True).start()
 
     def next_block(self) -> Block | None:

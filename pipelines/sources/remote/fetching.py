@@ -1,9 +1,7 @@
-"""URLs, and the settings for reading them. It imports no HTTP library, so local builds need not either."""
+"""The settings for reading remote files. It imports no HTTP library, so local builds need not either."""
 
-import os
 from dataclasses import dataclass
 from typing import Self
-from urllib.parse import unquote, urlsplit
 
 from shardmill.schemas.config import DataConfig
 
@@ -23,24 +21,3 @@ class Fetching:
 
 
 DEFAULT_FETCHING = Fetching.of(DataConfig())
-
-
-def is_url(location: str) -> bool:
-    return location.lower().startswith(("http://", "https://"))
-
-
-def path_of(url: str) -> str:
-    return unquote(urlsplit(url).path)
-
-
-def without_secrets(location: str) -> str:
-    """A URL without its password and its query, which may be a signature. A path stays as it is."""
-    if "://" not in location:
-        return location
-    parts = urlsplit(location)
-    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
-
-
-def absolute(location: str) -> str:
-    """A path or URL as it may be recorded."""
-    return without_secrets(location) if "://" in location else os.path.abspath(os.path.expanduser(location))

@@ -8,10 +8,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
+from shardmill.loader.remote.http import Patience
+from shardmill.pipelines.events import note
 from shardmill.pipelines.sources.base import RawFile, Span
 from shardmill.pipelines.sources.formats.streams import compression_of
 from shardmill.pipelines.sources.remote.download import ENDLESS, Address, Download, start_and_size, version_of
-from shardmill.pipelines.sources.remote.patience import Patience
 from shardmill.schemas.errors import SourceError
 
 
@@ -34,7 +35,7 @@ class RemoteFile:
         """With what the server says about it. A GET, because a signed URL may allow no HEAD."""
         if self.honours_range is not None:
             return self
-        return Patience(self.location, self.address.fetching.retries).run(self._measure)
+        return Patience(self.location, self.address.fetching.retries, note).run(self._measure)
 
     def _measure(self) -> Self:
         with self.address.get(0, 1) as response:

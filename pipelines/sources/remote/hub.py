@@ -2,6 +2,7 @@
 
 from shardmill.pipelines.pool import run_apart
 from shardmill.pipelines.sources.files import FileSource, format_of, piece_for
+from shardmill.pipelines.sources.formats.delimited import SEPARATORS
 from shardmill.pipelines.sources.formats.piece import FilePiece, Reading
 from shardmill.pipelines.sources.remote.download import Address
 from shardmill.pipelines.sources.remote.fetching import DEFAULT_FETCHING, Fetching
@@ -49,9 +50,13 @@ class HFStreamTextSource(FileSource):
         repo = "/".join(names[:2])
         pattern = "/".join(names[2:]) or _UNLISTED_SPLITS.get((repo, dataset_split))
         listed = run_apart(list_files, repo, dataset_config, dataset_split, pattern, revision, fetching)
-        note = f"From {repo} ({listed.config}, {dataset_split}) at commit {listed.commit}"
+        notes = [f"From {repo} ({listed.config}, {dataset_split}) at commit {listed.commit}"]
+        if unused := [path for path in listed.beside if format_of(path, "line")]:
+            notes.append(
+                f"Passed over {len(unused):,} (`datasets` puts them in no split), such as {unused[0]}"
+            )
         super().__init__(
-            _pieces(listed, reading, fetching), reading, [note], [repo, listed.commit, listed.config]
+            _pieces(listed, reading, fetching), reading, notes, [repo, listed.commit, listed.config]
         )
 
 
@@ -60,7 +65,8 @@ def _pieces(listed: HubFiles, reading: Reading, fetching: Fetching) -> list[File
     files = [
         RemoteFile(path, Address(url, fetching), size, honours_range=True) for path, url, size in listed.files
     ]
-    is_usual = listed.builder in _OUR_BUILDERS and not listed.builder_options
+    options = listed.builder_options
+    is_usual = listed.builder in _OUR_BUILDERS and options in ({}, *({"sep": each} for each in SEPARATORS))
     if is_usual and all(format_of(file.name, "line") for file in files):
         return [piece_for(file, reading) for file in files]
     return [

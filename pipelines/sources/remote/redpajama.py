@@ -7,11 +7,12 @@ from shardmill.pipelines.sources.base import SourceFile
 from shardmill.pipelines.sources.local import Search
 from shardmill.pipelines.sources.local_file import LocalFile
 from shardmill.pipelines.sources.remote.download import Address
-from shardmill.pipelines.sources.remote.fetching import Fetching, is_url
+from shardmill.pipelines.sources.remote.fetching import Fetching
 from shardmill.pipelines.sources.remote.file import RemoteFile
 from shardmill.pipelines.sources.remote.resolve import read_text
 from shardmill.schemas.errors import SourceError
 from shardmill.schemas.presets import REDPAJAMA
+from shardmill.schemas.urls import below, is_url
 
 _COPY = "RED_PAJAMA_DATA_DIR"
 _ROOT = "/v1.0.0/"
@@ -51,7 +52,7 @@ def redpajama_files(
         raise SourceError(f"urls/{subset}.txt in {REDPAJAMA} lists no file of that subset; {way_out}")
     refused = f"check {_COPY}" if copy else f"RedPajama's host turns some users away, so {way_out}"
     files: list[SourceFile] = [
-        RemoteFile(name, Address(f"{copy}/{name}" if copy else url, fetching, refused))
+        RemoteFile(name, Address(below(copy, name) if copy else url, fetching, refused))
         for name, url in sorted(urls.items())
     ]
     return files, []

@@ -13,10 +13,11 @@ from typing import Any, TypeVar
 
 import httpx2
 
-from shardmill.pipelines.sources.remote.download import refusal
-from shardmill.pipelines.sources.remote.fetching import Fetching, without_secrets
-from shardmill.pipelines.sources.remote.patience import Patience, raise_if_passing
+from shardmill.loader.remote.http import Patience, raise_if_passing, refusal
+from shardmill.pipelines.events import note
+from shardmill.pipelines.sources.remote.fetching import Fetching
 from shardmill.schemas.errors import SourceError
+from shardmill.schemas.urls import without_secrets
 
 T = TypeVar("T")
 
@@ -35,6 +36,8 @@ class HubFiles:
     config: str
     files: list[tuple[str, str, int]]
     """Each one's path in the repository, URL and size."""
+    beside: list[str]
+    """Other files in their folders that no split of this configuration has."""
     builder: str
     builder_options: dict[str, Any]
     """What the dataset's card sets, such as a CSV's column names."""
@@ -62,7 +65,7 @@ class _PatientClient(httpx2.Client):
 
         location = without_secrets(str(request.url))
         try:
-            response = Patience(location, self._fetching.retries).run(attempt)
+            response = Patience(location, self._fetching.retries, note).run(attempt)
             if response.status_code == 402 or response.headers.get("X-Error-Code") == "GatedRepo":
                 raise SourceError(refusal(response, location))
         except SourceError as error:
@@ -117,6 +120,11 @@ def list_files(
             builder = datasets.load_dataset_builder(
                 f"hf://datasets/{repo}", config, revision=commit, data_files=data_files
             )
+        except FileNotFoundError:
+            raise SourceError(
+                f"{repo} has no data files that `datasets` knows"
+                + (f" at {pattern}; for a folder, write {pattern}/*" if pattern else "")
+            ) from None
         except ValueError as error:
             if "config" not in str(error).lower():
                 raise
@@ -144,6 +152,10 @@ def list_files(
             (path, hub.hf_hub_url(repo, path, repo_type="dataset", revision=commit), sizes[path])
             for path in paths
         ]
+        used = {url.partition(f"@{commit}/")[2] for urls in splits.values() for url in urls}
+        beside = [
+            path for path in sizes if path not in used and posixpath.dirname(path) in folders and not pattern
+        ]
         usual = builder.BUILDER_CONFIG_CLASS()
         options = {
             field.name: getattr(builder.config, field.name)
@@ -151,7 +163,7 @@ def list_files(
             if field.name not in _DESCRIPTIVE
             and getattr(builder.config, field.name) != getattr(usual, field.name)
         }
-        return HubFiles(commit, builder.config.name, files, builder.info.builder_name, options)
+        return HubFiles(commit, builder.config.name, files, beside, builder.info.builder_name, options)
 
     return _ask(repo, revision, fetching, question)
 

@@ -69,5 +69,5 @@ class DatasetsPiece(FilePiece):
         rows = datasets.load_dataset(
             self.builder, data_files=url, split="train", streaming=True, **self.builder_options
         )
-        for row in rows.decode(False):  # Images and sound stay as they are.
+        for row in rows.decode(False) if rows.features else rows:  # Images and sound stay as they are.
             yield text_in(row, self.reading.column)

@@ -64,6 +64,9 @@ def test_every_form_gives_the_same_documents(tmp_path, name):
         ("id,text,label\n1,cut sho", "line 2: the header has 3"),
         ('id,text\n1,"never closed\n2,b\n', "line 2: a quote is out of place"),
         ("Text\nid;text\n1;a\n", "lines 1 and 2 could both be the header"),
+        ("Text, exported 2024\nid,text\n1,a\n", "lines 1 and 2 could both be the header"),
+        ("Reviews, of May\nid,text\n1,a\n", "remove the first if it is a title"),
+        ("kind;body\ntext;a\ncode;b\n", r"--text-column to one of \['kind', 'body'\]"),
         ("text,text\na,b\n", "two columns named"),
     ],
 )
@@ -72,6 +75,10 @@ def test_an_ambiguous_table_names_the_cause(tmp_path, text, cause):
         read(tmp_path, "a.csv", text)
 
 
-def test_a_cell_that_spells_the_column_is_not_taken_for_the_header(stages, tmp_path, out):
-    with pytest.raises(SourceError, match="found are 'kind', 'body'"):
-        stages.run(write(tmp_path / "a.csv", b"kind;body\ntext;a\ncode;b\n"), out)
+def test_a_quoted_line_that_names_the_column_is_text(tmp_path):
+    assert read(tmp_path, "a.csv", 'text\n"one\nfax, text, mail"\ntwo\n') == ["one\nfax, text, mail", "two"]
+
+
+def test_each_line_that_an_open_quote_swallows_is_counted(stages, tmp_path, out):
+    source = write(tmp_path / "a.tsv", b'id\ttext\n1\ta\n2\t"open\n3\tb\n4\tc\n')
+    assert stages.run(source, out, on_error="skip").manifest.counts.skipped == {"malformed": 3}

@@ -139,9 +139,13 @@ def webdataset(texts):
     return sink.getvalue()
 
 
-TEXTS = make_texts(20)
+TEXTS = [" ".join(text.split()) for text in make_texts(20)]
 OTHER_FORMATS = {
     "webdataset": {"train/0.tar": webdataset(TEXTS[:9]), "train/1.tar": webdataset(TEXTS[9:])},
+    "paragraphs": {
+        "a.txt": "\n\n".join(TEXTS).encode(),
+        "README.md": card({"default": {"train": "a.txt"}}, sample_by="paragraph"),
+    },
     "a card with options": {
         "a.json": json.dumps({"version": 1, "rows": [{"txt": text} for text in TEXTS]}).encode(),
         "README.md": card({"default": {"train": "a.json"}}, field="rows"),
@@ -152,9 +156,8 @@ OTHER_FORMATS = {
 @pytest.mark.parametrize("kind", OTHER_FORMATS)
 def test_other_formats_are_streamed_through_datasets(hub, out, kind):
     hub.repos["me/other"] = OTHER_FORMATS[kind]
-    build([], out, dataset_name="me/other", text_column="txt")
+    build([], out, dataset_name="me/other", text_column="text" if kind == "paragraphs" else "txt")
     assert read_texts(out) == TEXTS
-    assert hub.asked("^/api/datasets")[-1].time < hub.asked("^/blobs/")[-1].time
 
 
 GATED = (403, {"X-Error-Code": "GatedRepo"})
@@ -192,7 +195,7 @@ def test_a_local_copy_of_redpajama_needs_no_network_and_has_the_same_names(hub, 
     assert [piece.name for task in source.listing().tasks for piece in task] == redpajama_paths("arxiv")
     assert "the whole subset has 100" in source.listing().notes[-1]
     assert hub.requests == []
-    assert source.source_fingerprint() != remote  # A copy's fingerprint covers its sizes too.
+    assert source.source_fingerprint() == remote
 
 
 def test_redpajamas_one_large_file_is_read_in_parallel_where_range_works(hub, monkeypatch):

@@ -6,10 +6,10 @@ import pytest
 
 from corpora import jsonl, make_texts, read_texts, run_cli
 from layouts import parquet
+from shardmill.loader.remote import http
 from shardmill.pipelines import LocalLineTextSource
 from shardmill.pipelines.sources.formats import lines
 from shardmill.pipelines.sources.formats.streams import zstd
-from shardmill.pipelines.sources.remote import patience
 from shardmill.pipelines.sources.remote.download import Address
 from shardmill.pipelines.sources.remote.fetching import Fetching
 from shardmill.pipelines.sources.remote.file import RemoteFile
@@ -28,7 +28,7 @@ FILES = {
 
 @pytest.fixture(autouse=True)
 def _short_waits(monkeypatch):
-    monkeypatch.setattr(patience, "_LONGEST_WAIT_SECONDS", 0.001)
+    monkeypatch.setattr(http, "_LONGEST_WAIT_SECONDS", 0.001)
 
 
 def read(url, **fetching):

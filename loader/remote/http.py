@@ -7,9 +7,9 @@ from collections.abc import Callable
 from typing import TypeVar
 
 import httpx2
+from huggingface_hub import constants, get_token
 from huggingface_hub.utils import parse_ratelimit_headers
 
-from shardmill.pipelines import events
 from shardmill.schemas.errors import SourceError
 
 T = TypeVar("T")
@@ -25,6 +25,35 @@ class PassingError(Exception):
     def __init__(self, cause: str, told_seconds: float | None = None) -> None:
         super().__init__(cause)
         self.told_seconds = told_seconds
+
+
+def hub_token_for(url: str) -> dict[str, str]:
+    """The header that logs in, if `url` is the Hub's.
+
+    httpx drops it when a redirect leads to another origin.
+    """
+    is_hub = url.startswith(f"{constants.ENDPOINT}/") and not constants.HF_HUB_DISABLE_IMPLICIT_TOKEN
+    token = is_hub and get_token()
+    return {"Authorization": f"Bearer {token}"} if token else {}
+
+
+def refusal(response: httpx2.Response, what: str, way_out: str = "") -> str:
+    """Why the host will not give `what`, and the remedy."""
+    status, code = response.status_code, response.headers.get("X-Error-Code")
+    if code == "GatedRepo":
+        return (
+            f"{what} is gated; accept its terms on its page at the Hub, "
+            "then log in with `hf auth login` or set HF_TOKEN"
+        )
+    if status == 402:
+        return (
+            f"{what} cannot be fetched: your account's download allowance is spent (HTTP 402); "
+            "wait for it to renew, change your plan, or use a local copy"
+        )
+    if code == "RevisionNotFound":
+        return f"{what} has no such revision; check --revision"
+    usual = "check the address" if status in (404, 410) else "check the address, and your access to it"
+    return f"{what} answered HTTP {status} {response.reason_phrase}; {way_out or usual}"
 
 
 def raise_if_passing(response: httpx2.Response) -> None:
@@ -46,9 +75,11 @@ def _told_seconds(response: httpx2.Response) -> float | None:
 class Patience:
     """Counts the failures in a row of one read."""
 
-    def __init__(self, location: str, retries: int, stopped: threading.Event | None = None) -> None:
+    def __init__(
+        self, location: str, retries: int, tell: Callable[[str], None], stopped: threading.Event | None = None
+    ) -> None:
         self.failures = 0
-        self._location, self._retries = location, retries
+        self._location, self._retries, self._tell = location, retries, tell
         self._stopped = stopped or threading.Event()
 
     def run(self, attempt: Callable[[], T]) -> T:
@@ -75,13 +106,13 @@ class Patience:
         if self.failures > self._retries:
             raise SourceError(
                 f"cannot read {self._location}: {cause}, {self.failures} time(s) in a row; "
-                "check the address and the network, or try again later or with more --retries"
+                "check the address and the network, or try again later"
             )
         seconds = max(
             told_seconds or 0,
             min(_FIRST_WAIT_SECONDS * 2 ** min(self.failures - 1, 20), _LONGEST_WAIT_SECONDS),
         )
         if seconds >= 2:
-            events.emit(events.Note(f"{self._location}: {cause}; trying again in {seconds:.0f} s"))
+            self._tell(f"{self._location}: {cause}; trying again in {seconds:.0f} s")
         if self._stopped.wait(seconds):
             raise SourceError(f"reading {self._location} was stopped")

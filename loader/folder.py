@@ -1,0 +1,55 @@
+"""Where a reader's files come from."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+import pyarrow as pa
+
+from shardmill.loader.shard import map_file
+from shardmill.schemas.manifest import Manifest, ShardFile
+
+
+class Folder(Protocol):
+    location: str
+    """For messages. It holds no secret."""
+    manifest: Manifest
+    most_open: int
+    """How many shards a reader may keep mapped."""
+
+    def check(self, files: Sequence[ShardFile]) -> None:
+        """Raise now about a missing or short file, if that is cheap to find."""
+
+    def map(self, file: ShardFile) -> pa.Buffer: ...
+
+    def release(self, file: ShardFile) -> None:
+        """The reader has done with it."""
+
+
+class LocalFolder:
+    most_open = 256
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._path = Path(os.path.expanduser(path)).absolute()
+        self.location = str(self._path)
+        self.manifest = Manifest.read(self._path)
+
+    def check(self, files: Sequence[ShardFile]) -> None:
+        for file in files:
+            file.check_size(self._path)
+
+    def map(self, file: ShardFile) -> pa.Buffer:
+        file.check_size(self._path)
+        return map_file(self._path / file.path)
+
+    def release(self, file: ShardFile) -> None:
+        pass
+
+
+def open_folder(data: str | os.PathLike[str], **remote_options: Any) -> Folder:
+    if "://" not in os.fspath(data):
+        return LocalFolder(data)
+    from shardmill.loader.remote.folder import RemoteFolder
+
+    return RemoteFolder(os.fspath(data), **remote_options)

@@ -1,0 +1,1 @@
+"""Datasets on other machines, read through a local cache."""

@@ -1,0 +1,147 @@
+"""A dataset at a URL."""
+
+import collections
+import contextlib
+import functools
+import os
+import tempfile
+import threading
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+import pyarrow as pa
+from pydantic import TypeAdapter, ValidationError
+
+from shardmill.loader.remote.cache import ShardCache
+from shardmill.loader.remote.http import PassingError
+from shardmill.loader.remote.store import Store
+from shardmill.loader.shard import map_file
+from shardmill.schemas.config import Size, explain
+from shardmill.schemas.errors import ConfigError, DatasetError
+from shardmill.schemas.manifest import MANIFEST_FILE, Checksum, Manifest, ShardFile
+from shardmill.schemas.quantities import format_size
+
+DEFAULT_CACHE_SIZE = "50GB"
+_MAX_MANIFEST_BYTES = 2**30
+# A wrong address should fail at once, while a run of weeks should outlast an outage of minutes.
+_MANIFEST_RETRIES, _SHARD_RETRIES = 4, 16
+
+
+class RemoteFolder:
+    most_open = 2
+
+    def __init__(
+        self,
+        url: str,
+        cache_dir: str | os.PathLike[str] | None,
+        cache_size: int | str | None,
+        storage_options: dict[str, Any] | None,
+    ) -> None:
+        try:
+            size = TypeAdapter(Size).validate_python(DEFAULT_CACHE_SIZE if cache_size is None else cache_size)
+        except ValidationError as error:
+            raise ConfigError(f"cache_size: {explain(error)}") from None
+        root = platformdirs.user_cache_path("shardmill") if cache_dir is None else Path(cache_dir)
+        self.cache = ShardCache(root.expanduser().absolute() / "shards", size)
+        self._store = Store(url, storage_options or {})
+        self.location = self._store.location
+        with tempfile.TemporaryDirectory() as scratch:
+            path = Path(scratch, MANIFEST_FILE)
+            self._store.copy(MANIFEST_FILE, path, _MAX_MANIFEST_BYTES, _MANIFEST_RETRIES, lambda: None)
+            self.manifest = Manifest.parse(path.read_bytes(), f"{self.location}/{MANIFEST_FILE}")
+        self._ahead: _Ahead | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_ahead": None}
+
+    def check(self, files: Sequence[ShardFile]) -> None:
+        largest = max(file.size for file in files)
+        if largest > self.cache.size:
+            raise ConfigError(
+                f"cache_size is {format_size(self.cache.size)}, less than one shard of {self.location} "
+                f"({format_size(largest)}); raise it"
+            )
+
+    def map(self, file: ShardFile) -> pa.Buffer:
+        data = self.cache.map(file, functools.partial(self._download, file))
+        if self._ahead and self._ahead.pid == os.getpid():
+            self._ahead.arrived(file)
+        return data
+
+    def release(self, file: ShardFile) -> None:
+        self.cache.release(file)
+
+    def expect(self, files: Iterable[ShardFile], spare_files: int, afresh: bool) -> None:
+        """Fetch these in order, in a thread, while at most `spare_files` wait unread."""
+        if self._ahead and self._ahead.pid == os.getpid() and afresh:
+            self._ahead.stop()
+        if afresh or not self._ahead or self._ahead.pid != os.getpid():
+            self._ahead = _Ahead(self, spare_files)
+        self._ahead.add(files)
+
+    def fetch(self, file: ShardFile) -> None:
+        self.cache.fetch(file, functools.partial(self._download, file))
+
+    def _download(self, file: ShardFile, target: Path) -> None:
+        flaws = []
+
+        def check() -> None:
+            size = target.stat().st_size
+            if size != file.size:
+                flaws.append(f"has {size:,} bytes, the manifest says {file.size:,}")
+            elif str(Checksum(map_file(target))) != file.checksum:
+                flaws.append("does not have the manifest's checksum")
+            else:
+                return
+            if len(flaws) < 3:
+                raise PassingError(f"it {flaws[-1]}")
+            raise DatasetError(f"{self.location}/{file.path} {flaws[-1]}; upload it again")
+
+        self._store.copy(file.path, target, file.size, _SHARD_RETRIES, check)
+
+
+class _Ahead:
+    """Its thread lives only while there is something that it may fetch."""
+
+    def __init__(self, folder: RemoteFolder, spare_files: int) -> None:
+        self.pid = os.getpid()
+        self._folder, self._spare_files = folder, spare_files
+        self._waiting: collections.OrderedDict[str, ShardFile] = collections.OrderedDict()
+        self._unread: set[str] = set()
+        self._lock = threading.Lock()
+        self._running = False
+
+    def add(self, files: Iterable[ShardFile]) -> None:
+        with self._lock:
+            self._waiting |= {file.path: file for file in files}
+            self._wake()
+
+    def arrived(self, file: ShardFile) -> None:
+        with self._lock:
+            self._waiting.pop(file.path, None)
+            self._unread.discard(file.path)
+            self._wake()
+
+    def stop(self) -> None:
+        self._spare_files = 0
+
+    def _has_work(self) -> bool:
+        return bool(self._waiting) and len(self._unread) < self._spare_files
+
+    def _wake(self) -> None:
+        if self._has_work() and not self._running:
+            self._running = True
+            threading.Thread(target=self._run, daemon=True).start()
+
+    def _run(self) -> None:
+        while True:
+            with self._lock:
+                if not self._has_work():
+                    self._running = False
+                    return
+                path, file = self._waiting.popitem(last=False)
+                self._unread.add(path)
+            with contextlib.suppress(Exception):  # The reader meets the same failure, where it can raise it.
+                self._folder.fetch(file)

@@ -1,0 +1,97 @@
+"""A Lightning data module that keeps the loader's state in the checkpoint."""
+
+import collections
+from collections.abc import Iterator
+from typing import Any
+
+from lightning.pytorch import LightningDataModule
+
+from shardmill.loader.batch import Batch
+from shardmill.loader.loader import ShardLoader
+
+_TRAINING_ONLY = ("shuffle", "drop_last", "lanes", "endless")
+
+
+class _Feed:
+    """The loader, with the state of the last batch trained on.
+
+    Lightning fetches one ahead, and may drop it.
+    """
+
+    def __init__(self, loader: ShardLoader) -> None:
+        self._loader = loader
+        self._fetched: collections.deque[dict[str, Any]] = collections.deque()
+        self.trained = loader.state_dict()
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __iter__(self) -> Iterator[Batch]:
+        self._loader.load_state_dict(self.trained)
+        self._fetched.clear()
+        for _ in range(2):  # The first pass is empty where the state is at an epoch's end.
+            is_empty = True
+            for batch in self._loader:
+                is_empty = False
+                self._fetched.append(self._loader.state_dict())
+                yield batch
+            if not is_empty:
+                return
+
+    def count_batch(self) -> None:
+        self.trained = self._fetched.popleft()
+
+
+class StreamingTextDataModule(LightningDataModule):
+    """`data`, `batch_size` and the options are `ShardLoader`'s.
+
+    `val_data` is a dataset with a `validation` split; it may be `data` again. The loaders are made once
+    Lightning has started its processes, and take their ranks from it unless the options name them.
+    """
+
+    def __init__(
+        self,
+        data: Any,
+        batch_size: int,
+        *,
+        val_data: Any = None,
+        allow_source_change: bool = False,
+        **options: Any,
+    ) -> None:
+        super().__init__()
+        self._data, self._batch_size, self._val_data, self._options = data, batch_size, val_data, options
+        self._allow_source_change = allow_source_change
+        self._feed: _Feed | None = None
+        self._loaded: dict[str, Any] | None = None
+        if val_data is not None:  # Lightning validates whenever this hook is defined.
+            self.val_dataloader = self._val_dataloader  # type: ignore[method-assign]
+
+    def train_dataloader(self) -> _Feed:
+        loader = ShardLoader(self._data, self._batch_size, **self._ranks() | self._options)
+        if state := self.state_dict():
+            loader.load_state_dict(state, self._allow_source_change)
+        self._feed, self._loaded = _Feed(loader), None
+        return self._feed
+
+    def _val_dataloader(self) -> ShardLoader:
+        options = {name: value for name, value in self._options.items() if name not in _TRAINING_ONLY}
+        return ShardLoader(
+            self._val_data, self._batch_size, **self._ranks() | options | {"split": "validation"}
+        )
+
+    def _ranks(self) -> dict[str, Any]:
+        settings = getattr(self.trainer, "distributed_sampler_kwargs", None)
+        return {"rank": settings["rank"], "world_size": settings["num_replicas"]} if settings else {}
+
+    def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
+        assert self.trainer
+        if self._feed is not None and self.trainer.training:
+            self._feed.count_batch()
+        # Lightning calls this hook in place of the model's.
+        return self.trainer.lightning_module.on_before_batch_transfer(batch, dataloader_idx)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._loaded or (self._feed.trained if self._feed is not None else {})
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._loaded = state_dict

@@ -1,0 +1,43 @@
+"""Tell URLs from paths, and keep their secrets out of messages and files."""
+
+import os
+import re
+from urllib.parse import quote, unquote, urlsplit
+
+from shardmill.schemas.errors import ConfigError
+
+
+def is_url(location: str) -> bool:
+    return location.lower().startswith(("http://", "https://"))
+
+
+def path_of(url: str) -> str:
+    try:
+        parts = urlsplit(url)
+        _ = parts.port
+    except ValueError:
+        raise ConfigError(
+            f"{without_secrets(url)} is no valid URL; in a password, write / # ? as %2F %23 %3F"
+        ) from None
+    return unquote(parts.path)
+
+
+def below(url: str, path: str) -> str:
+    """The URL of `path` in the folder at `url`, whose query it keeps."""
+    folder, mark, query = url.partition("?")
+    return f"{folder.rstrip('/')}/{quote(path)}{mark}{query}"
+
+
+def without_secrets(location: str) -> str:
+    """A URL without its password and its query, which may be a signature. A path stays as it is."""
+    scheme, mark, rest = location.partition("://")
+    if not mark:
+        return location
+    # A password that was not escaped can hold anything, so where no port follows the colon, all up to @ goes.
+    rest = re.sub(r"^(?:[^/?#]*@|[^/:]*:(?!\d*(?:[/?#]|$)).*@)", "", rest) if scheme != "hf" else rest
+    return f"{scheme}://{re.split('[?#]', rest)[0]}"
+
+
+def absolute(location: str) -> str:
+    """A path or URL as it may be recorded."""
+    return without_secrets(location) if "://" in location else os.path.abspath(os.path.expanduser(location))

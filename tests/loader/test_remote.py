@@ -1,0 +1,157 @@
+import itertools
+import json
+import os
+import subprocess
+import sys
+import time
+
+import pytest
+from torch.utils.data import DataLoader
+
+from batches import flatten, global_steps, on_ranks, steps
+from corpora import ROOT, snapshot
+from shardmill.loader import ShardDataset, ShardLoader, ShardReader
+from shardmill.loader.remote import http
+from shardmill.schemas import ConfigError, DatasetError
+
+SHARD = "train/shard-00003-of-00032.arrow"
+
+
+@pytest.fixture(scope="module")
+def dataset(make_dataset):
+    return make_dataset(32 * 20 + 5, 32)
+
+
+@pytest.fixture
+def url(site, dataset):
+    for path, data in snapshot(dataset).items():
+        site.put(f"data/{path}", data)
+    return f"{site.cdn}/data"
+
+
+@pytest.fixture
+def quarter(dataset, tmp_path):
+    """Options for a cache of a quarter of the dataset's size."""
+    size = sum(path.stat().st_size for path in dataset.glob("train/*")) // 4
+    return {"cache_dir": tmp_path / "cache", "cache_size": size, "buffer_size": 16}
+
+
+def cached_bytes(options):
+    return sum(path.stat().st_size for path in options["cache_dir"].glob("shards/*.shard"))
+
+
+@pytest.mark.parametrize("context", ["fork", "spawn"])
+def test_an_epoch_through_a_small_cache_is_the_local_one_and_fetches_each_file_about_once(
+    site, url, dataset, quarter, context
+):
+    loader = ShardLoader(url, 4, num_workers=2, multiprocessing_context=context, **quarter)
+    assert steps(loader) == steps(ShardLoader(dataset, 4, lanes=2, buffer_size=16))
+    assert 33 <= len(site.asked("/train/")) <= 36
+    assert 0 < cached_bytes(quarter) <= quarter["cache_size"]
+
+
+@pytest.mark.integration
+def test_an_epoch_from_s3_is_the_local_one_and_fetches_each_file_about_once(s3, dataset, quarter):
+    url = s3.upload(dataset)
+    before = s3.downloads()
+    loader = ShardLoader(url, 4, num_workers=2, storage_options=s3.options, **quarter)
+    assert steps(loader) == steps(ShardLoader(dataset, 4, lanes=2, buffer_size=16))
+    assert 34 <= s3.downloads() - before <= 37
+    assert cached_bytes(quarter) <= quarter["cache_size"]
+    with pytest.raises(DatasetError, match=r"manifest\.json does not exist"):
+        ShardReader(f"{url}/nothing", storage_options=s3.options)
+
+
+def test_a_rank_fetches_only_its_own_files_and_ahead_of_need(site, url, quarter):
+    batches = iter(ShardLoader(url, 4, rank=1, world_size=2, **quarter | {"buffer_size": 1}))
+    next(batches)
+    while len(site.asked("/train/")) < 2:
+        time.sleep(0.01)
+    list(batches)
+    assert len({request.path for request in site.asked("/train/shard")}) == 16
+
+
+def test_the_reader_the_dataset_and_a_mixture_take_urls(url, dataset, make_dataset, quarter):
+    cache = {name: quarter[name] for name in ("cache_dir", "cache_size")}
+    assert (
+        ShardReader(url, **cache)[-1]["input_ids"].tolist() == ShardReader(dataset)[-1]["input_ids"].tolist()
+    )
+    assert steps(DataLoader(ShardDataset(url, **quarter), 4, num_workers=2)) == steps(
+        DataLoader(ShardDataset(dataset, buffer_size=16), 4, num_workers=2)
+    )
+    local = make_dataset(50, 2, 1000)
+    before = snapshot(local)
+    quarter["cache_dir"] = local  # The worst place for it.
+    mixed = global_steps(on_ranks({url: 3, local: 1}, 1, 4, **quarter), 300)
+    assert mixed == global_steps(on_ranks({dataset: 3, local: 1}, 1, 4, buffer_size=16), 300)
+    assert before.items() <= snapshot(local).items()
+
+
+def test_a_hub_url_is_read_with_the_token(site, dataset, tmp_path):
+    site.repos["me/shards"] = {f"v/{path}": data for path, data in snapshot(dataset).items()}
+    code = "from shardmill.loader import ShardReader; print(ShardReader('hf://datasets/me/shards@v1/v')[0]['doc_ids'])"
+    environment = os.environ | {"HF_ENDPOINT": site.hub, "HF_TOKEN": "hf_x", "XDG_CACHE_HOME": str(tmp_path)}
+    assert subprocess.check_output([sys.executable, "-c", code], env=environment) == b"[0]\n"
+    sent = {(request.host, request.headers.get("Authorization")) for request in site.requests}
+    assert sent == {("hub", "Bearer hf_x"), ("cdn", None)}
+
+
+def test_passing_faults_are_ridden_out(site, url, dataset, quarter, monkeypatch):
+    monkeypatch.setattr(http, "_LONGEST_WAIT_SECONDS", 0.001)
+    faults = itertools.cycle([(503, {}), "drop", None, b"garbage", None])
+    site.fault = lambda request: next(faults)
+    assert steps(ShardLoader(url, 4, **quarter)) == steps(ShardLoader(dataset, 4, buffer_size=16))
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda data: None, "HTTP 404"),
+        (lambda data: data[:100], "has 100 bytes, the manifest says"),
+        (lambda data: data[:-20] + b"x" + data[-19:], "does not have the manifest's checksum"),
+    ],
+)
+def test_a_damaged_remote_shard_is_an_error_and_is_not_cached(
+    site, url, tmp_path, damage, cause, monkeypatch
+):
+    monkeypatch.setattr(http, "_LONGEST_WAIT_SECONDS", 0.001)
+    site.files[f"/data/{SHARD}"] = damage(site.files[f"/data/{SHARD}"])
+    with pytest.raises(DatasetError, match=f"{SHARD} .*{cause}"):
+        ShardReader(url, cache_dir=tmp_path)[60]
+    assert os.listdir(tmp_path / "shards") == ["lock"]
+
+
+def test_a_cache_too_small_is_refused_at_once_also_after_a_resume(site, url, quarter):
+    with pytest.raises(ConfigError, match="raise cache_size or, for a new run, lower buffer_size"):
+        ShardLoader(url, 4, **quarter | {"buffer_size": 16_384})
+    state = ShardLoader(url, 4, rank=0, world_size=8, **quarter).state_dict()
+    with pytest.raises(ConfigError, match="reads 8 of the order's 8 lanes"):
+        on_ranks(url, 1, 32, state, **quarter)
+    assert site.asked("/train/") == []
+
+
+def test_after_a_kill_in_mid_download_two_jobs_at_once_both_run(site, url, dataset, quarter):
+    code = f"""
+from batches import steps
+from shardmill.loader import ShardLoader
+print(steps(ShardLoader({url!r}, 4, **{quarter | {"cache_dir": str(quarter["cache_dir"])}})))
+"""
+
+    def start():
+        return subprocess.Popen(
+            [sys.executable, "-c", code], cwd=ROOT / "tests/support", stdout=subprocess.PIPE
+        )
+
+    site.fault = lambda request: "stall" if "/train/" in request.path else None
+    with start() as killed:
+        while not site.asked("/train/"):
+            assert killed.poll() is None
+            time.sleep(0.05)
+        killed.kill()
+    assert any(quarter["cache_dir"].glob("shards/*.partial"))
+
+    site.fault = lambda request: None
+    printed = [json.loads(job.communicate(timeout=100)[0]) for job in [start(), start()]]
+    assert printed == [steps(ShardLoader(dataset, 4, buffer_size=16))] * 2
+    assert len(set(flatten(printed[0]))) == 644
+    assert not any(quarter["cache_dir"].glob("shards/*.partial"))

@@ -1,0 +1,191 @@
+import functools
+import itertools
+import json
+import shutil
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from batches import MASKED, flatten, global_steps, on_ranks, steps
+from corpora import ROOT, jsonl, write
+from shardmill.loader import ShardLoader
+from shardmill.schemas import StateError
+
+FIXTURES = ROOT / "tests/fixtures/v1"
+
+
+@pytest.fixture(scope="module")
+def datasets(make_dataset):
+    return functools.cache(make_dataset)
+
+
+@pytest.fixture
+def dataset(datasets):
+    return datasets(103, 7)
+
+
+@settings(max_examples=30)
+@given(
+    layout=st.sampled_from([(40, 1), (61, 4), (103, 7), (64, 16)]),
+    lanes=st.integers(1, 3),
+    drop_last=st.booleans(),
+    mixed=st.booleans(),
+    legs=st.lists(
+        st.tuples(st.sampled_from([1, 2, 3, 4, 6]), st.integers(0, 12), st.booleans()), min_size=2, max_size=5
+    ),
+)
+def test_any_chain_of_resumes_equals_the_uninterrupted_run(datasets, layout, lanes, drop_last, mixed, legs):
+    data = {datasets(*layout): 3, datasets(9, 2, 1000): 1} if mixed else datasets(*layout)
+    options = {"buffer_size": 7, "drop_last": drop_last}
+    first_ranks = legs[0][0]
+    whole = on_ranks(data, first_ranks, 12 // first_ranks, lanes=lanes, **options)
+    state, found = whole[0].state_dict(), []
+    for ranks, count, endless in legs:
+        loaders = on_ranks(data, ranks, 12 // ranks, state, endless=endless, **options)
+        found += global_steps(loaders, count)
+        (state,) = map(json.loads, {json.dumps(loader.state_dict()) for loader in loaders})
+
+    def real(batches):
+        return [[row for row in batch if row is not MASKED] for batch in batches]
+
+    assert real(found) == real(global_steps(whole, len(found)))
+
+
+def test_another_global_batch_keeps_the_order_of_rows(dataset):
+    whole = flatten(global_steps(on_ranks(dataset, 2, 4), 12))
+    loaders = on_ranks(dataset, 2, 4)
+    before = flatten(global_steps(loaders, 3))
+    after = flatten(steps(on_ranks(dataset, 1, 5, loaders[0].state_dict())[0]))
+    assert before + after == whole[:94]
+
+
+@pytest.mark.parametrize("context", ["fork", "spawn"])
+def test_the_state_counts_what_was_received_and_not_what_was_fetched_ahead(dataset, context):
+    options = {"multiprocessing_context": context, "prefetch_factor": 4, "endless": True}
+    first = ShardLoader(dataset, 4, num_workers=2, **options)
+    before = steps(itertools.islice(first, 5))
+    (second,) = on_ranks(dataset, 1, 4, first.state_dict(), num_workers=1, **options)
+    assert before + steps(itertools.islice(second, 30)) == global_steps(on_ranks(dataset, 1, 4, lanes=2), 35)
+
+
+def test_a_checkpoint_on_an_epochs_last_batch_replays_nothing(dataset):
+    loader = ShardLoader(dataset, 4)
+    states = [loader.state_dict() for _ in loader]
+    after_the_loop, second_epoch = loader.state_dict(), steps(loader)
+    (resumed,) = on_ranks(dataset, 1, 4, states[-1])
+    resumed.set_epoch(0)
+    assert steps(resumed) == []
+    assert steps(resumed) == second_epoch == steps(on_ranks(dataset, 1, 4, after_the_loop)[0])
+
+
+@pytest.mark.parametrize("count", [0, 3, 23, 24, 48, 49, 100])
+def test_skipping_steps_is_like_taking_them(dataset, count):
+    skipped, taken = on_ranks(dataset, 1, 4) + on_ranks(dataset, 1, 4)
+    global_steps([skipped, taken], 2)
+    skipped.skip(count)
+    assert global_steps([skipped], 30) == global_steps([taken], count + 30)[count:]
+
+
+def test_skipping_inside_the_loop_and_far_ahead_works(dataset):
+    loader, expected = ShardLoader(dataset, 4, endless=True), global_steps(on_ranks(dataset, 1, 4), 31)
+    batches = iter(loader)
+    next(batches)
+    loader.skip(29)
+    assert steps([next(batches)]) == expected[30:]
+    loader.skip(25 * 10**9)
+    next(batches)
+    assert loader.epoch == 10**9 + 1
+
+
+def test_other_splits_start_over_and_deliver_every_row(make_dataset):
+    loader = ShardLoader(make_dataset(40, 2, first=1, val_size=11), 4, split="validation")
+    first = next(iter(loader))
+    assert steps(loader) == steps(loader)
+    assert steps([first]) == steps(loader)[:1]
+    assert len(set(flatten(steps(loader)))) == 11
+
+
+def test_the_same_dataset_elsewhere_is_fine_and_other_data_says_what_differs(
+    dataset, datasets, stages, tmp_path
+):
+    state = ShardLoader(dataset, 4).state_dict()
+    assert len(json.dumps(state)) < 2000
+    on_ranks(shutil.copytree(dataset, tmp_path / "moved"), 1, 4, state)
+
+    stages.run(write(tmp_path / "a.jsonl", jsonl(["x" * 500])), tmp_path / "longer")
+    other_tokenizer = json.loads(json.dumps(state))
+    other_tokenizer["sources"][0][2:4] = ["0", "gpt2"]
+    for data, saved, cause in [
+        (datasets(61, 4), state, "is another corpus, with 61 rows"),
+        (datasets(103, 4), state, "a build with other settings"),
+        (tmp_path / "longer", state, "max_seq_len differs: 16 and 64"),
+        (dataset, other_tokenizer, "the tokenizers differ: gpt2 and bytes"),
+        (dataset, state | {"version": 2}, "upgrade"),
+        (dataset, state | {"position": 104}, "past the 103 rows"),
+        (dataset, {"epoch": 1}, "not a state"),
+    ]:
+        with pytest.raises(StateError, match=cause):
+            on_ranks(data, 1, 4, saved)
+
+
+def test_the_order_is_pinned(datasets):
+    """Stored checkpoints depend on these very numbers."""
+    single = on_ranks(datasets(23, 4), 2, 2, buffer_size=5, seed=7)
+    mixed = on_ranks({FIXTURES / "a": 2, FIXTURES / "b": 1}, 2, 3)
+    assert flatten(global_steps(single, 7)) == [
+        6,
+        5,
+        0,
+        2,
+        15,
+        9,
+        3,
+        4,
+        7,
+        8,
+        10,
+        1,
+        16,
+        -1,
+        12,
+        21,
+        18,
+        19,
+        13,
+        14,
+        1,
+        0,
+        15,
+        10,
+        3,
+        5,
+        16,
+        17,
+    ]
+    assert flatten(global_steps(mixed, 3)) == [
+        1000,
+        2006,
+        1003,
+        1024,
+        2002,
+        1002,
+        1005,
+        2001,
+        1022,
+        1004,
+        2003,
+        1007,
+        1006,
+        2005,
+        1020,
+        1021,
+        2004,
+        1018,
+    ]
+
+
+def test_stored_version_1_datasets_and_states_go_on_where_they_were():
+    for case in json.loads((FIXTURES / "states.json").read_bytes()):
+        data = {FIXTURES / name: weight for name, weight in case["weights"].items()} or FIXTURES / "a"
+        assert global_steps(on_ranks(data, 1, 4, case["state"]), 5) == case["next"]

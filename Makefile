@@ -26,7 +26,7 @@ test: .venv/dev.ready
 	$(BIN)/pytest -n 2 -m 'not integration' $(ARGS)
 
 test-integration: .venv/dev.ready
-	$(BIN)/pytest -m integration $(ARGS)
+	$(BIN)/pytest -n 2 -m integration $(ARGS)
 
 lint: .venv/dev.ready
 	$(BIN)/ruff check .

@@ -31,6 +31,9 @@ class ShardLoader:
     those.
     """
 
+    _epoch: int
+    _position: int
+
     def __init__(
         self,
         data: Location | Mapping[Any, float],

@@ -62,7 +62,8 @@ class ShardReader:
     def locate(self, index: int) -> tuple[Shard, int]:
         """The shard that holds a row, and the row's place in it."""
         number = self.file_number(index)
-        shard = self._open[number] = self._open.pop(number, None) or self._map(number)
+        known = self._open.pop(number, None)
+        shard = self._open[number] = known or self._map(number)
         return shard, index - number * self.split.rows_per_shard
 
     def _map(self, number: int) -> Shard:

@@ -21,7 +21,7 @@ class _Fork(NamedTuple):
 def _went_left(rows: NDArray[np.int64], share: int) -> NDArray[np.int64]:
     """`rows * share / 2**40`, rounded. It is taken in two halves, so as not to overflow."""
     high, low = rows >> 20, rows & 2**20 - 1
-    return (high * share + ((low * share + 2**39) >> 20)) >> 20
+    return np.asarray((high * share + ((low * share + 2**39) >> 20)) >> 20)
 
 
 class Schedule:

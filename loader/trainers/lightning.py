@@ -75,9 +75,8 @@ class StreamingTextDataModule(LightningDataModule):
 
     def _val_dataloader(self) -> ShardLoader:
         options = {name: value for name, value in self._options.items() if name not in _TRAINING_ONLY}
-        return ShardLoader(
-            self._val_data, self._batch_size, **self._ranks() | options | {"split": "validation"}
-        )
+        options["split"] = "validation"
+        return ShardLoader(self._val_data, self._batch_size, **self._ranks() | options)
 
     def _ranks(self) -> dict[str, Any]:
         settings = getattr(self.trainer, "distributed_sampler_kwargs", None)

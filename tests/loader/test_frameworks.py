@@ -22,7 +22,7 @@ def dataset(make_dataset):
     return make_dataset(36, 2, first=1, val_size=4)
 
 
-@pytest.mark.parametrize("context", [None, "fork", "spawn"])
+@pytest.mark.parametrize("context", [None, "fork", pytest.param("spawn", marks=pytest.mark.integration)])
 @pytest.mark.parametrize("dispatch", [True, False])
 def test_accelerate_may_not_shard_a_sharded_dataset_again(dataset, context, dispatch):
     TrainingArguments(use_cpu=True).device  # noqa: B018  It sets accelerate's state up.

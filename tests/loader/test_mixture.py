@@ -96,7 +96,7 @@ def test_a_lone_dataset_joins_a_mixture_in_any_epoch_without_a_repeat(abc, count
     assert max(seen.values()) - min(seen.values()) <= 1
 
 
-@pytest.mark.parametrize("context", ["fork", "spawn"])
+@pytest.mark.parametrize("context", ["fork", pytest.param("spawn", marks=pytest.mark.integration)])
 def test_new_weights_and_an_added_source_repeat_no_row(abc, context):
     options = {"num_workers": 2, "multiprocessing_context": context}
     first = on_ranks({abc[0]: 1, abc[1]: 1}, 1, 4, **options)

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 
+import psutil
 import pytest
 from torch.utils.data import DataLoader
 
@@ -40,7 +41,7 @@ def cached_bytes(options):
     return sum(path.stat().st_size for path in options["cache_dir"].glob("shards/*.shard"))
 
 
-@pytest.mark.parametrize("context", ["fork", "spawn"])
+@pytest.mark.parametrize("context", ["fork", pytest.param("spawn", marks=pytest.mark.integration)])
 def test_an_epoch_through_a_small_cache_is_the_local_one_and_fetches_each_file_about_once(
     site, url, dataset, quarter, context
 ):
@@ -130,11 +131,17 @@ def test_a_cache_too_small_is_refused_at_once_also_after_a_resume(site, url, qua
     assert site.asked("/train/") == []
 
 
-def test_after_a_kill_in_mid_download_two_jobs_at_once_both_run(site, url, dataset, quarter):
+@pytest.mark.parametrize("context", ["fork", pytest.param("spawn", marks=pytest.mark.integration)])
+def test_after_a_kill_in_mid_download_two_jobs_at_once_both_run(site, url, dataset, quarter, context):
+    options = quarter | {
+        "cache_dir": str(quarter["cache_dir"]),
+        "num_workers": 1,
+        "multiprocessing_context": context,
+    }
     code = f"""
 from batches import steps
 from shardmill.loader import ShardLoader
-print(steps(ShardLoader({url!r}, 4, **{quarter | {"cache_dir": str(quarter["cache_dir"])}})))
+print(steps(ShardLoader({url!r}, 4, **{options})))
 """
 
     def start():
@@ -147,7 +154,8 @@ print(steps(ShardLoader({url!r}, 4, **{quarter | {"cache_dir": str(quarter["cach
         while not site.asked("/train/"):
             assert killed.poll() is None
             time.sleep(0.05)
-        killed.kill()
+        for process in [psutil.Process(killed.pid), *psutil.Process(killed.pid).children()]:
+            process.kill()
     assert any(quarter["cache_dir"].glob("shards/*.partial"))
 
     site.fault = lambda request: None

@@ -60,7 +60,7 @@ def test_another_global_batch_keeps_the_order_of_rows(dataset):
     assert before + after == whole[:94]
 
 
-@pytest.mark.parametrize("context", ["fork", "spawn"])
+@pytest.mark.parametrize("context", ["fork", pytest.param("spawn", marks=pytest.mark.integration)])
 def test_the_state_counts_what_was_received_and_not_what_was_fetched_ahead(dataset, context):
     options = {"multiprocessing_context": context, "prefetch_factor": 4, "endless": True}
     first = ShardLoader(dataset, 4, num_workers=2, **options)

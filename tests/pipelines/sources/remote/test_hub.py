@@ -70,6 +70,7 @@ def test_make_shards_builds_redpajama_arxiv(hub, out):
 @pytest.mark.parametrize(
     ("name", "path"), [("pile", "val.jsonl.zst"), ("c4", "en/c4-validation.00000-of-00008.json.gz")]
 )
+@pytest.mark.integration
 def test_a_presets_validation_split_builds(hub, out, name, path):
     build([], out, dataset_name=name, dataset_split=resolve_preset(name).validation_split)
     assert read_texts(out) == texts_of(path)
@@ -85,6 +86,7 @@ def test_a_trial_of_c4_touches_few_of_its_files(hub, out, monkeypatch):
     assert {request.path for request in hub.asked("^/blobs/")} == {f"/blobs/allenai/c4/{path}"}
 
 
+@pytest.mark.integration
 def test_faults_change_no_byte_and_workers_make_no_listing_calls(hub, tmp_path, monkeypatch):
     paths = ["a.jsonl", "b.jsonl.gz", "c.jsonl.zst"]
     hub.repos["me/corpus"] = repo(paths, {"default": {"train": "*.jsonl*"}})
@@ -154,6 +156,7 @@ OTHER_FORMATS = {
 
 
 @pytest.mark.parametrize("kind", OTHER_FORMATS)
+@pytest.mark.integration
 def test_other_formats_are_streamed_through_datasets(hub, out, kind):
     hub.repos["me/other"] = OTHER_FORMATS[kind]
     build([], out, dataset_name="me/other", text_column="text" if kind == "paragraphs" else "txt")
@@ -177,6 +180,7 @@ GATED = (403, {"X-Error-Code": "GatedRepo"})
         ({"dataset_name": "c4", "retries": 1}, ("/api/", (500, {})), "HTTP 500.*2 time"),
     ],
 )
+@pytest.mark.integration
 def test_a_refusal_gets_its_own_message(hub, out, settings, fault, cause):
     hub.fault = lambda request: fault[1] if fault and fault[0] in request.path else None
     with pytest.raises(SourceError, match=cause):

@@ -92,17 +92,13 @@ class ShardDataset(IterableDataset[Batch]):
         )
 
     def _refuse_second_sharding(self) -> None:
-        """accelerate shards whatever it prepares, and tells the dataset nothing, so only the stack shows
-        it.
-        """
+        """accelerate shards whatever it prepares without telling it, so only the stack shows that."""
         frame = inspect.currentframe()
         while frame and self._options.world_size > 1:
             if frame.f_globals.get("__name__") == "accelerate.data_loader":
                 raise ConfigError(
-                    "accelerate, or Trainer, would shard this dataset a second time and lose most of its "
-                    "rows; "
-                    "use ShardLoader (with ShardTrainer), or pass rank=0, "
-                    "world_size=1 to leave it the sharding"
+                    "accelerate, or Trainer, would shard this dataset a second time and lose most rows; "
+                    "use ShardLoader (with ShardTrainer), or leave the sharding to it: rank=0, world_size=1"
                 )
             frame = frame.f_back
 

@@ -126,9 +126,7 @@ class ShardLoader:
         return self._state.model_dump(mode="json") | {"epoch": self._epoch, "position": self._position}
 
     def load_state_dict(self, state: Mapping[str, Any], allow_source_change: bool = False) -> None:
-        """Go on from `state`, in its order: its seed, shuffle, buffer_size and lanes replace this
-        loader's.
-        """
+        """Go on from `state`. Its seed, shuffle, buffer_size and lanes replace this loader's."""
         old = State.parse(state)
         locations = (reader.folder.location for reader in self._sources.readers)
         old.check(
@@ -198,8 +196,8 @@ class ShardLoader:
         if isinstance(order, Order) and self._options.drop_last and order.even_rows < rows:
             raise ConfigError(
                 f"an epoch would have no steps: {order.even_rows:,} usable rows of {order.rows:,}, "
-                f"for batches of "
-                f"{self.batch_size:,} on {self.world_size} rank(s); lower batch_size, or pass drop_last=False"
+                f"for batches of {self.batch_size:,} on {self.world_size} rank(s); "
+                "lower batch_size, or pass drop_last=False"
             )
         share = Share(self.rank, self.world_size, self.batch_size, state.position, _NEVER)
         self._cache_plan = plan_cache(self._sources, state, share, self.num_workers)

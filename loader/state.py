@@ -100,10 +100,9 @@ class State(BaseModel):
         added = {location: each for location, each in sources.items() if not old.pop(each.fingerprint, None)}
         if (added or old) and not allow_source_change:
             raise StateError(
-                f"the state is of other data: {_difference(list(old.values()), added)}. Give the "
-                f"datasets that it "
-                "was saved with or, if the change is meant, `load_state_dict(state, "
-                "allow_source_change=True)`"
+                f"the state is of other data: {_difference(list(old.values()), added)}. "
+                "Give the datasets that it was saved with or, if the change is meant, "
+                "call `load_state_dict(state, allow_source_change=True)`"
             )
 
 
@@ -112,9 +111,8 @@ def _difference(removed: Sequence[Identity], added: Mapping[str, Identity]) -> s
         old, ((location, new),) = removed[0], added.items()
         what = "another corpus" if old.corpus != new.corpus else "a build with other settings or text"
         return (
-            f"{location} is {what}, with {new.rows:,} rows in {new.num_shards:,} shard(s) where the "
-            f"state has "
-            f"{old.rows:,} in {old.num_shards:,}"
+            f"{location} is {what}, with {new.rows:,} rows in {new.num_shards:,} shard(s) "
+            f"where the state has {old.rows:,} in {old.num_shards:,}"
         )
     gone = (f"its source {each.fingerprint} of {each.rows:,} rows is missing" for each in removed)
     return "; ".join([*(f"{location} is not in it" for location in added), *gone])

@@ -31,8 +31,7 @@ class _Steps:
 
 
 class ShardTrainer(Trainer):  # type: ignore[misc]
-    """Give the loader as `train_dataset`. Its batches reach the model as they are, and checkpoints keep its
-    state.
+    """Give the loader as `train_dataset`. Its batches go to the model, and its state into checkpoints.
 
     Training is counted in steps: `num_train_epochs` is turned into `max_steps`.
     """
@@ -47,9 +46,8 @@ class ShardTrainer(Trainer):  # type: ignore[misc]
         )
         if loader.world_size != ranks:
             raise ConfigError(
-                f"the loader is sharded for {loader.world_size} rank(s), "
-                f"and Trainer has {ranks} data-parallel "
-                "ones; give ShardLoader their rank and world_size"
+                f"the loader is sharded for {loader.world_size} rank(s), and Trainer has {ranks} "
+                "data-parallel ones; give ShardLoader their rank and world_size"
             )
         if "epoch" in (settings.save_strategy, settings.eval_strategy, settings.logging_strategy):
             raise ConfigError(

@@ -98,8 +98,8 @@ def _find_header(top: list[tuple[int, str]], column: str, usual: str) -> _Header
         return Skip(
             Fate.DAMAGED_FILE,
             f"lines {first.line + 1} and {second.line + 1} could both be the header; "
-            f"remove the first if it is a "
-            f"title, or else set --text-column to one of {str(first.names)[:300]}",
+            f"remove the first if it is a title, or else set --text-column to one of "
+            f"{str(first.names)[:300]}",
         )
     return header
 

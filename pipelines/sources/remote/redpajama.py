@@ -44,7 +44,7 @@ def redpajama_files(
             raise SourceError(f"RedPajama's book subset has been withdrawn by its publisher; {way_out}")
         urls = {"book/book.jsonl": ""}
     else:
-        _, lines = run_apart(read_text, REDPAJAMA, f"urls/{subset}.txt", revision, fetching)
+        lines = run_apart(read_text, REDPAJAMA, f"urls/{subset}.txt", revision, fetching)
         # One copy of a list also names files of other subsets.
         named = ((url.partition(_ROOT)[2], url) for url in lines.split())
         urls = {name: url for name, url in named if name.startswith(f"{subset}/")}

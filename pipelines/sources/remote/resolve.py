@@ -168,14 +168,12 @@ def list_files(
     return _ask(repo, revision, fetching, question)
 
 
-def read_text(repo: str, path: str, revision: str | None, fetching: Fetching) -> tuple[str, str]:
-    """The commit, and a small file of the dataset at that commit."""
+def read_text(repo: str, path: str, revision: str | None, fetching: Fetching) -> str:
+    """A small file of the dataset."""
 
-    def question(commit: str) -> tuple[str, str]:
+    def question(commit: str) -> str:
         from huggingface_hub import hf_hub_download
 
-        return commit, Path(hf_hub_download(repo, path, repo_type="dataset", revision=commit)).read_text(
-            "utf-8-sig"
-        )
+        return Path(hf_hub_download(repo, path, repo_type="dataset", revision=commit)).read_text("utf-8-sig")
 
     return _ask(repo, revision, fetching, question)

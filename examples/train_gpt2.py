@@ -53,8 +53,6 @@ def main() -> None:
         )
         if loader.rank == 0:
             print(f"validation loss {loss:.6f}")
-    if dist.is_initialized():
-        dist.destroy_process_group()
 
 
 @torch.no_grad()
@@ -74,3 +72,6 @@ def evaluate(model: torch.nn.Module, loader: ShardLoader) -> float:
 
 if __name__ == "__main__":
     main()
+    # Only once the DDP wrapper is gone: if that is the last to let go of a gloo group, it can deadlock.
+    if dist.is_initialized():
+        dist.destroy_process_group()

@@ -24,13 +24,13 @@ if __name__ == "__main__":
     model = DistributedDataParallel(model) if dist.is_initialized() else model
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
 
-    def everything(step: int) -> dict:
+    def everything(model: torch.nn.Module, step: int) -> dict:
         weights, moments = get_state_dict(model, optimizer)
         return {"weights": weights, "moments": moments, "loader": loader, "step": step}
 
     done = 0
     if args.checkpoint and os.path.exists(args.checkpoint):
-        saved = everything(0)
+        saved = everything(model, 0)
         dcp.load(saved, checkpoint_id=args.checkpoint)
         set_state_dict(model, optimizer, model_state_dict=saved["weights"], optim_state_dict=saved["moments"])
         done = saved["step"]
@@ -43,6 +43,7 @@ if __name__ == "__main__":
         if loader.rank == 0:
             print(f"step {step} loss {loss.item():.3f}")
         if args.checkpoint and step % args.save_every == 0:
-            dcp.save(everything(step), checkpoint_id=args.checkpoint)
+            dcp.save(everything(model, step), checkpoint_id=args.checkpoint)
+    del model  # If DDP is the last to let go of a gloo group, it can deadlock.
     if dist.is_initialized():
         dist.destroy_process_group()

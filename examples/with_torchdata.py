@@ -47,5 +47,6 @@ if __name__ == "__main__":
             if step == args.steps:
                 break
         epoch += 1
+    del parallel  # If DDP is the last to let go of a gloo group, it can deadlock.
     if dist.is_initialized():
         dist.destroy_process_group()

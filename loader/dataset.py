@@ -37,7 +37,6 @@ class ShardDataset(IterableDataset[Batch]):
         drop_last: bool | None = None,
         rank: int | None = None,
         world_size: int | None = None,
-        isolate_documents: bool = False,
         shift: bool = False,
         cache_dir: str | os.PathLike[str] | None = None,
         cache_size: int | str | None = None,
@@ -52,7 +51,7 @@ class ShardDataset(IterableDataset[Batch]):
         self.reader = ShardReader(
             data, split, cache_dir=cache_dir, cache_size=cache_size, storage_options=storage_options
         )
-        self._sources = Sources([self.reader], isolate_documents)
+        self._sources = Sources([self.reader], isolate_documents=False)
         self._widener = Widener.make(shift, None, False, self.reader.max_seq_len)
         rows = len(self.reader)
         stop = rows - rows % options.world_size if options.drop_last else rows
@@ -123,8 +122,7 @@ class _WorkerRows(Iterator[Batch]):
         fetch_ahead(self._sources, step)
         batch = self._widener.widen(self._sources.gather(step.rows))
         self._state.position += 1
-        # Cumulative lengths belong to a whole batch, which is the DataLoader's to make.
-        return {name: batch[name][0] for name in batch if not name.startswith(("cu_", "max_", "use_"))}
+        return {name: rows[0] for name, rows in batch.items()}
 
     def state_dict(self) -> dict[str, Any]:
         return self._state.model_dump(mode="json") | {"topology": self._topology}

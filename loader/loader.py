@@ -149,14 +149,15 @@ class ShardLoader:
         return self._deliver(iteration)
 
     def _deliver(self, iteration: object) -> Iterator[Batch]:
-        moves = None
+        moves, epoch = None, self._epoch
         while self._iteration is iteration:
+            if self._epoch != epoch and not self.endless:  # `skip` has passed this epoch's end.
+                return
             if moves != self._moves:  # At the start, and after `skip` inside the loop.
                 moves = self._moves
                 positions, batches = self._positions(), self._widener.batches(self._fetch())
             if (position := next(positions, None)) is None:
-                if self._state.split == "train":
-                    self._move_to(self._epoch + 1, 0)
+                self._move_to(self._epoch + (self._state.split == "train"), 0)
                 return
             try:
                 batch = next(batches)

@@ -17,7 +17,7 @@ from pathlib import Path
 import pyarrow as pa
 
 from shardmill.loader.shard import map_file
-from shardmill.schemas.manifest import ShardFile
+from shardmill.schemas.manifest import Checksum, ShardFile
 
 # Only such names are ever deleted, so a cache_dir that holds other things is safe.
 _ENTRY = re.compile(r"[0-9a-f]{32}-(\d+)\.(shard|partial)")
@@ -44,7 +44,11 @@ class ShardCache:
         while True:
             self.fetch(file, download)
             with contextlib.suppress(FileNotFoundError):  # Evicted this very moment.
-                return map_file(self._path(file))
+                data = map_file(self._path(file))
+                if str(Checksum(data)) == file.checksum:
+                    return data
+                with _locked(self.folder / "lock"):  # It was damaged while it lay here.
+                    self._path(file).unlink()
 
     def fetch(self, file: ShardFile, download: Callable[[Path], None]) -> None:
         """Return once the file is here. If another process is fetching it, wait for that one."""

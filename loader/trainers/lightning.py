@@ -8,6 +8,7 @@ from lightning.pytorch import LightningDataModule
 
 from shardmill.loader.batch import Batch
 from shardmill.loader.loader import ShardLoader
+from shardmill.schemas.errors import StateError
 
 _TRAINING_ONLY = ("shuffle", "drop_last", "lanes", "endless")
 
@@ -22,6 +23,7 @@ class _Feed:
         self._loader = loader
         self._fetched: collections.deque[dict[str, Any]] = collections.deque()
         self.trained = loader.state_dict()
+        self.steps_per_epoch = None if loader.endless else len(loader)
 
     def __len__(self) -> int:
         return len(self._loader)
@@ -70,7 +72,13 @@ class StreamingTextDataModule(LightningDataModule):
         loader = ShardLoader(self._data, self._batch_size, **self._ranks() | self._options)
         if state := self.state_dict():
             loader.load_state_dict(state, self._allow_source_change)
-        self._feed, self._loaded = _Feed(loader), None
+        feed = _Feed(loader)
+        if state and feed.steps_per_epoch not in (None, state.get("steps_per_epoch")):
+            raise StateError(
+                "an epoch now has another number of steps than in the checkpoint, so Lightning's count of "
+                "them would be wrong; keep the global batch size, or pass endless=True and set max_steps"
+            )
+        self._feed, self._loaded = feed, None
         return self._feed
 
     def _val_dataloader(self) -> ShardLoader:
@@ -90,7 +98,9 @@ class StreamingTextDataModule(LightningDataModule):
         return self.trainer.lightning_module.on_before_batch_transfer(batch, dataloader_idx)
 
     def state_dict(self) -> dict[str, Any]:
-        return self._loaded or (self._feed.trained if self._feed is not None else {})
+        if self._loaded or self._feed is None:
+            return self._loaded or {}
+        return self._feed.trained | {"steps_per_epoch": self._feed.steps_per_epoch}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._loaded = state_dict

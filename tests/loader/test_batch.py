@@ -5,7 +5,7 @@ import torch
 from transformers import GPT2Config, GPT2LMHeadModel, LlamaConfig, LlamaForCausalLM
 
 from corpora import EOS, jsonl, make_texts, write
-from shardmill.loader import ShardDataset, ShardLoader
+from shardmill.loader import ShardLoader
 
 IN_ORDER = {"shuffle": False, "drop_last": False}
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="the GPU path needs CUDA")
@@ -32,10 +32,6 @@ def test_isolated_documents_have_positions_lengths_and_no_label_at_their_start(d
         **dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), [0, 3, 8, 10, 12, 16]),  # noqa: RUF024
         **dict.fromkeys(("max_length_q", "max_length_k"), 5),
         "use_cache": False,
-    }
-    row = next(iter(ShardDataset(dataset, isolate_documents=True, **IN_ORDER)))
-    assert as_lists(row) == {
-        name: batch[name][0].tolist() for name in ("input_ids", "position_ids", "labels")
     }
 
 

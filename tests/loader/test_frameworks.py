@@ -93,7 +93,7 @@ class Recorder(lightning.LightningModule):
 @pytest.mark.parametrize("endless", [True, False])
 @pytest.mark.parametrize("step", [3, 8, 11])
 def test_lightning_resumes_from_any_step_and_validates(dataset, tmp_path, endless, step):
-    def fit(checkpoint=None):
+    def fit(checkpoint=None, batch_size=4):
         saving = lightning.pytorch.callbacks.ModelCheckpoint(
             tmp_path, "{step}", every_n_train_steps=1, save_top_k=-1
         )
@@ -101,7 +101,10 @@ def test_lightning_resumes_from_any_step_and_validates(dataset, tmp_path, endles
         trainer = lightning.Trainer(
             accelerator="cpu", max_steps=20, val_check_interval=4, callbacks=saving, **quiet
         )
-        model, data = Recorder(), StreamingTextDataModule(dataset, 4, val_data=dataset, endless=endless)
+        model, data = (
+            Recorder(),
+            StreamingTextDataModule(dataset, batch_size, val_data=dataset, endless=endless),
+        )
         trainer.fit(model, datamodule=data, ckpt_path=checkpoint)
         return model
 
@@ -109,3 +112,8 @@ def test_lightning_resumes_from_any_step_and_validates(dataset, tmp_path, endles
     assert whole.trained == steps(itertools.islice(ShardLoader(dataset, 4, endless=True), 20))
     assert len(set(whole.validated)) == 4
     assert fit(tmp_path / f"step={step}.ckpt").trained == whole.trained[step:]
+    if endless:
+        assert fit(tmp_path / f"step={step}.ckpt", 2).trained[0] == whole.trained[step][:2]
+    else:
+        with pytest.raises(StateError, match="pass endless=True"):
+            fit(tmp_path / f"step={step}.ckpt", 2)

@@ -122,6 +122,13 @@ def test_a_damaged_remote_shard_is_an_error_and_is_not_cached(
     assert os.listdir(tmp_path / "shards") == ["lock"]
 
 
+def test_a_file_damaged_in_the_cache_is_fetched_again(url, tmp_path):
+    row = ShardReader(url, cache_dir=tmp_path)[0]["input_ids"].copy()
+    (cached,) = tmp_path.glob("shards/*.shard")
+    cached.write_bytes(cached.read_bytes().replace(row.tobytes(), bytes(row.nbytes)))
+    assert ShardReader(url, cache_dir=tmp_path)[0]["input_ids"].tolist() == row.tolist()
+
+
 def test_a_cache_too_small_is_refused_at_once_also_after_a_resume(site, url, quarter):
     with pytest.raises(ConfigError, match="raise cache_size or, for a new run, lower buffer_size"):
         ShardLoader(url, 4, **quarter | {"buffer_size": 16_384})

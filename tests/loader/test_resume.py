@@ -98,11 +98,23 @@ def test_skipping_inside_the_loop_and_far_ahead_works(dataset):
     assert loader.epoch == 10**9 + 1
 
 
+def test_a_skip_past_the_epochs_end_ends_the_loop_and_repeats_nothing(dataset):
+    loader, expected, found = ShardLoader(dataset, 4), global_steps(on_ranks(dataset, 1, 4), 50), []
+    for epoch in range(2):
+        loader.set_epoch(epoch)
+        for batch in loader:
+            found += steps([batch])
+            if len(found) == 23:
+                loader.skip(4)
+    assert found == expected[:23] + expected[27:]
+
+
 def test_other_splits_start_over_and_deliver_every_row(make_dataset):
     loader = ShardLoader(make_dataset(40, 2, first=1, val_size=11), 4, split="validation")
     first = next(iter(loader))
     assert steps(loader) == steps(loader)
     assert steps([first]) == steps(loader)[:1]
+    loader.load_state_dict(loader.state_dict())
     assert len(set(flatten(steps(loader)))) == 11
 
 

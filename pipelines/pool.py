@@ -78,7 +78,7 @@ class _Worker:
                     listener(value)
                 else:
                     self._replies.put((kind, value))
-        except Exception as error:
+        except BaseException as error:  # Whatever ends this thread, its caller must not wait for ever.
             on_death(error)
             self._process.wait()
             self._replies.put(("error", error))

@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import logging
+import os
 import threading
 import time
 from collections.abc import Iterator
@@ -28,6 +29,14 @@ class Display:
         if isinstance(event, Note):
             level = logging.WARNING if event.warning else logging.INFO
             logging.getLogger("shardmill").log(level, "%s", printable(event.text))
+
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """Nobody reads the progress any more, which is no reason to stop. rich would exit."""
+        self.quiet = True
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), self.file.fileno())
 
 
 class _Stderr(Display):
@@ -97,7 +106,7 @@ def open_display(progress: bool) -> Iterator[Display]:
     with contextlib.ExitStack() as stack:
         display = Display()
         if progress:
-            console = Console(stderr=True)
+            console = _Console(stderr=True)
             columns = (TextColumn("{task.description}"), BarColumn(None), TextColumn("{task.fields[detail]}"))
             bars = Progress(*columns, console=console, transient=True, disable=not console.is_interactive)
             display = _Stderr(bars if bars.disable else stack.enter_context(bars))

@@ -122,3 +122,15 @@ def test_ctrl_c_ends_a_launcher_that_waits_on_a_host(site, out):
             assert launcher.wait(30) == 130
         finally:
             launcher.kill()
+
+
+def test_a_build_finishes_when_nobody_reads_its_progress(source, texts, out):
+    command = [SHARDMILL, "build", source, "--out", out, "--tokenizer", "bytes"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as launcher:
+        try:
+            assert any(line.startswith("Engine") for line in launcher.stderr)
+            launcher.stderr.close()
+            assert launcher.wait(60) == 0
+        finally:
+            launcher.kill()
+    assert read_texts(out) == texts

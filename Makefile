@@ -1,4 +1,5 @@
 # make shards [DATASET=…] [OUT=…] [TOKENIZER=…] [MAX_SEQ_LEN=…] [MAX_TOKENS=…] [RUNNER=…] [ARGS=…]
+#             [PROJECT=…] [REGION=…], for Dataflow
 # make test | test-integration | lint
 
 PYTHON ?= python3
@@ -6,21 +7,28 @@ BIN := .venv/bin
 
 # Values reach the shell through the environment, so spaces, quotes and $ in them stay text.
 # Only ARGS is split into words. A variable of the same name in the caller's environment is ignored.
-PASSED := DATASET OUT TOKENIZER MAX_SEQ_LEN MAX_TOKENS RUNNER
+PASSED := DATASET OUT TOKENIZER MAX_SEQ_LEN MAX_TOKENS RUNNER PROJECT REGION
 given = $(if $(filter command line,$(origin $1)),$(value $1))
 $(foreach name,$(PASSED),$(eval override export $(name) := $$(call given,$(name))))
 ARGS :=
 
+# Clouds and clusters need their own libraries.
+mentions = $(findstring $1,$(DATASET) $(OUT) $(RUNNER) $(ARGS))
+EXTRAS := $(if $(call mentions,gs://)$(call mentions,DataflowRunner),gcp) \
+	$(if $(call mentions,s3://),s3) $(if $(call mentions,DaskRunner),dask)
+
 .PHONY: shards test test-integration lint
 
 # The default OUT is out/<DATASET>, less whatever would lead out of out/, look like a glob or hold a secret.
-shards: .venv/build.ready
+shards: .venv/build.ready $(EXTRAS:%=.venv/%.ready)
 	@dataset="$${DATASET:-$(if $(filter --config --config=%,$(ARGS)),,demo)}"; \
 	name=$$(printf %s "$$dataset" | sed -E '/^https?:/s#\?.*##; s#^[a-z0-9]+://([^/]*@)?##; s#\.+/#/#g; s#[][*?:~]#_#g; s#^[/.]+##'); \
 	out="$${OUT:-$${dataset:+out/$${name:-dataset}}}"; \
 	exec $(BIN)/shardmill build $${dataset:+"$$dataset"} $${out:+--out "$$out"} \
 		$${TOKENIZER:+--tokenizer "$$TOKENIZER"} $${MAX_SEQ_LEN:+--max-seq-len "$$MAX_SEQ_LEN"} \
-		$${MAX_TOKENS:+--max-tokens "$$MAX_TOKENS"} $${RUNNER:+--runner "$$RUNNER"} $(ARGS)
+		$${MAX_TOKENS:+--max-tokens "$$MAX_TOKENS"} $${RUNNER:+--runner "$$RUNNER"} $(ARGS) \
+		$(if $(PROJECT)$(REGION),$(if $(filter --,$(ARGS)),,--)) \
+		$${PROJECT:+"--project=$$PROJECT"} $${REGION:+"--region=$$REGION"}
 
 test: .venv/dev.ready
 	$(BIN)/pytest -n 2 -m 'not integration' $(ARGS)

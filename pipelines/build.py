@@ -3,42 +3,65 @@
 import contextlib
 import dataclasses
 import datetime
+import json
 import logging
 import os
 import platform
-import time
-from collections.abc import Callable, Iterator
+import tempfile
+import uuid
+from collections.abc import Iterator
 from importlib.metadata import version
-from multiprocessing.pool import ThreadPool
-from pathlib import Path
 from typing import Any
 
+from shardmill.pipelines.cache import TokenCache
 from shardmill.pipelines.events import Note
+from shardmill.pipelines.fingerprint import fingerprint_of
+from shardmill.pipelines.forecast import Forecast, make_forecast
+from shardmill.pipelines.job import run_job
+from shardmill.pipelines.locations import cache_location, output_location
 from shardmill.pipelines.output import OutputFolder
 from shardmill.pipelines.pool import Pool, available_cores
 from shardmill.pipelines.progress import Display, open_display
+from shardmill.pipelines.runners.choose import cluster_runner, local_runner
 from shardmill.pipelines.sources.registry import build_text_source, listing_of, source_kind
-from shardmill.pipelines.stages.commit import Outcome
 from shardmill.pipelines.stages.recipe import Recipe
-from shardmill.pipelines.storage import fingerprint_of
+from shardmill.pipelines.tokenizer.frozen import FrozenTokenizer
 from shardmill.pipelines.tokenizer.remembered import obtain_tokenizer
+from shardmill.pipelines.workspace import Workspace
 from shardmill.schemas.config import MAX_SHARD_BYTES, DataConfig
-from shardmill.schemas.errors import BuildError, ConfigError, DatasetError
-from shardmill.schemas.manifest import Manifest
+from shardmill.schemas.errors import BuildError, ConfigError, JobLeftRunningError, ShardmillError
+from shardmill.schemas.manifest import BUILD_FILE, Manifest
 from shardmill.schemas.quantities import format_size
-from shardmill.schemas.urls import absolute
+from shardmill.schemas.urls import absolute, is_object_url
 
 _LIBRARIES = ("shardmill", "apache-beam", "pyarrow", "transformers", "tokenizers", "gigatoken")
+# These hold credentials, or may.
+_UNREPORTED = {"data_files", "source_options", "beam_options", "hub_token_secret"}
 
 
 @dataclasses.dataclass(frozen=True)
 class BuildResult:
     output_dir: str
-    manifest: Manifest
-    report: dict[str, Any]
+    cache_dir: str
+    cache_bytes: int = 0
+    """All that is in the cache now, other builds' tokens included."""
+    report: dict[str, Any] = dataclasses.field(default_factory=dict)
     """The content of build.json."""
-    already_built: bool
+    already_built: bool = False
     """Whether the folder held this very dataset, so that nothing was done."""
+    forecast: Forecast | None = None
+    """Of `dry_run`."""
+    _manifest: Manifest | None = None
+
+    @property
+    def is_dry_run(self) -> bool:
+        return self._manifest is None
+
+    @property
+    def manifest(self) -> Manifest:
+        if self._manifest is None:
+            raise BuildError("a dry run builds nothing, so there is no manifest")
+        return self._manifest
 
 
 def build_shards(config: DataConfig, *, progress: bool = False) -> BuildResult:
@@ -46,89 +69,126 @@ def build_shards(config: DataConfig, *, progress: bool = False) -> BuildResult:
 
     Notes and warnings go to the logger `shardmill`; with `progress`, to stderr with a live display.
     """
-    if config.output_dir is None:
-        raise ConfigError("there is no folder to write to; give --out (output_dir)")
-    if "://" in config.output_dir:
-        raise ConfigError(f"--out must be a local folder, and {config.output_dir} is a URL")
-    if absolute(config.output_dir) in map(absolute, config.data_files):
-        raise ConfigError(
-            f"{config.output_dir} is both the corpus and --out; give the dataset its own folder"
-        )
-    output = OutputFolder(Path(os.path.expanduser(config.output_dir)).absolute())
-    with open_display(progress) as display:
-        with _quiet_libraries():
-            built = _build(config, output, display)
-        report = output.report()
-        for warning in report.get("warnings", []):
+    with open_display(progress) as display, _quiet_libraries():
+        launch = _Launch(config, display)
+        if config.dry_run or (launch.cluster and not launch.cluster.submits):
+            return launch.rehearse()
+        result = launch.build()
+        for warning in result.report.get("warnings", []):
             display.show(Note(warning, warning=True))
-    return BuildResult(os.path.expanduser(config.output_dir), Manifest.read(output.path), report, not built)
+        return result
 
 
-def _build(config: DataConfig, output: OutputFolder, display: Display) -> bool:
-    started = time.time()
-    source = build_text_source(config)
-    listing = listing_of(source, config)
-    for note in listing.notes:
-        display.show(Note(note))
-    workers = config.workers or available_cores()
+class _Launch:
+    """Creating it checks the settings and lists the corpus, and writes nothing."""
 
-    with output.claim():
-        existing = output.existing()
-        # Importing Beam and freezing a tokenizer each take seconds, so they run side by side.
-        with Pool(1, display.show) as freezer:
-            freezing = freezer.submit(obtain_tokenizer, config, output.draft)
-            from shardmill.pipelines.job import run_job
-            from shardmill.pipelines.runner import LocalRunner, check_beam_options
+    def __init__(self, config: DataConfig, display: Display) -> None:
+        self._config, self._display = config, display
+        self._started = datetime.datetime.now(datetime.UTC)
+        location = output_location(config)
+        self._output = OutputFolder(Workspace(location, uuid.uuid4().hex), config.overwrite)
+        self._cache = TokenCache(cache_location(config, location), location)
+        self._workers = config.workers or available_cores()
+        self.cluster = cluster_runner(config, location, self._cache.location)
+        self._source = build_text_source(config)
+        if self.cluster:
+            self.cluster.check_source(self._source)
+        self._listing = listing_of(self._source, config)
+        for note in self._listing.notes:
+            display.show(Note(note))
 
-            check_beam_options(config.beam_options)
-            tokenizer = freezing.result()
-        settings = tokenizer.decide_markers(config.settings())
+    def rehearse(self) -> BuildResult:
+        """Our dry run or Beam's. Neither touches the output or the cache."""
+        with tempfile.TemporaryDirectory() as folder, Pool(1, self._display.show) as freezer:
+            recipe = self._recipe(freezer.submit(obtain_tokenizer, self._config, folder).result())
+            if self._config.dry_run:
+                return self._result(forecast=make_forecast(recipe, self._listing, folder))
+            assert self.cluster
+            run_job(self.cluster, recipe, self._listing)
+            return self._result()
+
+    def build(self) -> BuildResult:
+        output = self._output
+        with output.workspace.locked(), self._entered(), Pool(self._workers, self._display.show) as pool:
+            existing = output.inspect()
+            # Importing Beam and freezing a tokenizer each take seconds, so they run side by side.
+            with Pool(1, self._display.show) as freezer:
+                freezing = freezer.submit(obtain_tokenizer, self._config, output.workspace.draft)
+                runner = self.cluster or local_runner(self._config, pool)
+                recipe = self._recipe(freezing.result())
+            report = self._begin_report(recipe)
+            is_built = existing is not None and not output.overwrite
+            if existing and is_built:
+                _require_same(existing, output, report["inputs_fingerprint"])
+                output.remove_litter()
+            else:
+                text = json.dumps(report).encode()
+                output.workspace.storage.write(f"{output.workspace.draft}/{BUILD_FILE}", [text])
+                tokenizer = recipe.tokenizer
+                self._display.show(Note(f"Engine: {tokenizer.engine} ({tokenizer.engine_reason})"))
+                self._display.begin(self._listing.size, recipe.settings)
+                run_job(runner, recipe, self._listing)
+            manifest, report = output.manifest(), output.report()
+        if not manifest or not (is_built or report.get("build_id") == output.workspace.build_id):
+            raise BuildError(f"the job has ended, but a newer build has taken {output.location} over")
+        return self._result(
+            _manifest=manifest, report=report, already_built=is_built, cache_bytes=self._cache.size()
+        )
+
+    @contextlib.contextmanager
+    def _entered(self) -> Iterator[None]:
+        """However the build ends, it leaves a dataset or nothing, unless its job goes on elsewhere."""
+        self._output.workspace.enter()
+        if not is_object_url(self._output.location):  # We have the lock, so any other build is dead.
+            self._output.workspace.take_over()
+            self._cache.tidy()
+        try:
+            yield
+        except JobLeftRunningError:
+            raise
+        except BaseException:
+            with contextlib.suppress(ShardmillError):  # Storage that is down must not hide the first error.
+                self._clean_up()
+            raise
+        self._clean_up()
+
+    def _clean_up(self) -> None:
+        self._output.clean_up()
+        self._cache.tidy()
+
+    def _recipe(self, tokenizer: FrozenTokenizer) -> Recipe:
+        config = self._config
         recipe = Recipe(
-            settings, tokenizer, source_kind(config), source.source_fingerprint(), output.parts, output.draft
+            settings=tokenizer.decide_markers(config.settings()),
+            tokenizer=tokenizer,
+            source_kind=source_kind(config),
+            source_fingerprint=self._source.source_fingerprint(),
+            output=self._output,
+            cache=self._cache,
+            remove_cache=config.remove_cache,
         )
         _check_shard_size(recipe)
-        inputs = fingerprint_of(
-            [settings.model_dump(), tokenizer.identity.fingerprint, recipe.source_fingerprint, listing.stamp]
-        )
-        if existing and not config.overwrite:
-            _require_same(existing, output, inputs)
-            return False
+        return recipe
 
-        report = {
-            "inputs_fingerprint": inputs,
+    def _begin_report(self, recipe: Recipe) -> dict[str, Any]:
+        """build.json, which the job completes."""
+        config, tokenizer = self._config, recipe.tokenizer
+        inputs = [recipe.settings.model_dump(), tokenizer.identity.fingerprint, recipe.source_fingerprint]
+        return {
+            "build_id": recipe.workspace.build_id,
+            "inputs_fingerprint": fingerprint_of([*inputs, self._listing.stamp]),
             "locations": [absolute(path) for path in config.data_files],
-            "notes": listing.notes,
-            # These may hold credentials.
-            "config": config.model_dump(exclude={"data_files", "source_options", "beam_options"}),
+            "cache": self._cache.location,
+            "notes": self._listing.notes,
+            "config": config.model_dump(exclude=_UNREPORTED),
             "engine": {"name": tokenizer.engine, "reason": tokenizer.engine_reason},
-            "workers": workers,
+            "workers": None if self.cluster else self._workers,
             "versions": {"python": platform.python_version()} | {name: version(name) for name in _LIBRARIES},
-            "started": datetime.datetime.fromtimestamp(started, datetime.UTC).isoformat(timespec="seconds"),
+            "started": self._started.isoformat(timespec="milliseconds"),
         }
 
-        def publish(outcome: Outcome) -> None:
-            ending = {"seconds": round(time.time() - started, 2), "warnings": outcome.warnings}
-            output.publish(outcome.manifest, report | ending)
-
-        display.show(Note(f"Engine: {tokenizer.engine} ({tokenizer.engine_reason})"))
-        display.begin(listing.size, settings)
-        pool = Pool(workers, display.show)
-        _supervise(
-            pool, lambda: run_job(LocalRunner(recipe, pool, config.beam_options), listing.tasks, publish)
-        )
-    return True
-
-
-def _supervise(pool: Pool, job: Callable[[], None]) -> None:
-    """The job runs in a thread, so that Ctrl-C reaches this one. Closing the pool then ends the job.
-
-    The thread is not waited for, since it may be waiting on a host.
-    """
-    with ThreadPool(1) as thread, pool:
-        try:
-            thread.apply(job)
-        except Exception as error:
-            raise (pool.failure or error) from None
+    def _result(self, **fields: Any) -> BuildResult:
+        return BuildResult(os.path.expanduser(self._config.output_dir or ""), self._cache.location, **fields)
 
 
 def _check_shard_size(recipe: Recipe) -> None:
@@ -143,14 +203,11 @@ def _check_shard_size(recipe: Recipe) -> None:
 def _require_same(existing: Manifest, output: OutputFolder, inputs: str) -> None:
     if output.report().get("inputs_fingerprint") != inputs:
         raise BuildError(
-            f"{output.path} already holds a dataset, built from other files or with other settings; "
+            f"{output.location} already holds a dataset, built from other files or with other settings; "
             "pass --overwrite to replace it, or choose another --out"
         )
-    try:
-        for file in existing.files():
-            file.check_size(output.path)
-    except DatasetError as error:
-        raise BuildError(f"{error}, or pass --overwrite to build it again") from None
+    if flaw := output.first_flaw(existing, output.location):
+        raise BuildError(f"{flaw}; copy it again, or pass --overwrite to build it again")
 
 
 @contextlib.contextmanager

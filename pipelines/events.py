@@ -1,7 +1,10 @@
 """What running tasks tell whoever is watching the build."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass
+
+from shardmill.pipelines.terminal import printable
 
 
 @dataclass(frozen=True)
@@ -11,6 +14,8 @@ class Read:
     size: int
     documents: int
     tokens: int
+    is_reused: bool = False
+    """Whether they were found in the cache."""
 
 
 @dataclass(frozen=True)
@@ -41,3 +46,9 @@ def emit(event: Event) -> None:
 
 def note(text: str) -> None:
     emit(Note(text))
+
+
+def log(note: Note) -> None:
+    logging.getLogger("shardmill").log(
+        logging.WARNING if note.warning else logging.INFO, "%s", printable(note.text)
+    )

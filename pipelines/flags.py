@@ -13,6 +13,7 @@ from shardmill.schemas.errors import ConfigError
 _FLAGS = {field: f"--{flag}" for field in DataConfig.model_fields if (flag := DataConfig.flag(field))}
 _METAVARS = {
     "output_dir": "DIR",
+    "cache_dir": "DIR",
     "tokenizer_path": "NAME|DIR|bytes",
     "shard_size": "SIZE",
     "block_size": "SIZE",

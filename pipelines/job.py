@@ -1,78 +1,82 @@
-"""The Beam job. It carries small descriptions and counts; tokens travel through storage."""
+"""The job, stage by stage. Beam carries small descriptions and counts; tokens travel through storage."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, Protocol
 
-import apache_beam as beam
-from apache_beam.pvalue import AsList, AsSingleton
-
-from shardmill.pipelines.runner import LocalRunner
-from shardmill.pipelines.sources.base import Task
-from shardmill.pipelines.stages.budget import Budget
-from shardmill.pipelines.stages.commit import Publish, describe_dataset
-from shardmill.pipelines.stages.corpus import number_parts
-from shardmill.pipelines.stages.count import add_tallies, count, count_tasks
-from shardmill.pipelines.stages.hold_out import find_candidates, hold_out, merge_candidates
+from shardmill.pipelines.sources.base import Listing
+from shardmill.pipelines.stages import parts
+from shardmill.pipelines.stages.commit import commit
+from shardmill.pipelines.stages.corpus import Corpus, number_parts
+from shardmill.pipelines.stages.count import count, list_counts
+from shardmill.pipelines.stages.hold_out import find_candidates, hold_out, list_searches
+from shardmill.pipelines.stages.merge import (
+    MAX_ROUNDS,
+    count_rounds,
+    fan_in,
+    list_merges,
+    merge,
+    replace_parts,
+)
 from shardmill.pipelines.stages.plan import make_plan
 from shardmill.pipelines.stages.prefix import tokenize_in_waves
-from shardmill.pipelines.stages.tokenize import Tokenized, tokenize
-from shardmill.pipelines.stages.write import write
+from shardmill.pipelines.stages.recipe import Recipe
+from shardmill.pipelines.stages.stage import Stage
+from shardmill.pipelines.stages.tokenize import Tokenized, TokenizeTask, tokenize
+from shardmill.pipelines.stages.write import list_writers, write
+
+# Text compresses about fourfold, and the byte tokenizer stores two bytes for each of its own.
+_MOST_PART_BYTES_PER_SOURCE_BYTE = 8
 
 
-def run_job(runner: LocalRunner, tasks: Iterator[Task], publish: Publish) -> None:
-    heavy, light, settings = runner.heavy, runner.light, runner.recipe.settings
-    pipeline = runner.pipeline()
-    if settings.max_samples or settings.max_tokens:
-        done = tokenize_in_waves(runner.recipe, tasks, lambda wave, budget: _run_wave(runner, wave, budget))
-        tokenized = pipeline | "List results" >> beam.Create(done, reshuffle=False)  # Tokenized
+class Runner(Protocol):
+    def run(self, recipe: Recipe, stages: Sequence[Stage], state: Any) -> Any:
+        """Pass `state` through the stages, and return what comes out."""
+
+
+def run_job(runner: Runner, recipe: Recipe, listing: Listing) -> None:
+    if recipe.settings.max_samples or recipe.settings.max_tokens:
+        wave = [Stage("Tokenize", _begin, tokenize, _as_list)]
+        done = tokenize_in_waves(recipe, listing.tasks, lambda tasks: runner.run(recipe, wave, tasks))
+        corpus = number_parts(recipe, done)
+        runner.run(recipe, _stages(recipe, len(corpus.parts))[1:], corpus)
     else:
-        tokenized = _tokenize(pipeline, runner, list(enumerate(tasks)))  # Tokenized
-
-    corpus = (
-        tokenized
-        | "Gather tasks" >> beam.combiners.ToList()  # list[Tokenized]
-        | "Number" >> light(number_parts)  # Corpus
-    )
-    parts = corpus | "List parts" >> beam.FlatMap(lambda corpus: count_tasks(corpus))  # range
-    if size := settings.val_size:
-        corpus = (
-            parts
-            | "Find candidates" >> heavy(find_candidates, AsSingleton(corpus))  # Candidates
-            | "Choose" >> beam.CombineGlobally(lambda groups: merge_candidates(size, groups))  # Candidates
-            | "Hold out" >> light(hold_out, AsSingleton(corpus))  # Corpus
-        )
-    plan = (
-        parts
-        | "Count" >> heavy(count, AsSingleton(corpus))  # Tally
-        | "Add up" >> beam.CombineGlobally(lambda tallies: add_tallies(tallies))  # Tally
-        | "Plan" >> light(make_plan, AsList(tokenized))  # Plan
-    )
-    written = (
-        plan
-        | "List writers" >> beam.FlatMap(lambda plan: plan.tasks)  # WriteTask
-        | "Write" >> heavy(write, AsSingleton(corpus))  # Written
-    )
-    (
-        plan
-        | "Describe" >> light(describe_dataset, AsSingleton(corpus), AsList(tokenized), AsList(written))
-        | "Commit" >> light(lambda _, outcome: publish(outcome))
-    )
-    runner.run(pipeline)
+        tasks = [TokenizeTask(*numbered) for numbered in enumerate(listing.tasks)]
+        runner.run(recipe, _stages(recipe, _most_parts(listing, len(tasks))), tasks)
 
 
-def _tokenize(
-    pipeline: beam.Pipeline, runner: LocalRunner, tasks: list[tuple[int, Task]], budget: Budget | None = None
-) -> Any:
-    # The largest tasks go first, so that none of them is left to run alone at the end.
-    tasks = sorted(tasks, key=lambda pair: -sum(piece.size for piece in pair[1]))
-    return (
-        pipeline
-        | "List tasks" >> beam.Create(tasks, reshuffle=False)  # (number, Task)
-        | "Tokenize" >> runner.heavy(tokenize, budget)  # Tokenized
-    )
+def _stages(recipe: Recipe, most_parts: int | None) -> list[Stage]:
+    # A Beam graph cannot loop, so it has each round that might be needed. One that is not has no tasks.
+    rounds = MAX_ROUNDS if most_parts is None else count_rounds(most_parts, fan_in(recipe))
+    holds_out = [Stage("Hold out", list_searches, find_candidates, hold_out)]
+    return [
+        Stage("Tokenize", _begin, tokenize, _number),  # list[TokenizeTask] -> Corpus
+        *(holds_out if recipe.settings.val_size else []),  # Corpus -> Corpus
+        Stage("Count", list_counts, count, make_plan),  # Corpus -> Plan
+        *(Stage(f"Merge {n + 1}", list_merges, merge, replace_parts) for n in range(rounds)),  # Plan -> Plan
+        Stage("Write", list_writers, write, commit),  # Plan -> the dataset
+    ]
 
 
-def _run_wave(runner: LocalRunner, tasks: list[tuple[int, Task]], budget: Budget) -> list[Tokenized]:
-    pipeline = runner.pipeline()
-    results: list[Tokenized] = runner.collect(_tokenize(pipeline, runner, tasks, budget))
-    return results
+def _most_parts(listing: Listing, tasks: int) -> int | None:
+    if listing.size is None:
+        return None
+    return tasks + listing.size * _MOST_PART_BYTES_PER_SOURCE_BYTE // parts.PART_BYTES
+
+
+def _begin(recipe: Recipe, tasks: list[TokenizeTask]) -> list[TokenizeTask]:
+    # Only now, so that a job that is refused or never starts ends no other.
+    recipe.workspace.take_over()
+    # The largest go first, so that none of them is left to run alone at the end.
+    return sorted(tasks, key=lambda task: -task.size)
+
+
+def _number(recipe: Recipe, tasks: list[TokenizeTask], results: Iterable[Tokenized]) -> Corpus:
+    return number_parts(recipe, _as_list(recipe, tasks, results))
+
+
+def _as_list(recipe: Recipe, tasks: list[TokenizeTask], results: Iterable[Tokenized]) -> list[Tokenized]:
+    """In the corpus's order. Every later count starts from these, so no other check would miss one."""
+    done = sorted(results, key=lambda result: result.number)
+    if [result.number for result in done] != [task.number for task in tasks]:
+        raise AssertionError("the runner lost or repeated a task's result")
+    return done

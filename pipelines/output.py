@@ -1,161 +1,160 @@
-"""The output folder: who may write to it, what may be replaced, and how a dataset appears in it.
+"""The output folder: what may be replaced in it, and how a dataset appears there.
 
-A dataset is put together in the hidden folder `.shardmill-building`, so a failed build leaves an earlier
-dataset as it was. Before anything outside it changes, a journal lists the files concerned. Outside it, only
-files that a journal or a manifest lists are ever deleted.
+A dataset is put together as a draft in a `Workspace`, so a failed build leaves an earlier dataset as it was.
+Before anything outside that changes, a journal lists the files concerned. Only files that a journal or a
+manifest lists are ever deleted.
 """
 
-import contextlib
+import fnmatch
 import json
 import os
-import shutil
-from collections.abc import Iterable, Iterator
+import posixpath
+from collections.abc import Iterable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-import filelock
-from pydantic import TypeAdapter
-
-from shardmill.pipelines.storage import write_whole
+from shardmill.pipelines.storage.base import Storage
+from shardmill.pipelines.workspace import Workspace
 from shardmill.schemas.errors import BuildError, DatasetError
-from shardmill.schemas.manifest import (
-    BUILD_FILE,
-    MANIFEST_FILE,
-    SOURCES_FILE,
-    TOKENIZER_FOLDER,
-    InsidePath,
-    Manifest,
-)
+from shardmill.schemas.manifest import BUILD_FILE, MANIFEST_FILE, SOURCES_FILE, TOKENIZER_FOLDER, Manifest
+from shardmill.schemas.urls import is_object_url
 
-_RESERVED = (BUILD_FILE, SOURCES_FILE, "tokenizer/tokenizer*.json", "*/shard-*-of-*.arrow", "*/tail.arrow")
+_TOP_FILES = (BUILD_FILE, SOURCES_FILE)
 _FOLDERS = ("train", "validation", TOKENIZER_FOLDER)
-_JOURNAL = TypeAdapter(list[InsidePath])
+_RESERVED = (*_TOP_FILES, "tokenizer/tokenizer*.json", "*/shard-*-of-*.arrow", "*/tail.arrow")
 
 
 @dataclass(frozen=True)
 class OutputFolder:
-    path: Path
+    workspace: Workspace
+    overwrite: bool
 
     @property
-    def _work(self) -> Path:
-        return self.path / ".shardmill-building"
+    def location(self) -> str:
+        return self.workspace.output
 
     @property
-    def parts(self) -> Path:
-        return self._work / "parts"
+    def _storage(self) -> Storage:
+        return self.workspace.storage
 
-    @property
-    def draft(self) -> Path:
-        return self._work / "dataset"
-
-    @property
-    def _journal(self) -> Path:
-        return self._work / "journal" / "files.json"
-
-    @contextlib.contextmanager
-    def claim(self) -> Iterator[None]:
-        """Keep other builds out. However this one ends, it leaves a dataset or nothing."""
-        created = [folder for folder in (self._work, *self._work.parents) if not folder.exists()]
-        if os.path.lexists(self.path) and not self.path.is_dir():
-            raise BuildError(f"{self.path} is not a folder; choose another --out")
-        self._work.mkdir(parents=True, exist_ok=True)
-        lock = filelock.FileLock(self._work / "lock")
+    def manifest(self) -> Manifest | None:
+        location = f"{self.location}/{MANIFEST_FILE}"
         try:
-            lock.acquire(blocking=False)
-        except filelock.Timeout:
-            raise BuildError(
-                f"another build is writing to {self.path}; wait for it, or choose another --out"
-            ) from None
-        try:
-            self._tidy()
-            yield
-        finally:
-            self._tidy()
-            (self._work / "lock").unlink(missing_ok=True)
-            lock.release()
-            _remove_if_empty([self._work, *created])
-
-    def existing(self) -> Manifest | None:
-        """The dataset that is here. Raises if something that no build wrote is in the way."""
-        manifest = None
-        if os.path.lexists(self.path / MANIFEST_FILE):
-            try:
-                manifest = Manifest.read(self.path)
-            except DatasetError as error:
-                raise BuildError(f"{error}\nIt will not be replaced; choose another --out") from None
-        for name in _FOLDERS:
-            folder = self.path / name
-            # Found out now, before the old dataset is deleted to make room for the new one.
-            if os.path.lexists(folder) and not _takes_renames(folder, self._work):
-                raise BuildError(
-                    f"{folder} is in the way: it must be a writable folder on the same disk as {self.path}; "
-                    "move it, or choose another --out"
-                )
-        reserved = (path for pattern in _RESERVED for path in self.path.glob(pattern))
-        self._refuse_foreign((path.relative_to(self.path).as_posix() for path in reserved), manifest)
-        return manifest
+            return Manifest.parse(self._storage.read(location), location)
+        except FileNotFoundError:
+            return None
+        except DatasetError as error:
+            raise BuildError(f"{error}\nIt will not be replaced; choose another --out") from None
 
     def report(self) -> dict[str, Any]:
         """build.json, or nothing if it is lost."""
         try:
-            return dict(json.loads((self.path / BUILD_FILE).read_bytes()))
+            return dict(json.loads(self._storage.read(f"{self.location}/{BUILD_FILE}")))
         except (OSError, ValueError, TypeError):
             return {}
 
-    def publish(self, manifest: Manifest, report: dict[str, Any]) -> None:
-        """Move the draft into place. The old manifest goes first, and the new one comes last."""
-        old = self.existing()
-        new = _files_of(manifest)
-        if old == manifest and not (self.draft / manifest.tokenizer.files[0].path).exists():
-            return  # Beam ran this task twice, and the draft has been moved.
-        self._refuse_foreign(new, old)
-        for name, text in (
-            (BUILD_FILE, json.dumps(report, indent=2)),
-            (MANIFEST_FILE, manifest.model_dump_json(indent=1)),
-        ):
-            with write_whole(self.draft / name) as file:
-                file.write(f"{text}\n".encode())
-        with write_whole(self._journal) as file:
-            file.write(_JOURNAL.dump_json(sorted(new | _files_of(old))))
-        (self.path / MANIFEST_FILE).unlink(missing_ok=True)
-        self._delete(_files_of(old))
-        for path in [*sorted(new), MANIFEST_FILE]:
-            (self.path / path).parent.mkdir(parents=True, exist_ok=True)
-            (self.draft / path).replace(self.path / path)
-
-    def _refuse_foreign(self, paths: Iterable[str], manifest: Manifest | None) -> None:
-        for path in sorted(set(paths) - _files_of(manifest)):
-            if os.path.lexists(self.path / path):
+    def inspect(self) -> Manifest | None:
+        """The dataset that is here. Raises if something that no build wrote is in the way."""
+        manifest = self.manifest()
+        for folder in (f"{self.location}/{name}" for name in _FOLDERS):
+            # Found out now, before the old dataset is deleted to make room for the new one.
+            if os.path.lexists(folder) and not _takes_renames(folder, self.workspace.folder):
                 raise BuildError(
-                    f"{self.path / path} is in the way, and no manifest there lists it; "
-                    "move it, or choose another --out"
+                    f"{folder} is in the way: it must be a writable folder on the same disk as "
+                    f"{self.location}; move it, or choose another --out"
                 )
+        present = self._present(self.location)
+        self._refuse_foreign((path for name in _RESERVED for path in fnmatch.filter(present, name)), manifest)
+        return manifest
 
-    def _tidy(self) -> None:
-        """Remove what an unfinished build left, this one or a killed one."""
-        if self._journal.exists() and not (self.path / MANIFEST_FILE).exists():
-            self._delete(_JOURNAL.validate_json(self._journal.read_bytes()))
-        for folder in (self._journal.parent, self.parts, self.draft):
-            shutil.rmtree(folder, ignore_errors=True)
+    def first_flaw(self, manifest: Manifest, folder: str) -> str | None:
+        """A file that is not in `folder` as `manifest` lists it."""
+        present = self._present(folder)
+        for file in manifest.files():
+            if file.path not in present:
+                return f"{folder}/{file.path} is missing"
+            if present[file.path] != file.size:
+                return f"{folder}/{file.path} has {present[file.path]:,} bytes, not {file.size:,}"
+        return None
+
+    def is_published(self) -> bool:
+        """By this very build."""
+        return self.report().get("build_id") == self.workspace.build_id and self._has_manifest()
+
+    def publish(self, manifest: Manifest) -> None:
+        """Put the draft in place. The old manifest goes first, and the new one comes last.
+
+        Beam may run this twice at once, so files are copied over the old ones, not after deleting them.
+        """
+        workspace, new, old = self.workspace, _files_of(manifest), self.inspect()
+        workspace.require_ticket()
+        if old and old != manifest and not self.overwrite:
+            raise BuildError(
+                f"another build has put a dataset in {self.location}; pass --overwrite to replace it"
+            )
+        if flaw := self.first_flaw(manifest, workspace.draft):
+            raise BuildError(f"{flaw}, though it was written; check the storage, and run the command again")
+        self._refuse_foreign(new & self._present(self.location).keys(), old)
+        text = manifest.model_dump_json(indent=1) + "\n"
+        self._storage.write(f"{workspace.draft}/{MANIFEST_FILE}", [text.encode()])
+        workspace.add_to_journal(new | _files_of(old))
+
+        workspace.require_ticket()
+        if old and not self.is_published():
+            self._storage.delete([f"{self.location}/{MANIFEST_FILE}"])
+            # A twin that did everything just before that has lost its manifest, and removed its journal.
+            workspace.add_to_journal(new)
+        self._delete(workspace.journal() - new)
+        for paths in (sorted(new), [MANIFEST_FILE]):
+            self._storage.transfer(
+                [(f"{workspace.draft}/{path}", f"{self.location}/{path}") for path in paths]
+            )
+
+    def clean_up(self) -> None:
+        """Remove what this build leaves, however it ended."""
+        self.workspace.stand_down()
+        unfinished = self.workspace.journal()
+        if unfinished and not self._has_manifest():
+            if is_object_url(self.location):
+                return  # A newer build may be writing these very names. It, or the next, takes the journal.
+            self._delete(unfinished)
+        self.workspace.remove()
+
+    def remove_litter(self) -> None:
+        """The build that published may have been killed before it had cleaned up."""
+        publisher = str(self.report().get("build_id"))
+        if publisher.isalnum():
+            Workspace(self.location, publisher).remove()
+
+    def _has_manifest(self) -> bool:
+        return self._storage.size(f"{self.location}/{MANIFEST_FILE}") is not None
+
+    def _present(self, folder: str) -> dict[str, int]:
+        """The sizes of the files there that could be a dataset's."""
+        top = {name: self._storage.size(f"{folder}/{name}") for name in _TOP_FILES}
+        return {name: size for name, size in top.items() if size is not None} | {
+            f"{name}/{path}": size
+            for name in _FOLDERS
+            for path, size in self._storage.sizes(f"{folder}/{name}").items()
+        }
+
+    def _refuse_foreign(self, present: Iterable[str], manifest: Manifest | None) -> None:
+        if foreign := set(present) - _files_of(manifest) - self.workspace.journals():
+            raise BuildError(
+                f"{self.location}/{min(foreign)} is in the way, and no manifest there lists it; "
+                "move it, or choose another --out"
+            )
 
     def _delete(self, paths: Iterable[str]) -> None:
-        folders = set()
-        for path in paths:
-            (self.path / path).unlink(missing_ok=True)
-            folders |= {self.path / folder for folder in Path(path).parents[:-1]}
-        _remove_if_empty(sorted(folders, reverse=True))
+        locations = [f"{self.location}/{path}" for path in paths]
+        self._storage.delete(locations)
+        self._storage.prune(sorted(set(map(posixpath.dirname, locations)) - {self.location}, reverse=True))
 
 
 def _files_of(manifest: Manifest | None) -> set[str]:
     return {BUILD_FILE, *(file.path for file in manifest.files())} if manifest else set()
 
 
-def _takes_renames(folder: Path, source: Path) -> bool:
-    return folder.is_dir() and os.access(folder, os.W_OK) and folder.stat().st_dev == source.stat().st_dev
-
-
-def _remove_if_empty(folders: Iterable[Path]) -> None:
-    for folder in folders:
-        with contextlib.suppress(OSError):
-            folder.rmdir()
+def _takes_renames(folder: str, source: str) -> bool:
+    is_writable = os.path.isdir(folder) and os.access(folder, os.W_OK)
+    return is_writable and os.stat(folder).st_dev == os.stat(source).st_dev

@@ -26,7 +26,7 @@ from shardmill.schemas.errors import BuildError
 T = TypeVar("T")
 
 # The pool already has a process for each core.
-_ONE_THREAD = {"TOKENIZERS_PARALLELISM": "false"} | dict.fromkeys(
+ONE_THREAD = {"TOKENIZERS_PARALLELISM": "false"} | dict.fromkeys(
     ("RAYON_NUM_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1"
 )
 _open_pools: dict[int, "Pool"] = {}
@@ -58,7 +58,7 @@ class _Worker:
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=2,  # stdout is for results, whatever a library prints.
-                env=os.environ | _ONE_THREAD,
+                env=os.environ | ONE_THREAD,
                 process_group=0,  # Ctrl-C is for the launcher, which then ends its workers.
             )
         self._connection.send(sys.path)
@@ -107,6 +107,8 @@ class Pool:
 
     def __init__(self, size: int, listener: Listener) -> None:
         self.failure: BaseException | None = None
+        self.last_result: Any = None
+        """Of `run_here`. Beam itself hands nothing back."""
         self._listener = listener
         self._lock = threading.Lock()
         self._running_here = threading.Lock()
@@ -136,7 +138,8 @@ class Pool:
     def run_here(self, function: Callable[..., T], *args: Any) -> T:
         """`function(*args)` in this thread. Closing the pool waits for it, so a commit is never cut off."""
         with self._running_here:
-            return self._guard(function, *args)
+            result = self.last_result = self._guard(function, *args)
+            return result
 
     def _guard(self, function: Callable[..., T], *args: Any) -> T:
         """A failure is kept as it was, before Beam rewords it."""

@@ -2,7 +2,6 @@
 
 import contextlib
 import datetime
-import logging
 import os
 import threading
 import time
@@ -11,7 +10,7 @@ from collections.abc import Iterator
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from shardmill.pipelines.events import Event, Note, Read, listeners
+from shardmill.pipelines.events import Event, Note, Read, listeners, log
 from shardmill.pipelines.terminal import printable
 from shardmill.schemas.config import Settings
 from shardmill.schemas.quantities import format_size
@@ -27,8 +26,7 @@ class Display:
 
     def show(self, event: Event) -> None:
         if isinstance(event, Note):
-            level = logging.WARNING if event.warning else logging.INFO
-            logging.getLogger("shardmill").log(level, "%s", printable(event.text))
+            log(event)
 
 
 class _Console(Console):

@@ -1,12 +1,18 @@
 """What `shardmill build` prints at the end."""
 
+import dataclasses
 import json
 
 from shardmill.pipelines.build import BuildResult
+from shardmill.pipelines.forecast import Forecast
 from shardmill.schemas.quantities import format_size, plural
+
+_NOT_SUBMITTED = "Beam has checked and packaged the job. Because of --dry_run, it was not submitted."
 
 
 def summary_text(result: BuildResult) -> str:
+    if result.is_dry_run:
+        return _forecast_text(result.forecast) if result.forecast else _NOT_SUBMITTED
     manifest, counts = result.manifest, result.manifest.counts
     if result.already_built:
         lines = [f"{result.output_dir} already holds this dataset; nothing to do."]
@@ -31,6 +37,12 @@ def summary_text(result: BuildResult) -> str:
         lines.append(f"    manifest.json lists {len(manifest.bad_records):,} of them, under bad_records")
     if counts.repaired:
         lines.append(f"  {plural(counts.repaired, 'document')} had a lone surrogate, stored as U+FFFD")
+    if reused := not result.already_built and result.report["reused_documents"]:
+        lines.append(f"  the tokens of {plural(reused, 'document')} came from the cache")
+    if result.cache_bytes:
+        lines.append(
+            f"  cache: {format_size(result.cache_bytes)} in {result.cache_dir}, safe to delete between builds"
+        )
     batch_size = min(8, manifest.splits["train"].rows)
     lines += [
         "",
@@ -42,9 +54,36 @@ def summary_text(result: BuildResult) -> str:
     return "\n".join(lines)
 
 
+def _forecast_text(forecast: Forecast) -> str:
+    size = "of unknown size" if forecast.source_bytes is None else format_size(forecast.source_bytes)
+    lines = [
+        "Nothing was built. The plan:",
+        f"  {plural(forecast.files, 'file')}, {size}, in {plural(forecast.tasks, 'task')}",
+    ]
+    if not (estimate := forecast.estimate):
+        return "\n".join([*lines, "Without the source's size, the rest cannot be estimated."])
+    sizes = (estimate.dataset_bytes, estimate.cache_bytes, estimate.peak_bytes)
+    dataset, cache, peak = map(format_size, sizes)
+    lines += [
+        "Estimates, from a sample, for an empty cache:",
+        f"  {plural(estimate.documents, 'document')}, {plural(estimate.tokens, 'token')}",
+        f"  {plural(estimate.shards, 'shard')}, after {plural(estimate.merge_rounds, 'merge round')}",
+        f"  storage: {dataset} of shards, {cache} of cache, {peak} in all at the peak",
+        f"  requests to storage: {plural(estimate.reads, 'read')}, {plural(estimate.writes, 'write')}",
+    ]
+    return "\n".join(lines)
+
+
 def summary_json(result: BuildResult) -> str:
-    """The manifest without its lists of files, and how the run went."""
+    """The manifest without its lists of files, and how the run went. After a dry run, the plan."""
+    if result.is_dry_run:
+        plan = dataclasses.asdict(result.forecast) if result.forecast else {}
+        return json.dumps({"output_dir": result.output_dir, "dry_run": True} | plan, indent=2)
     files = {"splits": {"__all__": {"files"}}, "tokenizer": {"files"}}
-    run = {name: result.report.get(name) for name in ("engine", "seconds", "warnings")}
+    run = {
+        name: result.report.get(name)
+        for name in ("engine", "seconds", "reused_documents", "merge_rounds", "warnings")
+    }
     head = {"output_dir": result.output_dir, "already_built": result.already_built}
+    run["cache"] = {"location": result.cache_dir, "bytes": result.cache_bytes}
     return json.dumps(head | run | result.manifest.model_dump(exclude=files), indent=2)  # type: ignore[arg-type]

@@ -120,15 +120,23 @@ class DataConfig(Settings):
 
     # Nothing below changes a byte of the shards.
     output_dir: Annotated[Location | None, Flag("out")] = None
-    """The folder to write the dataset to."""
+    """The folder to write the dataset to: a path, s3:// or gs://."""
     overwrite: bool = False
     """Replace the dataset that is in that folder."""
     engine: Literal["auto", "gigatoken", "tokenizers"] = "auto"
     """The library that computes the ids. auto takes gigatoken where it matches the reference."""
-    runner: Literal["DirectRunner"] = "DirectRunner"
+    cache_dir: Location | None = None
+    """Where tokens are kept for restarts and later builds. By default .shardmill-cache, beside --out."""
+    remove_cache: bool = False
+    """Delete this build's tokens from the cache once it has succeeded."""
+    dry_run: bool = False
+    """Print the plan and its estimates, and build nothing."""
+    runner: Literal["DirectRunner", "DataflowRunner", "DaskRunner"] = "DirectRunner"
     """The Beam runner."""
     workers: int | None = Field(default=None, gt=0, le=1024)
-    """Worker processes. By default one for each core."""
+    """Worker processes on this machine. By default one for each core."""
+    hub_token_secret: str | None = None
+    """On Dataflow, the Secret Manager version that holds the Hub's token."""
     block_size: Annotated[Size, Field(le=2**30)] = 8_000_000
     """Bytes of a remote file that are fetched ahead at a time."""
     prefetch_blocks: int = Field(default=4, gt=0, le=1024)
@@ -185,6 +193,11 @@ class DataConfig(Settings):
             return cls.model_validate(values)
         except ValidationError as error:
             raise ConfigError(f"{path}: {explain(error)}") from None
+
+    @property
+    def has_foreign_workers(self) -> bool:
+        """Whether tasks run in another environment than the launcher's."""
+        return self.runner != "DirectRunner"
 
     def settings(self) -> Settings:
         """Only the fields of `Settings`."""

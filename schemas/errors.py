@@ -21,6 +21,10 @@ class BuildError(ShardmillError):
     """The job cannot start or finish: the output folder is taken, or a worker died."""
 
 
+class JobLeftRunningError(BuildError):
+    """The launcher has stopped watching a job that goes on without it."""
+
+
 class DatasetError(ShardmillError):
     """A built dataset is absent, damaged or too new to read."""
 

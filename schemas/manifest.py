@@ -21,9 +21,11 @@ TOKENIZER_FOLDER = "tokenizer"
 class Checksum:
     """A running checksum, spelt as the manifest spells it: the algorithm, a colon, the digest."""
 
-    def __init__(self, data: bytes = b"") -> None:
-        self._hash = xxhash.xxh3_128(data)
+    def __init__(self, *chunks: bytes | memoryview) -> None:
+        self._hash = xxhash.xxh3_128()
         self.update = self._hash.update
+        for chunk in chunks:
+            self.update(chunk)
 
     def __str__(self) -> str:
         return f"xxh3_128:{self._hash.hexdigest()}"

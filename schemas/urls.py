@@ -11,6 +11,20 @@ def is_url(location: str) -> bool:
     return location.lower().startswith(("http://", "https://"))
 
 
+def is_object_url(location: str) -> bool:
+    return location.startswith(("s3://", "gs://"))
+
+
+def object_url(url: str) -> str:
+    """An s3:// or gs:// URL as it is used, without a slash at its end."""
+    if not re.fullmatch(r"[\w.-]+", url.split("/")[2]):
+        raise ConfigError(
+            f"{without_secrets(url)} must start with a bucket's name alone; "
+            "credentials come from the environment"
+        )
+    return url.rstrip("/")
+
+
 def path_of(url: str) -> str:
     try:
         parts = urlsplit(url)

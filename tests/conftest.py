@@ -4,6 +4,7 @@ import hypothesis
 import pytest
 
 import seaweed
+import stores
 from corpora import jsonl, make_texts, write
 from stages import Stages
 from stand_in import StandIn
@@ -47,6 +48,24 @@ def make_dataset(stages, tmp_path_factory):
 @pytest.fixture(scope="session")
 def s3(tmp_path_factory):
     yield from seaweed.serve(tmp_path_factory.mktemp("seaweed"))
+
+
+@pytest.fixture(scope="session")
+def gcs(tmp_path_factory):
+    yield from stores.serve_gcs(tmp_path_factory.mktemp("gcs"))
+
+
+@pytest.fixture
+def on_gcs(gcs, monkeypatch):
+    """An empty folder on the emulator."""
+    return gcs.use(monkeypatch)
+
+
+@pytest.fixture
+def on_s3(s3, monkeypatch):
+    """An empty folder on SeaweedFS."""
+    s3.use(monkeypatch)
+    return stores.Folder(s3.storage, "s3")
 
 
 @pytest.fixture

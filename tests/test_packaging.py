@@ -28,12 +28,26 @@ def test_every_package_is_in_the_wheel():
             ["https://me:pw@host/a.gz?sig=x", "--out", "out/host/a.gz"],
         ),
         (["ARGS=--config c.yaml"], ["--config", "c.yaml"]),
+        (
+            ["DATASET=c4", "OUT=gs://b/c4", "RUNNER=DataflowRunner", "PROJECT=p", "REGION=r"],
+            ["c4", "--out", "gs://b/c4", "--runner", "DataflowRunner", "--", "--project=p", "--region=r"],
+        ),
+        (
+            ["PROJECT=p", "ARGS=--seed 1 -- --num_workers=9"],
+            ["demo", "--out", "out/demo", "--seed", "1", "--", "--num_workers=9", "--project=p"],
+        ),
     ],
 )
 def test_make_hands_its_variables_over_as_text(tmp_path, variables, words):
     shutil.copy(ROOT / "Makefile", tmp_path)
     write(tmp_path / ".venv/bin/shardmill", b'#!/bin/sh\nprintf "%s\\n" "$@"\n').chmod(0o755)
-    command = ["make", "--silent", "--old-file=.venv/build.ready", "shards", *variables]
+    command = [
+        "make",
+        "--silent",
+        *(f"--old-file=.venv/{name}.ready" for name in ("build", "gcp")),
+        "shards",
+        *variables,
+    ]
     environment = {"PATH": "/usr/bin:/bin", "OUT": "from the environment"}
     printed = subprocess.check_output(command, cwd=tmp_path, env=environment, text=True)
     assert printed.splitlines() == ["build", *words]

@@ -16,7 +16,7 @@ from shardmill.schemas.errors import ConfigError, DatasetError, SourceError
 from shardmill.schemas.urls import below, without_secrets
 
 _TIMEOUT_SECONDS = 60
-_EXTRAS = {"s3": "s3", "gs": "gcp", "gcs": "gcp"}
+_LIBRARIES = {"s3": "s3fs", "gs": "gcsfs", "gcs": "gcsfs"}
 
 
 @functools.cache
@@ -73,9 +73,7 @@ class Store:
             # Made anew each time, since one from before a fork does not work. fsspec keeps one per process.
             storage, root = fsspec.url_to_fs(self._url, **self._options)
         except (ImportError, ValueError) as error:
-            remedy = (
-                f"; install shardmill with its [{_EXTRAS[protocol]}] extra" if protocol in _EXTRAS else ""
-            )
+            remedy = f"; pip install {_LIBRARIES[protocol]}" if protocol in _LIBRARIES else ""
             raise ConfigError(f"cannot open {self.location}: {error}{remedy}") from None
         try:
             storage.get_file(f"{root}/{path}", str(target))

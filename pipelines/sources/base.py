@@ -68,6 +68,10 @@ class Piece(Protocol):
     def is_first(self) -> bool:
         """Whether the file starts here."""
 
+    @property
+    def identity(self) -> str | None:
+        """The same only while the records are. None if that cannot be known, so that nothing is cached."""
+
     def records(self, advance: Advance) -> Iterator[Record]: ...
 
     def place(self, index: int, position: int) -> str:
@@ -95,8 +99,8 @@ class SourceFile(Protocol):
     def size(self) -> int | None: ...
 
     @property
-    def version(self) -> str:
-        """Changes when the content may have changed."""
+    def identity(self) -> str | None:
+        """Changes when the content may have changed, and is None if that cannot be known."""
 
     @property
     def is_remote(self) -> bool: ...

@@ -1,23 +1,22 @@
-"""A corpus that is a list of files: which reader each gets, and how they are cut into tasks."""
+"""A corpus that is a list of files: which reader each gets."""
 
 import collections
 import dataclasses
-import math
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from multiprocessing.pool import ThreadPool
 
-from shardmill.pipelines.sources.base import Listing, Piece, Skip, SourceFile, Task
+from shardmill.pipelines.fingerprint import fingerprint_of
+from shardmill.pipelines.sources.base import Listing, Skip, SourceFile
 from shardmill.pipelines.sources.formats.columnar import Arrow, Parquet
 from shardmill.pipelines.sources.formats.delimited import Csv, Tsv
 from shardmill.pipelines.sources.formats.json_files import Json, JsonLines
 from shardmill.pipelines.sources.formats.lines import TextLines, WholeText
 from shardmill.pipelines.sources.formats.piece import FilePiece, Reading
 from shardmill.pipelines.sources.formats.streams import DECOMPRESSORS
-from shardmill.pipelines.storage import fingerprint_of
+from shardmill.pipelines.sources.tasks import cut_into_tasks
 from shardmill.schemas.errors import SourceError
 from shardmill.schemas.quantities import format_size, plural
-from shardmill.schemas.urls import absolute
 
 FORMATS: dict[str, type[FilePiece]] = {
     ".jsonl": JsonLines,
@@ -36,12 +35,6 @@ KNOWN_FORMATS = (
     "and any text file with --text-unit file"
 )
 
-MAX_TASK_BYTES = 2**28
-# Hosts limit the number of requests, and a task makes at least one.
-MIN_REMOTE_TASK_BYTES = 2**26
-# What opening a file costs, counted as bytes, so that a task of tiny files is no slower than others.
-OPENING_BYTES = 4096
-
 
 def format_of(name: str, text_unit: str) -> type[FilePiece] | None:
     """The reader for a file, by the last suffix before that of its compression."""
@@ -57,35 +50,14 @@ def piece_for(file: SourceFile, reading: Reading) -> FilePiece:
     return reader(file, reading)
 
 
-def task_size(corpus_bytes: int) -> int:
-    """Bytes to a task. Growing as the root gives a small corpus many tasks, and a large one large parts."""
-    return min(max(math.isqrt(corpus_bytes * 2**17), 2**18), MAX_TASK_BYTES)
-
-
-def group_into_tasks(pieces: Iterable[Piece], task_bytes: int) -> Iterator[Task]:
-    task: list[Piece] = []
-    load = 0
-    for piece in pieces:
-        if task and load + piece.size > task_bytes:
-            yield tuple(task)
-            task, load = [], 0
-        task.append(piece)
-        load += piece.size + OPENING_BYTES
-        if load >= task_bytes:  # At once, so that no file is looked at before it is needed.
-            yield tuple(task)
-            task, load = [], 0
-    if task:
-        yield tuple(task)
-
-
 class FileSource:
     def __init__(
         self, files: Sequence[FilePiece], reading: Reading, notes: Sequence[str] = (), origin: object = None
     ) -> None:
-        self._files, self._reading, self._notes, self._origin = files, reading, notes, origin
+        self.files, self._reading, self._notes, self._origin = files, reading, notes, origin
 
     def iter_texts(self) -> Iterator[str]:
-        for piece in map(_measured, self._files):
+        for piece in map(_measured, self.files):
             for index, (position, text) in enumerate(piece.records(lambda size: None)):
                 if not isinstance(text, Skip):
                     if text:
@@ -95,25 +67,28 @@ class FileSource:
 
     def source_fingerprint(self) -> str:
         """Covers the files' names, and their sizes or origin. The dataset's fingerprint covers content."""
-        files = [piece.name if self._origin else (piece.name, piece.file.size) for piece in self._files]
+        files = [piece.name if self._origin else (piece.name, piece.file.size) for piece in self.files]
         return fingerprint_of([dataclasses.astuple(self._reading), self._origin, files])
 
     def listing(self, only_start: bool = False) -> Listing:
         """With `only_start`, a file whose size takes a request is asked only once its turn comes."""
-        files = self._files if only_start else measure(self._files)
+        files = self.files if only_start else measure(self.files)
         known = all(piece.file.size is not None for piece in files)
         size = sum(piece.size for piece in files) if known else None
-        task_bytes = MAX_TASK_BYTES if size is None else task_size(size)
-        if any(piece.file.is_remote for piece in files):
-            task_bytes = max(task_bytes, MIN_REMOTE_TASK_BYTES)
-        pieces = (piece for whole in map(_measured, files) for piece in whole.cut(task_bytes))
         kinds = collections.Counter(piece.format_name for piece in files)
         found = " and ".join(plural(count, f"{kind} file") for kind, count in kinds.items())
+        notes = [f"Reading {found}" + (f", {format_size(size)}" if size else ""), *self._notes]
+        for piece in files:
+            if piece.file.size is not None and not piece.identity:
+                notes.append(
+                    f"{piece.file.location} comes with no ETag or date, so its tokens cannot be cached"
+                )
+                break
         return Listing(
-            tasks=group_into_tasks(pieces, task_bytes),
+            tasks=cut_into_tasks(map(_measured, files), len(files)),
             size=size,
-            stamp=fingerprint_of([(absolute(piece.file.location), piece.file.version) for piece in files]),
-            notes=[f"Reading {found}" + (f", {format_size(size)}" if size else ""), *self._notes],
+            stamp=fingerprint_of([piece.file.identity or piece.file.location for piece in files]),
+            notes=notes,
         )
 
 

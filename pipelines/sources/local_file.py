@@ -1,11 +1,13 @@
 """A file on this machine."""
 
 import contextlib
+import functools
 import io
 import os
 import stat
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Self
 
 from shardmill.pipelines.sources.base import RawFile
@@ -18,6 +20,8 @@ class LocalFile:
     location: str
     size: int
     version: str
+    _path: str
+    """Absolute, since a cluster's workers start elsewhere."""
 
     is_remote = False
 
@@ -29,7 +33,11 @@ class LocalFile:
             raise SourceError(f"{location} is a pipe or a device; save its content to a file first")
         # A name is stored as UTF-8, whatever bytes the file system holds.
         name = os.fsencode(name).decode("utf-8", "backslashreplace")
-        return cls(name, location, status.st_size, _version(status))
+        return cls(name, location, status.st_size, _version(status), os.path.abspath(location))
+
+    @property
+    def identity(self) -> str:
+        return f"{self._path} {self.version}"
 
     def measured(self) -> Self:
         return self
@@ -40,7 +48,7 @@ class LocalFile:
     @contextlib.contextmanager
     def open(self) -> Iterator[RawFile]:
         with _explained(self.location):
-            file = io.FileIO(self.location)
+            file = io.FileIO(self._path)
         with file:
             self._refuse_change(file)
             yield _Open(file, self.location)
@@ -49,6 +57,35 @@ class LocalFile:
     def _refuse_change(self, file: io.FileIO) -> None:
         if _version(os.fstat(file.fileno())) != self.version:
             raise SourceError(f"{self.location} changed during the build; build again once it is complete")
+
+
+class LocalTree:
+    """This machine's files, as a `Tree`."""
+
+    def __init__(self) -> None:
+        self._real_folder = functools.cache(os.path.realpath)
+
+    def exists(self, location: str) -> bool:
+        return os.path.lexists(location)
+
+    def is_folder(self, location: str) -> bool:
+        return os.path.isdir(location)
+
+    def file(self, name: str, location: str) -> LocalFile:
+        return LocalFile.at(name, location)
+
+    def names(self, folder: str) -> list[str]:
+        with _explained(folder):
+            return os.listdir(folder)
+
+    def read(self, location: str) -> bytes:
+        return Path(location).read_bytes()
+
+    def resolve(self, location: str) -> str:
+        folder, name = os.path.split(location)
+        if os.path.islink(location) or name in ("", ".", ".."):
+            return os.path.realpath(location)
+        return os.path.join(self._real_folder(folder), name)
 
 
 class _Open(RawFile):
@@ -67,7 +104,8 @@ class _Open(RawFile):
 
 
 def _version(status: os.stat_result) -> str:
-    return f"{status.st_size} {status.st_mtime_ns}"
+    # The time of the last change cannot be set, so an edit that restores the other two still shows.
+    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
 @contextlib.contextmanager

@@ -5,13 +5,11 @@ import sysconfig
 from collections.abc import Sequence
 from pathlib import Path
 
-from shardmill.pipelines.sources.base import SourceFile
 from shardmill.pipelines.sources.files import FileSource, measure, piece_for
 from shardmill.pipelines.sources.formats.piece import Reading
-from shardmill.pipelines.sources.local import Search
 from shardmill.pipelines.sources.local_file import LocalFile
 from shardmill.pipelines.sources.remote.fetching import DEFAULT_FETCHING, Fetching
-from shardmill.schemas.urls import is_url, path_of
+from shardmill.pipelines.sources.search import Search
 
 
 class LocalLineTextSource(FileSource):
@@ -27,28 +25,13 @@ class LocalLineTextSource(FileSource):
         split: str = "train",
         fetching: Fetching = DEFAULT_FETCHING,
     ) -> None:
-        search = Search(text_unit, split)
-        for given in [paths] if isinstance(paths, str | os.PathLike) else paths:
-            path = os.fspath(given)
-            if is_url(path):
-                search.add_url(path, os.path.basename(path_of(path)))
-            else:
-                search.add(os.path.expanduser(path))
-
-        def describe(location: str, name: str) -> SourceFile:
-            return _remote(name, location, fetching) if is_url(location) else LocalFile.at(name, location)
-
+        search = Search(text_unit, split, fetching)
+        for path in [paths] if isinstance(paths, str | os.PathLike) else paths:
+            search.add(os.fspath(path))
         reading = Reading(text_column, text_unit, encoding)
-        files = [describe(location, name) for location, name in search.names().items()]
-        super().__init__(measure([piece_for(file, reading) for file in files]), reading, search.notes())
-
-
-def _remote(name: str, url: str, fetching: Fetching) -> SourceFile:
-    # A build from local files does without the HTTP libraries.
-    from shardmill.pipelines.sources.remote.download import Address
-    from shardmill.pipelines.sources.remote.file import RemoteFile
-
-    return RemoteFile(name, Address(url, fetching))
+        super().__init__(
+            measure([piece_for(file, reading) for file in search.files()]), reading, search.notes()
+        )
 
 
 def demo_source() -> FileSource:

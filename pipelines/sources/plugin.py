@@ -9,6 +9,7 @@ import cloudpickle
 from shardmill.pipelines.sources.base import Advance, Listing, Record, Task, TextSource
 from shardmill.pipelines.sources.formats.columns import as_text
 from shardmill.schemas.errors import SourceError
+from shardmill.schemas.manifest import Checksum
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,7 @@ class _Stretch:
     name: str
     pickled: bytes
     """By cloudpickle, which unlike Beam's coder takes a class from a script or a notebook."""
+    identity: str
 
     size = 0
     is_first = True
@@ -34,7 +36,7 @@ def plugin_listing(source: TextSource, kind: str) -> Listing:
 
 
 def _tasks(source: TextSource, kind: str) -> Iterator[Task]:
-    names = set()
+    names, fingerprint = set(), source.source_fingerprint()
     for number, stretch in enumerate(source.split() if hasattr(source, "split") else [source]):
         name = str(getattr(stretch, "name", f"{kind}-{number:05d}"))
         if name in names:
@@ -49,4 +51,4 @@ def _tasks(source: TextSource, kind: str) -> Iterator[Task]:
                 f"the source {kind} cannot be sent to a worker ({error}); "
                 "open files and connections inside its iter_texts()"
             ) from None
-        yield (_Stretch(name, pickled),)
+        yield (_Stretch(name, pickled, f"{kind} {fingerprint} {name} {Checksum(pickled)}"),)

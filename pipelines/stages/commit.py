@@ -1,41 +1,74 @@
-"""Commit: check that everything read is accounted for, and describe the dataset."""
+"""Commit: check that everything read is accounted for, describe the dataset, and publish it."""
 
 import bisect
+import datetime
 import itertools
-from collections.abc import Callable
-from dataclasses import dataclass
+import json
+from collections.abc import Iterable
 
 import pyarrow as pa
 
 from shardmill.pipelines.sources.base import Fate
-from shardmill.pipelines.stages.corpus import SPLITS, Corpus, files_without_text, records_by_file
-from shardmill.pipelines.stages.plan import Plan
+from shardmill.pipelines.stages.corpus import SPLITS, Corpus
+from shardmill.pipelines.stages.plan import Layout, Plan
 from shardmill.pipelines.stages.recipe import Recipe
-from shardmill.pipelines.stages.tokenize import Tokenized
 from shardmill.pipelines.stages.write import Written
-from shardmill.pipelines.storage import write_arrow
+from shardmill.pipelines.storage.arrow import store_batch
 from shardmill.schemas.arrow import SOURCES_SCHEMA
-from shardmill.schemas.manifest import SOURCES_FILE, BadRecord, Counts, Manifest, SourceIdentity, Split
+from shardmill.schemas.errors import BuildError
+from shardmill.schemas.manifest import (
+    BUILD_FILE,
+    SOURCES_FILE,
+    BadRecord,
+    Counts,
+    Manifest,
+    SourceIdentity,
+    Split,
+)
 from shardmill.schemas.quantities import plural
 
 
-@dataclass(frozen=True)
-class Outcome:
-    manifest: Manifest
-    warnings: list[str]
+def commit(recipe: Recipe, plan: Plan, written: Iterable[Written]) -> None:
+    output, workspace = recipe.output, recipe.workspace
+    try:
+        if not output.is_published():
+            workspace.require_ticket()
+            manifest = _describe(recipe, plan, list(written))
+            _finish_report(recipe, plan)
+            workspace.storage.delete_folder(workspace.scratch)
+            output.publish(manifest)
+    except (BuildError, FileNotFoundError):
+        if not output.is_published():  # Or a twin of this task has finished, and removed the draft.
+            workspace.require_ticket()
+            raise
+    recipe.cache.remove(
+        key for key, lasts in plan.corpus.cache_keys.items() if recipe.remove_cache or not lasts
+    )
+    output.clean_up()
 
 
-Publish = Callable[[Outcome], None]
+def _finish_report(recipe: Recipe, plan: Plan) -> None:
+    """The launcher has begun build.json."""
+    storage, location = recipe.workspace.storage, f"{recipe.workspace.draft}/{BUILD_FILE}"
+    report = json.loads(storage.read(location))
+    elapsed = datetime.datetime.now(datetime.UTC) - datetime.datetime.fromisoformat(report["started"])
+    report |= {
+        "seconds": round(elapsed.total_seconds(), 2),
+        "reused_documents": plan.corpus.reused_documents,
+        "merge_rounds": plan.rounds,
+        "warnings": _warnings(plan.corpus),
+    }
+    storage.write(location, [json.dumps(report, indent=2).encode(), b"\n"])
 
 
-def describe_dataset(
-    recipe: Recipe, plan: Plan, corpus: Corpus, tasks: list[Tokenized], written: list[Written]
-) -> Outcome:
-    """Write sources.arrow, and return the manifest. Nothing is published yet."""
-    tally = plan.tally
-    splits = {name: _split(recipe, plan, name, written) for name in plan.layouts}
-    records = records_by_file(tasks, corpus)
+def _describe(recipe: Recipe, plan: Plan, written: list[Written]) -> Manifest:
+    """Write sources.arrow, and return the manifest."""
+    tally, records = plan.tally, plan.corpus.findings.records
+    splits = {
+        name: _split(recipe, plan, name, layout, written) for name, layout in plan.layouts(recipe).items()
+    }
     _require_equal("records", sum(records.values()), tally.fates.total())
+    _require_equal("the tokens' hashes", sum(each.digest for each in written) % 2**64, tally.digest)
     names, first_ids = list(records), list(itertools.accumulate(records.values(), initial=0))[:-1]
     sources = pa.record_batch([names, first_ids, list(records.values())], schema=SOURCES_SCHEMA)
 
@@ -43,9 +76,9 @@ def describe_dataset(
         file = bisect.bisect_right(first_ids, doc_id) - 1
         return BadRecord(file=names[file], record=doc_id - first_ids[file] + 1, reason=fate.name.lower())
 
-    manifest = Manifest(
+    return Manifest(
         format_version=1,
-        fingerprint=plan.fingerprint,
+        fingerprint=plan.fingerprint(recipe),
         dtype=recipe.tokenizer.identity.dtype,
         settings=recipe.settings,
         source=SourceIdentity(
@@ -53,7 +86,7 @@ def describe_dataset(
             fingerprint=recipe.source_fingerprint,
             files=len(records),
             empty_files=list(records.values()).count(0),
-            index=write_arrow(recipe.dataset_folder, SOURCES_FILE, sources),
+            index=store_batch(recipe.workspace.draft, SOURCES_FILE, sources),
         ),
         tokenizer=recipe.tokenizer.identity,
         counts=Counts(
@@ -68,12 +101,11 @@ def describe_dataset(
         bad_records=[locate(*bad) for bad in tally.bad_records],
         splits=splits,
     )
-    return Outcome(manifest, _warnings(tasks, records))
 
 
-def _split(recipe: Recipe, plan: Plan, name: str, written: list[Written]) -> Split:
-    layout, written = plan.layouts[name], [each for each in written if each.split == name]
-    documents, tokens = plan.tally.fates[SPLITS[name]], plan.tally.bucket_tokens[name].total()
+def _split(recipe: Recipe, plan: Plan, name: str, layout: Layout, written: list[Written]) -> Split:
+    written = [each for each in written if each.split == name]
+    documents, tokens = plan.tally.fates[SPLITS[name]], int(plan.tally.bucket_tokens[name].sum())
     files = {file.path: file for each in written for file in each.files}
     _require_equal("documents", sum(each.documents for each in written), documents)
     _require_equal("tokens", sum(each.tokens for each in written), tokens)
@@ -90,17 +122,20 @@ def _split(recipe: Recipe, plan: Plan, name: str, written: list[Written]) -> Spl
 
 
 def _require_equal(what: str, found: int, planned: int) -> None:
-    if found != planned:  # No `assert`: this check must survive `python -O`.
-        raise AssertionError(f"{what} went astray: {found:,} were found, and {planned:,} planned")
+    if found != planned:
+        raise BuildError(
+            f"{what} went astray: {found:,} were found, and {planned:,} planned. Nothing was published. "
+            "If a part changed during the build, the same command will make it again"
+        )
 
 
-def _warnings(tasks: list[Tokenized], records: dict[str, int]) -> list[str]:
-    warnings = []
-    if empty := [name for name, count in records.items() if not count]:
+def _warnings(corpus: Corpus) -> list[str]:
+    warnings, findings = [], corpus.findings
+    if empty := [name for name, count in findings.records.items() if not count]:
         warnings.append(f"{plural(len(empty), 'file')} had no record at all, such as {empty[0]}")
-    if causes := files_without_text(tasks):
+    if causes := corpus.files_without_text():
         warnings.append(f"{plural(len(causes), 'file')} gave no text. {causes[0]}")
-    sampled, spelling = sum(task.sampled for task in tasks), sum(task.spelling_special for task in tasks)
+    sampled, spelling = findings.sampled, findings.spelling_special
     if spelling * 10 > sampled:
         warnings.append(
             f"{spelling:,} of {sampled:,} sampled documents spell a special token, which was encoded as "

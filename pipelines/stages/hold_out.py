@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shardmill.pipelines.sources.base import Fate
-from shardmill.pipelines.stages.corpus import Corpus, HeldOut
+from shardmill.pipelines.stages.corpus import Corpus, Sieve, deal_parts
+from shardmill.pipelines.stages.parts import KEYS, Part
 from shardmill.pipelines.stages.recipe import Recipe
 
 
@@ -22,16 +22,27 @@ class Candidates(NamedTuple):
     doc_id: NDArray[np.uint64]
 
 
-def find_candidates(recipe: Recipe, numbers: range, corpus: Corpus) -> Candidates:
-    def in_part(number: int) -> Candidates:
-        index, _ = corpus.parts[number].open()
-        ids, fate = corpus.ids_and_fates(number, index)
-        return Candidates(index.text_hash[fate == Fate.STORED], ids[fate == Fate.STORED])
-
-    return merge_candidates(recipe.settings.val_size, map(in_part, numbers))
+def list_searches(recipe: Recipe, corpus: Corpus) -> list[tuple[list[Part], Sieve]]:
+    return [(parts, corpus.sieve) for parts in deal_parts(corpus)]
 
 
-def merge_candidates(size: int, groups: Iterable[Candidates]) -> Candidates:
+def find_candidates(recipe: Recipe, task: tuple[list[Part], Sieve]) -> Candidates:
+    parts, sieve = task
+    found = (sieve.read("train", [part], 0, KEYS).entries for part in parts)
+    return _lowest(
+        recipe.settings.val_size, (Candidates(each["text_hash"], each["doc_id"]) for each in found)
+    )
+
+
+def hold_out(recipe: Recipe, corpus: Corpus, groups: Iterable[Candidates]) -> Corpus:
+    chosen = _lowest(recipe.settings.val_size, groups)
+    if not len(chosen.doc_id):
+        return corpus
+    sieve = corpus.sieve._replace(last_held_out=int(chosen.text_hash[-1]))
+    return dataclasses.replace(corpus, sieve=sieve, held_out=np.sort(chosen.doc_id))
+
+
+def _lowest(size: int, groups: Iterable[Candidates]) -> Candidates:
     best = Candidates(np.empty(0, np.uint64), np.empty(0, np.uint64))
     for group in groups:
         close = group.text_hash <= best.text_hash[-1] if len(best.doc_id) == size else slice(None)
@@ -40,9 +51,3 @@ def merge_candidates(size: int, groups: Iterable[Candidates]) -> Candidates:
         firsts = order[np.unique(hashes[order], return_index=True)[1][:size]]
         best = Candidates(hashes[firsts], ids[firsts])
     return best
-
-
-def hold_out(recipe: Recipe, chosen: Candidates, corpus: Corpus) -> Corpus:
-    if not len(chosen.doc_id):
-        return corpus
-    return dataclasses.replace(corpus, held_out=HeldOut(chosen.text_hash[-1], np.sort(chosen.doc_id)))

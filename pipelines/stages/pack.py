@@ -18,12 +18,13 @@ class Segments(NamedTuple):
     """The token of the block at which the segment starts."""
 
 
-def pack_concat(lengths: NDArray[np.int64], skip: int, tokens: int, max_seq_len: int) -> Segments:
-    """Lay documents end to end, leave out `skip` tokens, and cut the next `tokens` into rows."""
-    ends = np.cumsum(lengths) - skip
-    assert ends[-1] >= tokens, "the documents must fill the stretch"
-    inner_ends = ends[(ends > 0) & (ends < tokens) & (ends % max_seq_len != 0)]
-    start = np.sort(np.concatenate([np.arange(0, tokens, max_seq_len), inner_ends]), kind="stable")
+def pack_concat(lengths: NDArray[np.int64], origin: int, size: int, max_seq_len: int) -> Segments:
+    """Lay documents end to end from `origin`, and keep what is in the rows of a block of `size` tokens."""
+    ends = origin + np.cumsum(lengths)
+    first, stop = max(0, origin), min(size, int(ends[-1]))
+    row_starts = np.arange(first - first % max_seq_len, stop, max_seq_len).clip(first)
+    inner_ends = ends[(ends > first) & (ends < stop) & (ends % max_seq_len != 0)]
+    start = np.sort(np.concatenate([row_starts, inner_ends]), kind="stable")
     document = ends.searchsorted(start, "right")
     offset = start - (ends - lengths)[document]
-    return Segments(document, offset, np.diff(start, append=tokens), start)
+    return Segments(document, offset, np.diff(start, append=stop), start)

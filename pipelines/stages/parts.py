@@ -1,108 +1,193 @@
 """Parts: the files in which tokens wait between Tokenize and Write.
 
-A part holds consecutive records of the corpus, sorted by key, so that any range of keys is one stretch
-of the file. It has the columns of `Index`, one after the other, and then the tokens, without BOS or EOS.
-Skipped records have an entry too, with no tokens, so every count can be taken from the parts alone.
+A part holds records sorted by key, so that any range of keys is one stretch of the file. It has an `ENTRY`
+for each record, and then their tokens, without BOS or EOS. Skipped records have an entry too, with no
+tokens, so every count can be taken from the parts alone.
 """
 
-import mmap
-from dataclasses import dataclass
-from pathlib import Path
+import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
-from shardmill.pipelines.sources.base import Fate
-from shardmill.pipelines.storage import write_whole
+from shardmill.pipelines.storage.base import Chunk, storage_for
+from shardmill.schemas.errors import BuildError
+
+PART_BYTES = 2**27
+KEYS = 2**64
+
+ENTRY = np.dtype(
+    [
+        ("key", "<u8"),  # a hash of the file's name and the record's position
+        ("text_hash", "<u8"),
+        ("token_hash", "<u8"),
+        ("doc_id", "<u8"),  # less the part's `first_doc_id`
+        ("start", "<u8"),  # among the part's tokens
+        ("length", "<u4"),
+        ("fate", "<u2"),
+        ("repaired", "<u2"),
+    ]
+)
+Entries = NDArray[np.void]
+
+RECORD_WEIGHT = 32
+"""Unshuffled, a record's key is its place: the tokens before it, plus this much for each record."""
+
+# Reading past a shorter gap costs less than another request.
+_GAP_BYTES = 2**20
 
 
-class Index(NamedTuple):
-    key: NDArray[Any]
-    """A hash of the file's name and the record's position."""
-    text_hash: NDArray[Any]
-    token_hash: NDArray[Any]
-    record: NDArray[Any]
-    """The record's number within the part, in the corpus's order."""
-    start: NDArray[Any]
-    """Where its tokens are among the part's."""
-    length: NDArray[Any]
-    fate: NDArray[Any]
-    repaired: NDArray[Any]
-
-
-_DTYPES = ("u8", "u8", "u8", "u4", "u4", "u4", "u2", "u2")
-ENTRY_BYTES = sum(np.dtype(dtype).itemsize for dtype in _DTYPES)
-
-
-@dataclass(frozen=True)
-class Part:
-    path: str
+class Part(NamedTuple):
+    location: str
     records: int
     tokens: int
-    documents: int
-    tokenless: int
-    """Documents whose text gave no token."""
+    low: int = 0
+    high: int = KEYS
+    """Its keys are from `low` to before `high`."""
     first_doc_id: int = 0
-    """Known from Plan on. A document's id is its record's number in the whole corpus."""
+    by_place: bool = False
+    """Whether its records' places stand in for the keys that it stores."""
 
-    def open(self) -> tuple[Index, memoryview]:
-        """The index and the tokens' bytes, mapped for as long as either is referred to."""
-        with open(self.path, "rb") as file:
-            data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        columns, offset = [], 0
-        for dtype in _DTYPES:
-            columns.append(np.frombuffer(data, dtype, self.records, offset))
-            offset += columns[-1].nbytes
-        return Index(*columns), memoryview(data)[offset:]
+    def size(self, itemsize: int) -> int:
+        return self.records * ENTRY.itemsize + self.tokens * itemsize
 
 
-class PartWriter:
-    """Collects records in the corpus's order, and stores them in the order of their keys."""
+class Documents(NamedTuple):
+    """Records of several parts, with their ids in the whole corpus."""
 
-    def __init__(self) -> None:
-        self.size = 0
-        self._entries: list[tuple[NDArray[np.integer], ...]] = []
-        self._tokens: list[NDArray[np.unsignedinteger]] = []
+    parts: Sequence[Part]
+    entries: Entries
+    part: NDArray[np.intp]
+    """Which of `parts` each is in."""
 
-    def add(
-        self,
-        tokens: NDArray[np.unsignedinteger],
-        *,
-        key: NDArray[np.uint64],
-        text_hash: NDArray[np.uint64],
-        token_hash: NDArray[np.uint64],
-        length: NDArray[np.int64],
-        fate: NDArray[np.uint8],
-        repaired: NDArray[np.bool_],
-    ) -> None:
-        self._entries.append((key, text_hash, token_hash, length, fate, repaired.view(np.uint8)))
-        self._tokens.append(tokens)
-        self.size += tokens.nbytes + len(key) * ENTRY_BYTES
+    def take(self, chosen: Any) -> "Documents":
+        return Documents(self.parts, self.entries[chosen], self.part[chosen])
 
-    def commit(self, path: Path) -> Part:
-        key, text_hash, token_hash, length, fate, repaired = map(
-            np.concatenate, zip(*self._entries, strict=True)
+
+class Tokens(NamedTuple):
+    """Documents' tokens, wherever they lie: document `i` begins at `buffers[buffer[i]][start[i]]`."""
+
+    buffers: list[memoryview]
+    buffer: NDArray[np.int64]
+    start: NDArray[np.int64]
+
+    def copy(self, documents: Any, offsets: Any, lengths: Any, output: NDArray[Any], targets: Any) -> None:
+        """For each of `documents`, put `length` tokens from its `offset` at its `target` in `output`."""
+        buffers, view = self.buffers, output.data
+        columns = (self.buffer[documents], self.start[documents] + offsets, lengths, targets)
+        for buffer, start, length, target in zip(*map(_numbers, columns), strict=True):
+            view[target : target + length] = buffers[buffer][start : start + length]
+
+    def hashes(self, lengths: NDArray[Any]) -> NDArray[np.uint64]:
+        buffers, digest = self.buffers, xxhash.xxh3_64_intdigest
+        spans = zip(*map(_numbers, (self.buffer, self.start, lengths)), strict=True)
+        return np.fromiter((digest(buffers[at][a : a + n]) for at, a, n in spans), np.uint64, len(lengths))
+
+
+def _numbers(values: NDArray[Any]) -> memoryview:
+    """Iterating this gives Python's ints without a list of them."""
+    return np.ascontiguousarray(values, np.int64).data
+
+
+def lay_out_part(entries: Entries, tokens: Tokens, dtype: np.dtype[Any]) -> list[Chunk]:
+    """The bytes of the part that holds these records."""
+    order = np.argsort(entries["key"], kind="stable")
+    entries = entries[order]
+    lengths = entries["length"].astype(np.int64)
+    entries["start"] = starts = np.cumsum(lengths) - lengths
+    output = np.empty(lengths.sum(), dtype)
+    tokens.copy(order, 0, lengths, output, starts)
+    return [entries.view(np.uint8).data, output.view(np.uint8).data]
+
+
+def copy_to_part(location: str, documents: Documents, dtype: np.dtype[Any], low: int, high: int) -> Part:
+    chunks = lay_out_part(documents.entries, read_tokens(documents, dtype), dtype)
+    storage_for(location).write(location, chunks, durable=False)
+    return Part(location, len(documents.entries), int(documents.entries["length"].sum()), low, high)
+
+
+def read_entries(parts: Sequence[Part], low: int = 0, high: int = KEYS) -> Documents:
+    """The records of `parts` whose keys are from `low` to before `high`."""
+    windows = [_window(part, low, high) for part in parts]
+    found = []
+    for part, window, entries in zip(parts, windows, _read_windows(parts, windows), strict=True):
+        lacks_start = window.start and entries["key"][0] >= low
+        if lacks_start or (window.stop < part.records and entries["key"][-1] < high):
+            (entries,) = _read_windows([part], [range(part.records)])
+        if part.by_place:
+            entries = _keyed_by_place(entries, part)
+        keys = entries["key"]
+        found.append(
+            entries[keys.searchsorted(np.uint64(low)) : keys.searchsorted(np.uint64(high - 1), "right")]
         )
-        tokens = np.concatenate(self._tokens).data
-        self._tokens.clear()
-        order = np.argsort(key, kind="stable")
-        ends = np.cumsum(length)[order]
-        length = length[order]
-        start = np.cumsum(length) - length
-        index = Index(
-            key[order],
-            text_hash[order],
-            token_hash[order],
-            order,
-            start,
-            length,
-            fate[order],
-            repaired[order],
+    number = np.repeat(np.arange(len(parts)), [len(each) for each in found])
+    entries = np.concatenate([each.view(np.uint8) for each in found]).view(ENTRY)
+    entries["doc_id"] += np.array([part.first_doc_id for part in parts], np.uint64)[number]
+    return Documents(parts, entries, number)
+
+
+def _window(part: Part, low: int, high: int) -> range:
+    """The entries that almost surely include these keys. Keys are hashes, so they are evenly spread."""
+    if part.by_place:
+        return range(part.records)
+    first, last = (part.records * (key - part.low) // (part.high - part.low) for key in (low, high))
+    slack = 3 * math.isqrt(part.records) + 1  # six standard deviations
+    return range(max(0, first - slack), min(part.records, last + slack))
+
+
+def _read_windows(parts: Sequence[Part], windows: Sequence[range]) -> list[Entries]:
+    spans = [
+        (part.location, window.start * ENTRY.itemsize, window.stop * ENTRY.itemsize)
+        for part, window in zip(parts, windows, strict=True)
+    ]
+    return [np.frombuffer(data, ENTRY) for data in _read(spans)]
+
+
+def _keyed_by_place(entries: Entries, part: Part) -> Entries:
+    entries = entries[np.argsort(entries["doc_id"])]
+    weights = entries["length"].astype(np.int64) + RECORD_WEIGHT
+    entries["key"] = part.low + np.cumsum(weights) - weights
+    return entries
+
+
+def read_tokens(documents: Documents, dtype: np.dtype[Any]) -> Tokens:
+    """The tokens of one or more documents, each checked against its hash."""
+    entries = documents.entries
+    order = np.lexsort((entries["length"], entries["start"], documents.part))
+    number, start = documents.part[order], entries["start"][order].astype(np.int64)
+    stop = start + entries["length"][order]
+    is_apart = (number[1:] != number[:-1]) | ((start[1:] - stop[:-1]) * dtype.itemsize > _GAP_BYTES)
+    firsts = np.flatnonzero(np.append(True, is_apart))
+    spans = []
+    for first, last in zip(firsts, np.append(firsts[1:], len(order)) - 1, strict=True):
+        part = documents.parts[number[first]]
+        bounds = (
+            part.records * ENTRY.itemsize + int(at) * dtype.itemsize for at in (start[first], stop[last])
         )
-        with write_whole(path, durable=False) as file:
-            for column, dtype in zip(index, _DTYPES, strict=True):
-                file.write(column.astype(dtype).data)
-            file.writelines(tokens[a:b] for a, b in zip((ends - length).data, ends.data, strict=True))
-        stored = index.fate == Fate.STORED
-        return Part(str(path), len(key), len(tokens), int(stored.sum()), int((length[stored] == 0).sum()))
+        spans.append((part.location, next(bounds), next(bounds)))
+
+    buffer, offset = np.empty((2, len(order)), np.int64)
+    buffer[order] = np.cumsum(np.append(False, is_apart))
+    offset[order] = start - start[firsts][buffer[order]]
+    tokens = Tokens([np.frombuffer(data, dtype).data for data in _read(spans)], buffer, offset)
+    for wrong in np.flatnonzero(tokens.hashes(entries["length"]) != entries["token_hash"]):
+        raise _damaged(f"{documents.parts[documents.part[wrong]].location} has changed")
+    return tokens
+
+
+def _read(spans: list[tuple[str, int, int]]) -> list[memoryview]:
+    try:
+        found = storage_for(spans[0][0]).read_spans(spans)
+    except FileNotFoundError as error:
+        raise _damaged(f"a part was removed ({error})") from None
+    for (location, start, stop), data in zip(spans, found, strict=True):
+        if len(data) != stop - start:
+            raise _damaged(f"{location} was cut short")
+    return found
+
+
+def _damaged(cause: str) -> BuildError:
+    return BuildError(f"{cause} during the build; the same command will make it again and go on")

@@ -1,25 +1,21 @@
-"""Plan: decide the shards, and which stretch of the shuffled token stream each writer takes."""
+"""Plan: decide the shards, from the counts alone."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 
-import numpy as np
-
+from shardmill.pipelines.fingerprint import fingerprint_of
 from shardmill.pipelines.sources.base import Fate
-from shardmill.pipelines.stages.corpus import files_without_text
-from shardmill.pipelines.stages.count import Tally
+from shardmill.pipelines.stages.corpus import Corpus
+from shardmill.pipelines.stages.count import Tally, add_tallies
+from shardmill.pipelines.stages.parts import Part
 from shardmill.pipelines.stages.recipe import Recipe
-from shardmill.pipelines.stages.tokenize import Tokenized
-from shardmill.pipelines.storage import fingerprint_of
 from shardmill.schemas.config import MAX_SHARD_BYTES, Settings
 from shardmill.schemas.errors import ConfigError, ShardmillError, SourceError
-from shardmill.schemas.hashing import derive_key, mix
 from shardmill.schemas.manifest import FORMAT_VERSION
 from shardmill.schemas.quantities import format_size, plural
 
 TARGET_SHARD_BYTES = 128_000_000
 MIN_SHARD_BYTES = 1_000_000
-WRITER_TOKENS = 2**24
 
 
 @dataclass(frozen=True)
@@ -44,24 +40,32 @@ class Layout:
 
 
 @dataclass(frozen=True)
-class WriteTask:
-    """Consecutive files. They hold `tokens` tokens of `buckets`, from the `skip`th on."""
-
-    split: str
-    files: tuple[tuple[str, int], ...]
-    buckets: tuple[int, ...]
-    skip: int
-    tokens: int
-    fingerprint: str
-    total_rows: int
-
-
-@dataclass(frozen=True)
 class Plan:
+    corpus: Corpus
     tally: Tally
-    fingerprint: str
-    layouts: dict[str, Layout]
-    tasks: list[WriteTask]
+    parts: dict[str, list[Part]]
+    """By split, in the order of their keys."""
+    rounds: int = 0
+    """Of merging, so far."""
+
+    def layouts(self, recipe: Recipe) -> dict[str, Layout]:
+        settings = recipe.settings
+        return {
+            split: lay_out(
+                -(-int(self.tally.bucket_tokens[split].sum()) // settings.max_seq_len),
+                settings.max_seq_len * recipe.dtype.itemsize,
+                settings if split == "train" else settings.model_copy(update={"num_shards": None}),
+            )
+            for split in self.parts
+        }
+
+    def fingerprint(self, recipe: Recipe) -> str:
+        # Defaults are left out, so that a setting added later changes no fingerprint.
+        shape = recipe.settings.model_dump(exclude_defaults=True)
+        shards = [layout.num_shards for layout in self.layouts(recipe).values()]
+        return fingerprint_of(
+            [FORMAT_VERSION, shape, recipe.tokenizer.identity.fingerprint, shards, self.tally.digest]
+        )
 
 
 def lay_out(rows: int, row_bytes: int, settings: Settings) -> Layout:
@@ -89,66 +93,28 @@ def lay_out(rows: int, row_bytes: int, settings: Settings) -> Layout:
     return Layout(rows, shards)
 
 
-def make_plan(recipe: Recipe, tally: Tally, tasks: list[Tokenized]) -> Plan:
-    settings = recipe.settings
+def make_plan(recipe: Recipe, corpus: Corpus, tallies: Iterable[Tally]) -> Plan:
+    tally = add_tallies(corpus, tallies)
     if not tally.fates[Fate.STORED]:
-        raise _nothing_to_train_on(settings, tally, tasks)
-    row_bytes = settings.max_seq_len * recipe.dtype.itemsize
-    layouts = {
-        split: lay_out(
-            -(-tokens.total() // settings.max_seq_len),
-            row_bytes,
-            settings if split == "train" else settings.model_copy(update={"num_shards": None}),
-        )
-        for split, tokens in tally.bucket_tokens.items()
-        if tokens
-    }
-    # Defaults are left out, so that a setting added later changes no fingerprint.
-    shape = settings.model_dump(exclude_defaults=True)
-    shards = [layout.num_shards for layout in layouts.values()]
-    fingerprint = fingerprint_of(
-        [FORMAT_VERSION, shape, recipe.tokenizer.identity.fingerprint, shards, tally.digest]
-    )
-    total_rows = sum(layout.rows for layout in layouts.values())
-    writers = [
-        WriteTask(split, *stretch, fingerprint, total_rows)
-        for split, layout in layouts.items()
-        for stretch in _stretches(settings, tally.bucket_tokens[split], layout.files(split))
-    ]
-    return Plan(tally, fingerprint, layouts, writers)
+        raise _nothing_to_train_on(recipe.settings, tally, corpus)
+    parts = {"train": corpus.parts, "validation": tally.validation}
+    plan = Plan(corpus, tally, {split: each for split, each in parts.items() if each})
+    plan.layouts(recipe)  # Impossible sizes are refused before any merging.
+    return plan
 
 
-def _nothing_to_train_on(settings: Settings, tally: Tally, tasks: list[Tokenized]) -> ShardmillError:
+def _nothing_to_train_on(settings: Settings, tally: Tally, corpus: Corpus) -> ShardmillError:
     if held_out := tally.fates[Fate.VALIDATION]:
         return ConfigError(
             f"the corpus has only {plural(held_out, 'distinct document')}, so --val-size {settings.val_size} "
             "leaves none to train on; lower it"
         )
-    if settings.max_tokens and any(part.tokens for task in tasks for part in task.parts):
+    if settings.max_tokens and any(part.tokens for part in corpus.parts):
         return ConfigError(f"the first document alone exceeds --max-tokens {settings.max_tokens}; raise it")
-    for cause in files_without_text(tasks):
+    for cause in corpus.files_without_text():
         return SourceError(f"no document has any text.\n{cause}; set --text-column to one of them")
     fates = "".join(f", {count:,} {fate.name.lower()}" for fate, count in tally.fates.items())
     return SourceError(
         f"no document has any text: {plural(tally.fates.total(), 'record')} read{fates}; "
         "check the files and --text-column"
     )
-
-
-def _stretches(
-    settings: Settings, bucket_tokens: Mapping[int, int], files: list[tuple[str, int]]
-) -> Iterator[tuple[tuple[tuple[str, int], ...], tuple[int, ...], int, int]]:
-    """The `files`, `buckets`, `skip` and `tokens` of each of a split's writers."""
-    buckets = np.array(sorted(bucket_tokens), np.uint64)
-    if settings.shuffle:
-        buckets = buckets[np.argsort(mix(buckets ^ derive_key("buckets", settings.seed)))]
-    bounds = np.cumsum([0, *(bucket_tokens[bucket] for bucket in buckets.tolist())])
-    files_per_task = max(1, WRITER_TOKENS // (files[0][1] * settings.max_seq_len))
-    start = 0
-    for number in range(0, len(files), files_per_task):
-        group = tuple(files[number : number + files_per_task])
-        stop = min(start + sum(rows for _, rows in group) * settings.max_seq_len, int(bounds[-1]))
-        first, last = bounds.searchsorted(start, "right") - 1, bounds.searchsorted(stop)
-        mine = tuple(buckets[first:last].tolist())
-        yield group, mine, start - int(bounds[first]), stop - start
-        start = stop

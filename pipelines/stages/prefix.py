@@ -1,6 +1,5 @@
 """The longest start of the corpus that is within the limits, and how to find it with little reading."""
 
-import dataclasses
 import math
 from collections.abc import Callable, Iterator
 
@@ -8,9 +7,9 @@ import numpy as np
 
 from shardmill.pipelines.sources.base import Fate, Task
 from shardmill.pipelines.stages.budget import Budget
-from shardmill.pipelines.stages.parts import Part
+from shardmill.pipelines.stages.parts import RECORD_WEIGHT, Part, read_entries
 from shardmill.pipelines.stages.recipe import Recipe
-from shardmill.pipelines.stages.tokenize import Tokenized
+from shardmill.pipelines.stages.tokenize import Stored, Tokenized, TokenizeTask
 from shardmill.schemas.errors import SourceError
 
 # The first tasks may be unlike the rest, so a wave reads at most this many times what was read before.
@@ -21,10 +20,10 @@ class Prefix:
     """Takes the tasks' results in the corpus's order, and numbers their parts."""
 
     def __init__(self, recipe: Recipe) -> None:
-        self._markers = recipe.markers
+        self._markers, self._shuffle = recipe.markers, recipe.settings.shuffle
         self._limits = Budget.of(recipe.settings)
         self.parts: list[Part] = []
-        self.records = self.documents = self.tokens = 0
+        self.records = self.documents = self.tokens = self.reused_documents = 0
         self.is_complete = False
 
     @property
@@ -33,28 +32,36 @@ class Prefix:
 
     def extend(self, task: Tokenized) -> None:
         """An error past the limits is ignored: whether a task got that far is chance."""
-        for part in task.parts:
+        for stored in task.parts:
             if not self.is_complete:
-                self._add(dataclasses.replace(part, first_doc_id=self.records))
+                self._add(stored)
         if task.failure and not self.is_complete:
             raise SourceError(task.failure)
 
-    def _add(self, part: Part) -> None:
-        records, documents = part.records, part.documents - (0 if self._markers else part.tokenless)
-        tokens = part.tokens + documents * self._markers
+    def _add(self, stored: Stored) -> None:
+        part, documents = stored.part, stored.documents
+        records, tokens = part.records, part.tokens + documents * self._markers
         if self.budget.less(documents, tokens).is_spent:
             self.is_complete = True
             records, documents, tokens = self._start_of(part)
-        self.parts.append(part)
+        if not self._shuffle:
+            low = self.parts[-1].high if self.parts else 0
+            part = part._replace(
+                low=low, high=low + part.tokens + part.records * RECORD_WEIGHT, by_place=True
+            )
+        self.parts.append(part._replace(first_doc_id=self.records))
         self.records += records
         self.documents += documents
         self.tokens += tokens
+        self.reused_documents += documents * stored.is_reused
 
     def _start_of(self, part: Part) -> tuple[int, int, int]:
         """The records, documents and tokens before the budget is spent, or a document does not fit."""
-        index, _ = part.open()
+        entries = read_entries([part]).entries
         sizes = np.zeros(part.records, np.int64)
-        sizes[index.record] = np.where(index.fate == Fate.STORED, index.length + self._markers, 0)
+        sizes[entries["doc_id"]] = np.where(
+            entries["fate"] == Fate.STORED, entries["length"] + self._markers, 0
+        )
         documents, tokens = np.cumsum(sizes > 0), np.cumsum(sizes)
         last = int(np.argmax((documents >= self.budget.documents) | (tokens >= self.budget.tokens)))
         records = last + int(tokens[last] <= self.budget.tokens)
@@ -62,9 +69,7 @@ class Prefix:
 
 
 def tokenize_in_waves(
-    recipe: Recipe,
-    tasks: Iterator[Task],
-    run_wave: Callable[[list[tuple[int, Task]], Budget], list[Tokenized]],
+    recipe: Recipe, tasks: Iterator[Task], run_wave: Callable[[list[TokenizeTask]], list[Tokenized]]
 ) -> list[Tokenized]:
     """Tokenize until the limits are reached. A Beam graph cannot loop, so each wave is a job of its own."""
     prefix, numbered = Prefix(recipe), enumerate(tasks)
@@ -73,14 +78,13 @@ def tokenize_in_waves(
     while not prefix.is_complete:
         wave, goal = [], read + wanted
         while read < goal and (task := next(numbered, None)):
-            wave.append(task)
-            read += 1 + sum(piece.size for piece in task[1])
+            wave.append(TokenizeTask(*task, prefix.budget))
+            read += 1 + wave[-1].size
         if not wave:
             break
-        for result in sorted(run_wave(wave, prefix.budget), key=lambda result: result.number):
-            if not prefix.is_complete:
-                prefix.extend(result)
-                done.append(result)
+        for result in run_wave(wave):
+            prefix.extend(result)
+            done.append(result)
         left = prefix.budget
         pairs = ((left.documents, prefix.documents), (left.tokens, prefix.tokens))
         wanted = read * min(_MAX_GROWTH, *(rest / got if got else math.inf for rest, got in pairs))

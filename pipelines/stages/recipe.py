@@ -1,11 +1,13 @@
-"""What every task needs to know about the build."""
+"""What every task needs to know about the build. It is small, since each task is sent a copy."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
+from shardmill.pipelines.cache import TokenCache
+from shardmill.pipelines.output import OutputFolder
 from shardmill.pipelines.tokenizer.frozen import FrozenTokenizer
+from shardmill.pipelines.workspace import Workspace
 from shardmill.schemas.config import Settings
 
 
@@ -15,9 +17,13 @@ class Recipe:
     tokenizer: FrozenTokenizer
     source_kind: str
     source_fingerprint: str
-    parts_folder: Path
-    dataset_folder: Path
-    """Where the dataset is put together, before it is published."""
+    output: OutputFolder
+    cache: TokenCache
+    remove_cache: bool = False
+
+    @property
+    def workspace(self) -> Workspace:
+        return self.output.workspace
 
     @property
     def dtype(self) -> np.dtype[np.unsignedinteger]:

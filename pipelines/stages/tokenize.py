@@ -1,29 +1,39 @@
-"""Tokenize: stream one task's records, encode them in batches, and store them as parts."""
+"""Tokenize: turn one task's records into parts, taking from the cache whatever is there."""
 
-import functools
-import re
 from dataclasses import dataclass, field
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
-import xxhash
-from numpy.typing import NDArray
 
 from shardmill.pipelines import events
-from shardmill.pipelines.sources.base import Fate, Piece, Skip, Task
-from shardmill.pipelines.stages.budget import Budget
-from shardmill.pipelines.stages.parts import Part, PartWriter
+from shardmill.pipelines.cache import CACHE_VERSION, Findings, Receipt
+from shardmill.pipelines.fingerprint import fingerprint_of
+from shardmill.pipelines.sources.base import Fate, Task
+from shardmill.pipelines.stages import parts
+from shardmill.pipelines.stages.budget import UNLIMITED, Budget
+from shardmill.pipelines.stages.parts import ENTRY, Entries, Part, Tokens, lay_out_part
+from shardmill.pipelines.stages.reading import Batch, TaskReader
 from shardmill.pipelines.stages.recipe import Recipe
 from shardmill.pipelines.tokenizer.checked import CheckedEncoder
-from shardmill.schemas.errors import SourceError
-from shardmill.schemas.hashing import derive_key, mix
+from shardmill.schemas.manifest import Checksum
 
-BATCH_CHARACTERS = 2**20
-PART_BYTES = 2**27
 
-# What a record weighs in a batch besides its text, so that a batch of empty records ends too.
-_RECORD_CHARACTERS = 32
-_SURROGATE = re.compile("[\ud800-\udfff]")
+class TokenizeTask(NamedTuple):
+    number: int
+    pieces: Task
+    budget: Budget | None = None
+    """Under a limit: stop soon after this is spent, and leave it to the launcher whether an error matters."""
+
+    @property
+    def size(self) -> int:
+        return sum(piece.size for piece in self.pieces)
+
+
+class Stored(NamedTuple):
+    part: Part
+    documents: int
+    """Those that will be in a shard."""
+    is_reused: bool
 
 
 @dataclass
@@ -31,150 +41,144 @@ class Tokenized:
     """What one task read and stored."""
 
     number: int
-    parts: list[Part] = field(default_factory=list)
-    records: dict[str, int] = field(default_factory=dict)
-    """By file, in order."""
-    missing: dict[str, str] = field(default_factory=dict)
-    """For each file in which this task found columns but never the text's: where, and which."""
-    files_with_text: set[str] = field(default_factory=set)
-    sampled: int = 0
-    spelling_special: int = 0
+    key: str
+    is_lasting: bool
+    """Whether a later build can find its parts."""
+    parts: list[Stored] = field(default_factory=list)
+    findings: Findings = field(default_factory=Findings)
     failure: str | None = None
     """The error that follows the last record, under a limit that may end before it."""
 
 
-def tokenize(recipe: Recipe, numbered: tuple[int, Task], budget: Budget | None = None) -> Tokenized:
-    """With a `budget`, stop soon after it is spent, and leave it to the launcher whether an error matters."""
-    number, task = numbered
-    run = _Run(recipe, number, budget)
+class _StaleCacheError(Exception):
+    """The source now gives other records than those that were tokenized."""
+
+
+def tokenize(recipe: Recipe, task: TokenizeTask) -> Tokenized:
     try:
-        all(map(run.read, task))
-    except SourceError as error:
-        if budget is None:
-            raise
-        run.result.failure = str(error)
-    return run.finish()
+        return _Run(recipe, task, reuse=True).run()
+    except _StaleCacheError:
+        return _Run(recipe, task, reuse=False).run()
 
 
 class _Run:
-    def __init__(self, recipe: Recipe, number: int, budget: Budget | None) -> None:
-        self._recipe, self._budget = recipe, budget
-        self._records = self._documents = 0
-        self._encoder = CheckedEncoder(recipe.tokenizer, recipe.dataset_folder)
-        self.result = Tokenized(number)
-        self._part = PartWriter()
-        self._unreported_bytes = 0
-        self._piece_bytes_left = 0
-        # The batch: a seed for each record's key, its fate, and the text of those that have one.
-        self._seeds: list[int] = []
-        self._fates = bytearray()
-        self._texts: list[str] = []
-        self._characters = 0
+    def __init__(self, recipe: Recipe, task: TokenizeTask, reuse: bool) -> None:
+        self._recipe, self._budget = recipe, task.budget
+        self._reader = TaskReader(task.pieces, recipe.settings.on_error == "skip")
+        identities = [piece.identity for piece in task.pieces]
+        is_lasting, tokenizer = None not in identities, recipe.tokenizer
+        inputs = identities if is_lasting else [recipe.output.location, task.number]
+        key = fingerprint_of([CACHE_VERSION, tokenizer.identity.fingerprint, tokenizer.parse_special, inputs])
+        self._result = Tokenized(task.number, key, is_lasting)
+        self._reuse = reuse and is_lasting
 
-    def read(self, piece: Piece) -> bool:
-        """False if the budget ran out first."""
-        salt = int(derive_key("file", piece.name))
-        self._piece_bytes_left = piece.size
-        first, first_document = self._records, self._documents
-        try:
-            for position, text in piece.records(self._advance):
-                if isinstance(text, Skip):
-                    self._skip(text, piece, self._records - first, position)
-                elif text:
-                    self._fates.append(Fate.STORED)
-                    self._texts.append(text)
-                    self._characters += len(text)
-                    self._documents += 1
-                else:
-                    self._fates.append(Fate.EMPTY)
-                self._seeds.append(salt ^ position)
-                self._records += 1
-                self._characters += _RECORD_CHARACTERS
-                if self._characters >= BATCH_CHARACTERS:
-                    self._encode_batch()
-                    if self._budget and self._budget.is_spent:
-                        return False
-        finally:
-            self.result.records[piece.name] = self.result.records.get(piece.name, 0) + self._records - first
-            if self._documents > first_document:
-                self.result.files_with_text.add(piece.name)
-        self._advance(self._piece_bytes_left)
-        return True
-
-    def finish(self) -> Tokenized:
-        self._encode_batch()
-        self._commit_part()
-        self.result.sampled = self._encoder.sampled
-        self.result.spelling_special = self._encoder.spelling_special
-        return self.result
-
-    def _advance(self, size: int) -> None:
-        size = min(size, self._piece_bytes_left)  # A reader looks a little past its piece.
-        self._piece_bytes_left -= size
-        self._unreported_bytes += size
-
-    def _skip(self, skip: Skip, piece: Piece, index: int, position: int) -> None:
-        if skip.is_error and self._recipe.settings.on_error == "fail":
-            place = piece.place(index, position)
-            raise SourceError(
-                f"{place}: {skip.cause}.\nTo pass over bad records and count them, use --on-error skip"
+    def run(self) -> Tokenized:
+        first, is_last, unread = 0, False, []
+        while not (is_last or self._reader.failure or self._is_spent):
+            if receipt := self._find(first):
+                self._count(receipt.source_bytes, self._documents(receipt), receipt.tokens, is_reused=True)
+                unread.append(receipt)
+            else:
+                self._read_past(unread)
+                receipt = self._make_part(first)
+            part = Part(
+                self._recipe.cache.part_location(self._result.key, receipt), receipt.records, receipt.tokens
             )
-        if skip.fate == Fate.MISSING_TEXT and piece.is_first and piece.name not in self.result.missing:
-            self.result.missing[piece.name] = f"{piece.place(index, position)}: {skip.cause}"
-        self._fates.append(skip.fate)
+            if receipt.records:
+                self._result.parts.append(Stored(part, self._documents(receipt), is_reused=bool(unread)))
+            self._result.findings.add(receipt.findings)
+            first, is_last = first + receipt.records, receipt.is_last
+        if self._reader.position:  # An archive's checksum, at its end, vouches for what was read anew.
+            self._read_past(unread)
+        if self._reader.failure:
+            self._result.failure = str(self._reader.failure)
+        return self._result
 
-    def _encode_batch(self) -> None:
-        fate = np.array(self._fates, np.uint8)
-        stored = np.flatnonzero(fate == Fate.STORED)
-        spread = functools.partial(_spread, at=stored, size=len(fate))
-        text_hash, repaired = _hash_and_repair(self._texts)
-        ids, lengths = self._encoder.encode(self._texts)
-        tokens = ids.astype(self._recipe.dtype)
-        self._part.add(
-            tokens,
-            key=mix(self._seeds),
-            text_hash=spread(text_hash),
-            token_hash=spread(_hash_each(tokens, lengths)),
-            length=spread(lengths),
-            fate=fate,
-            repaired=spread(repaired),
+    @property
+    def _is_spent(self) -> bool:
+        return bool(self._budget and self._budget.is_spent)
+
+    def _find(self, first: int) -> Receipt | None:
+        receipt = self._recipe.cache.find(self._result.key, first) if self._reuse else None
+        if receipt and receipt.findings.errors and self._recipe.settings.on_error == "fail":
+            return None
+        # Whoever asks for the reference gets none of gigatoken's ids.
+        return (
+            receipt if receipt and receipt.engine in ("tokenizers", self._recipe.tokenizer.engine) else None
         )
-        sizes = lengths + self._recipe.markers
-        events.emit(events.Read(self._unreported_bytes, int(np.count_nonzero(sizes)), int(sizes.sum())))
+
+    def _read_past(self, unread: list[Receipt]) -> None:
+        """A compressed file has no way into its middle, so its cached records are read, but not encoded."""
+        reader = self._reader
+        for receipt in unread:
+            digest, stop = 0, receipt.first + receipt.records
+            while not reader.is_at_end and (receipt.is_last or reader.position < stop):
+                digest += reader.read(UNLIMITED if receipt.is_last else stop - reader.position).digest()
+                if reader.failure:
+                    raise reader.failure
+            if (reader.position, digest % 2**64) != (stop, receipt.text_digest):
+                raise _StaleCacheError
+        unread.clear()
+
+    def _make_part(self, first: int) -> Receipt:
+        recipe, reader = self._recipe, self._reader
+        encoder = CheckedEncoder(recipe.tokenizer, recipe.workspace.draft)
+        entries: list[Entries] = []
+        buffers, findings = [], Findings()
+        size = source_bytes = digest = 0
+        while not entries or not (
+            size >= parts.PART_BYTES or reader.is_at_end or reader.failure or self._is_spent
+        ):
+            batch = reader.read()
+            if reader.failure and not self._budget:
+                raise reader.failure
+            buffers.append(self._encode(batch, encoder))
+            entries.append(batch.entries)
+            findings.add(batch.findings)
+            size += buffers[-1].nbytes + batch.entries.nbytes
+            source_bytes, digest = source_bytes + batch.source_bytes, digest + batch.digest()
+        findings.sampled, findings.spelling_special = encoder.sampled, encoder.spelling_special
+
+        batches = np.repeat(np.arange(len(entries)), [len(each) for each in entries])
+        whole = np.concatenate([each.view(np.uint8) for each in entries]).view(ENTRY)
+        entries.clear()
+        tokens = Tokens(buffers, batches, whole["start"].astype(np.int64))
+        whole["doc_id"], whole["token_hash"] = np.arange(len(whole)), tokens.hashes(whole["length"])
+        chunks = lay_out_part(whole, tokens, recipe.dtype)
+        lengths = whole["length"][whole["fate"] == Fate.STORED]
+        receipt = Receipt(
+            first=first,
+            records=len(whole),
+            tokens=int(lengths.sum()),
+            documents=len(lengths),
+            tokenless=int((lengths == 0).sum()),
+            is_last=reader.is_at_end,
+            source_bytes=source_bytes,
+            text_digest=digest % 2**64,
+            findings=findings,
+            engine=recipe.tokenizer.engine,
+            checksum=str(Checksum(*chunks)),
+        )
+        if receipt.records or receipt.is_last:
+            recipe.cache.store(self._result.key, receipt, chunks)
+        return receipt
+
+    def _encode(self, batch: Batch, encoder: CheckedEncoder) -> memoryview:
+        """The batch's tokens. Its entries get their places among them."""
+        ids, lengths = encoder.encode(batch.texts)
+        stored = batch.entries["fate"] == Fate.STORED
+        batch.entries["length"][stored], batch.entries["start"][stored] = (
+            lengths,
+            np.cumsum(lengths) - lengths,
+        )
+        self._count(batch.source_bytes, int(np.count_nonzero(lengths + self._recipe.markers)), len(ids))
+        return ids.astype(self._recipe.dtype).data
+
+    def _documents(self, receipt: Receipt) -> int:
+        return receipt.documents - (0 if self._recipe.markers else receipt.tokenless)
+
+    def _count(self, source_bytes: int, documents: int, tokens: int, is_reused: bool = False) -> None:
+        tokens += documents * self._recipe.markers
+        events.emit(events.Read(source_bytes, documents, tokens, is_reused))
         if self._budget:
-            self._budget = self._budget.less(int(np.count_nonzero(sizes)), int(sizes.sum()))
-        self._seeds, self._fates, self._texts = [], bytearray(), []
-        self._characters = self._unreported_bytes = 0
-        if self._part.size >= PART_BYTES:
-            self._commit_part()
-
-    def _commit_part(self) -> None:
-        if self._part.size:
-            name = f"{self.result.number}-{len(self.result.parts)}.part"
-            self.result.parts.append(self._part.commit(self._recipe.parts_folder / name))
-            self._part = PartWriter()
-
-
-def _spread(values: NDArray[Any], at: NDArray[np.intp], size: int) -> NDArray[Any]:
-    spread = np.zeros(size, values.dtype)
-    spread[at] = values
-    return spread
-
-
-def _hash_and_repair(texts: list[str]) -> tuple[NDArray[np.uint64], NDArray[np.bool_]]:
-    """Put U+FFFD for each lone surrogate, which no tokenizer takes. Gives the hashes, and which had one."""
-    hashes, repaired = [], np.zeros(len(texts), np.bool_)
-    for index, text in enumerate(texts):
-        try:
-            data = text.encode()
-        except UnicodeEncodeError:
-            texts[index], repaired[index] = _SURROGATE.sub("\ufffd", text), True
-            data = texts[index].encode()
-        hashes.append(xxhash.xxh3_64_intdigest(data))
-    return np.array(hashes, np.uint64), repaired
-
-
-def _hash_each(tokens: NDArray[np.unsignedinteger], lengths: NDArray[np.int64]) -> NDArray[np.uint64]:
-    data, ends = tokens.data, np.cumsum(lengths)
-    bounds = zip((ends - lengths).tolist(), ends.tolist(), strict=True)
-    return np.array([xxhash.xxh3_64_intdigest(data[start:end]) for start, end in bounds], np.uint64)
+            self._budget = self._budget.less(documents, tokens)

@@ -1,5 +1,7 @@
 """Write: gather one stretch of the shuffled token stream from the parts, and store it as shards."""
 
+import bisect
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -7,17 +9,35 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from shardmill.pipelines import events
-from shardmill.pipelines.stages.corpus import SPLITS, Corpus
+from shardmill.pipelines.stages.corpus import Sieve
 from shardmill.pipelines.stages.pack import Segments, pack_concat
-from shardmill.pipelines.stages.parts import Index
-from shardmill.pipelines.stages.plan import WriteTask
+from shardmill.pipelines.stages.parts import Documents, Part, read_tokens
+from shardmill.pipelines.stages.plan import Plan
 from shardmill.pipelines.stages.recipe import Recipe
-from shardmill.pipelines.storage import write_arrow
+from shardmill.pipelines.storage.arrow import store_batch
 from shardmill.schemas.arrow import shard_schema
 from shardmill.schemas.hashing import derive_key, mix
 from shardmill.schemas.manifest import ShardFile
 
-_DOCUMENT = np.dtype([("id", "u8"), ("part", "u4"), ("start", "u4"), ("length", "u4")])
+WRITER_TOKENS = 2**24
+
+
+class Bucket(NamedTuple):
+    low: int
+    high: int
+    parts: list[Part]
+    origin: int
+    """Where its tokens start among the writer's. The first bucket may have begun with an earlier writer."""
+
+
+class WriteTask(NamedTuple):
+    split: str
+    files: list[tuple[str, int]]
+    """Consecutive ones: each one's path and rows."""
+    buckets: list[Bucket]
+    sieve: Sieve
+    fingerprint: str
+    total_rows: int
 
 
 class Written(NamedTuple):
@@ -25,62 +45,74 @@ class Written(NamedTuple):
     files: list[ShardFile]
     documents: int
     """Those that start in these files."""
+    digest: int
+    """Of the same."""
     tokens: int
 
 
-def write(recipe: Recipe, task: WriteTask, corpus: Corpus) -> Written:
-    row_length = recipe.settings.max_seq_len
-    documents = np.concatenate(
-        [_bucket(corpus, task.split, bucket, recipe.settings.seed) for bucket in task.buckets]
+def list_writers(recipe: Recipe, plan: Plan) -> Iterator[WriteTask]:
+    """The seed orders the buckets, and prefix sums over their tokens tell each writer which are its own."""
+    settings, sieve, layouts = recipe.settings, plan.corpus.sieve, plan.layouts(recipe)
+    fingerprint, total_rows = plan.fingerprint(recipe), sum(layout.rows for layout in layouts.values())
+    for split, layout in layouts.items():
+        sizes, width, files = plan.tally.bucket_tokens[split], sieve.bucket_keys[split], layout.files(split)
+        order = np.flatnonzero(sizes)
+        if settings.shuffle:
+            order = order[np.argsort(mix(order.astype(np.uint64) ^ derive_key("buckets", settings.seed)))]
+        bounds = np.append(0, np.cumsum(sizes[order]))
+        files_per_task = max(1, WRITER_TOKENS // (layout.rows_per_shard * settings.max_seq_len))
+        start = 0
+        for number in range(0, len(files), files_per_task):
+            group = files[number : number + files_per_task]
+            stop = min(start + sum(rows for _, rows in group) * settings.max_seq_len, int(bounds[-1]))
+            buckets = [
+                _bucket(plan.parts[split], int(order[at]) * width, width, int(bounds[at]) - start)
+                for at in range(bounds.searchsorted(start, "right") - 1, bounds.searchsorted(stop))
+            ]
+            yield WriteTask(split, group, buckets, sieve, fingerprint, total_rows)
+            start = stop
+
+
+def _bucket(parts: list[Part], low: int, width: int, origin: int) -> Bucket:
+    first = bisect.bisect_right(parts, low, key=lambda part: part.high)
+    stop = bisect.bisect_left(parts, low + width, key=lambda part: part.low)
+    return Bucket(low, low + width, parts[first:stop], origin)
+
+
+def write(recipe: Recipe, task: WriteTask) -> Written:
+    settings, row_length = recipe.settings, recipe.settings.max_seq_len
+    block = np.full(
+        sum(rows for _, rows in task.files) * row_length, recipe.tokenizer.identity.pad_id, recipe.dtype
     )
-    lengths = documents["length"].astype(np.int64) + recipe.markers
-    segments = pack_concat(lengths, task.skip, task.tokens, row_length)
-    documents = documents[segments.document]
-    block = np.empty(sum(rows for _, rows in task.files) * row_length, recipe.dtype)
-    block[task.tokens :] = recipe.tokenizer.identity.pad_id
-    _fill(block, recipe, corpus, documents, segments)
+    found, digest = [], 0
+    for bucket in task.buckets:
+        documents = task.sieve.read(task.split, bucket.parts, bucket.low, bucket.high)
+        ids = documents.entries["doc_id"]
+        order = np.argsort(mix(ids ^ derive_key("documents", settings.seed)) if settings.shuffle else ids)
+        lengths = documents.entries["length"][order].astype(np.int64) + recipe.markers
+        segments = pack_concat(lengths, bucket.origin, len(block), row_length)
+        segments = segments._replace(document=order[segments.document])
+        _fill(block, recipe, documents, segments)
+        digest += task.sieve.digest(task.split, documents.entries[segments.document[segments.offset == 0]])
+        found.append((segments.start, segments.length, ids[segments.document], segments.offset))
+    starts, lengths, ids, offsets = map(np.concatenate, zip(*found, strict=True))
 
     files, start = [], 0
     for path, rows in task.files:
         stop = start + rows * row_length
-        bounds = segments.start.searchsorted(np.arange(start, stop + 1, row_length))
+        bounds = starts.searchsorted(np.arange(start, stop + 1, row_length))
         schema = shard_schema(recipe.dtype.name, row_length, task.fingerprint, path)
-        columns = (segments.length, documents["id"], segments.offset)
-        stored = write_arrow(
-            recipe.dataset_folder, path, _record_batch(schema, block[start:stop], bounds, columns)
-        )
-        files.append(ShardFile(**stored.model_dump(), rows=rows))
+        batch = _record_batch(schema, block[start:stop], bounds, (lengths, ids, offsets))
+        files.append(ShardFile(**store_batch(recipe.workspace.draft, path, batch).model_dump(), rows=rows))
         events.emit(events.Written(rows, task.total_rows))
         start = stop
-    return Written(task.split, files, int((segments.offset == 0).sum()), int(segments.length.sum()))
+    return Written(task.split, files, int((offsets == 0).sum()), digest, int(lengths.sum()))
 
 
-def _bucket(corpus: Corpus, split: str, bucket: int, seed: int) -> NDArray[np.void]:
-    """Where each of the bucket's documents is, in their final order."""
-    found = []
-    for number in corpus.parts_of(bucket):
-        index, _ = corpus.parts[number].open()
-        entries = corpus.entries_of(split, bucket, index)
-        index = Index(*(column[entries] for column in index))
-        documents = np.empty(len(index.key), _DOCUMENT)
-        documents["id"], fate = corpus.ids_and_fates(number, index)
-        documents["part"], documents["start"], documents["length"] = number, index.start, index.length
-        found.append(documents[fate == SPLITS[split]])
-    documents = np.concatenate(found)
-    ids = documents["id"]
-    return documents[np.argsort(mix(ids ^ derive_key("documents", seed)) if corpus.shuffle else ids)]
-
-
-def _fill(
-    block: NDArray[Any],
-    recipe: Recipe,
-    corpus: Corpus,
-    documents: NDArray[np.void],
-    segments: Segments,
-) -> None:
+def _fill(block: NDArray[Any], recipe: Recipe, documents: Documents, segments: Segments) -> None:
     """Copy each segment from its part to its place in `block`, and add the markers."""
     identity, bos = recipe.tokenizer.identity, int(bool(recipe.settings.bos))
-    length = documents["length"].astype(np.int64)
+    length = documents.entries["length"][segments.document].astype(np.int64)
     if bos:
         block[segments.start[segments.offset == 0]] = identity.bos_id
     if recipe.settings.eos:
@@ -89,15 +121,9 @@ def _fill(
 
     first = np.clip(segments.offset - bos, 0, length)
     size = np.clip(segments.offset + segments.length - bos, 0, length) - first
-    target = segments.start + bos * (segments.offset == 0)
-    moves = np.stack([documents["start"] + first, target, size], axis=1) * block.itemsize
-    by_part = np.lexsort((documents["start"], documents["part"]))
-    numbers, firsts = np.unique(documents["part"][by_part], return_index=True)
-    output = block.data.cast("B")
-    for number, group in zip(numbers.tolist(), np.split(moves[by_part], firsts[1:]), strict=True):
-        _, tokens = corpus.parts[number].open()
-        for source, to, count in zip(*group.T.tolist(), strict=True):
-            output[to : to + count] = tokens[source : source + count]
+    needed, which = np.unique(segments.document, return_inverse=True)
+    tokens = read_tokens(documents.take(needed), recipe.dtype)
+    tokens.copy(which, first, size, block, segments.start + bos * (segments.offset == 0))
 
 
 def _record_batch(

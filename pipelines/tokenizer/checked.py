@@ -1,14 +1,17 @@
 """Encode a task's texts, and keep watch on a sample of them."""
 
-import functools
-from pathlib import Path
+import threading
+from importlib.metadata import version
+from typing import cast
 
 import numpy as np
 
-from shardmill.pipelines.tokenizer.engines import ENGINES, Encoded, Engine, EngineName, GigatokenEngine
+from shardmill.pipelines.storage.base import storage_for
+from shardmill.pipelines.tokenizer.engines import ENGINES, Encoded, Engine, GigatokenEngine
 from shardmill.pipelines.tokenizer.frozen import FrozenTokenizer
+from shardmill.pipelines.tokenizer.probe import sweep
 from shardmill.schemas.errors import TokenizerError
-from shardmill.schemas.manifest import TOKENIZER_FOLDER
+from shardmill.schemas.manifest import TOKENIZER_FOLDER, Checksum
 
 # The reference is about 70 times slower, so it sees one text in every few batches, and only its start.
 _BATCHES_PER_CHECK = 8
@@ -16,20 +19,34 @@ _CHECKED_CHARACTERS = 4096
 _SEARCHED_PER_BATCH = 8
 
 
-@functools.lru_cache(maxsize=1)
-def _load(engine: EngineName, path: Path, parse_special: bool, fingerprint: str) -> Engine:
-    """Tasks share an engine: it is slow to load, and gigatoken speeds up as it learns the words."""
-    return ENGINES[engine](path.read_text("utf-8"), parse_special)
+# Tasks share an engine: it is slow to load, and gigatoken speeds up as it learns the words. Threads do not.
+_loaded = threading.local()
+
+
+def _engine_for(tokenizer: FrozenTokenizer, dataset: str) -> Engine:
+    if getattr(_loaded, "tokenizer", None) != tokenizer:
+        _loaded.engine, _loaded.tokenizer = _load(tokenizer, dataset), tokenizer
+    return cast(Engine, _loaded.engine)
+
+
+def _load(tokenizer: FrozenTokenizer, dataset: str) -> Engine:
+    (file,) = (file for file in tokenizer.identity.files if file.path == f"{TOKENIZER_FOLDER}/tokenizer.json")
+    data = storage_for(dataset).read(f"{dataset}/{file.path}")
+    if str(Checksum(data)) != file.checksum:
+        raise TokenizerError(f"{dataset}/{file.path} changed during the build; build again")
+    engine = ENGINES[tokenizer.engine](data.decode(), tokenizer.parse_special)
+    if tokenizer.witness and sweep(engine, tokenizer.special_tokens) != tokenizer.witness:
+        raise TokenizerError(
+            f"a worker's {tokenizer.engine} does not give the reference's ids for {tokenizer.identity.name}; "
+            f"it has tokenizers {version('tokenizers')}, so install 'tokenizers<0.24' and the launcher's "
+            "gigatoken on the workers"
+        )
+    return engine
 
 
 class CheckedEncoder:
-    def __init__(self, tokenizer: FrozenTokenizer, dataset: Path) -> None:
-        self._engine = _load(
-            tokenizer.engine,
-            dataset / TOKENIZER_FOLDER / "tokenizer.json",
-            tokenizer.parse_special,
-            tokenizer.identity.fingerprint,
-        )
+    def __init__(self, tokenizer: FrozenTokenizer, dataset: str) -> None:
+        self._engine = _engine_for(tokenizer, dataset)
         self._special_tokens = () if tokenizer.parse_special else tokenizer.special_tokens
         self._batches = 0
         self.sampled = 0

@@ -1,7 +1,7 @@
 """The two libraries that compute ids, behind one call: texts in, flat ids and lengths out."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -9,6 +9,7 @@ import psutil
 import tokenizers
 from numpy.typing import NDArray
 
+from shardmill.pipelines.tokenizer.old_forms import OldForm
 from shardmill.pipelines.tokenizer.unicode import has_recent_character
 
 EngineName = Literal["gigatoken", "tokenizers"]
@@ -44,17 +45,27 @@ class TokenizersEngine:
         if self._compiled:
             tokenizers.set_max_threads(1)
             self._tokenizer = self._tokenizer.compile()
+            self._old_form = OldForm.of(definition, parse_special)
+            self._unnormalized: TokenizersEngine | None = None
         else:
             self._tokenizer.encode_special_tokens = self._split_special
 
     def encode(self, texts: Sequence[str]) -> Encoded:
-        if self._compiled:
-            encodings = self._tokenizer.encode_batch(
-                texts, add_special_tokens=False, encode_special_tokens=self._split_special
-            )
-            return Encoded.join([np.from_dlpack(each.ids_dlpack).astype(np.uint32) for each in encodings])
-        encodings = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
-        return Encoded.join([np.array(each.ids, np.uint32) for each in encodings])
+        if not self._compiled:
+            encodings = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
+            return Encoded.join([np.array(each.ids, np.uint32) for each in encodings])
+        encodings = self._tokenizer.encode_batch(
+            texts, add_special_tokens=False, encode_special_tokens=self._split_special
+        )
+        encoded = Encoded.join([np.from_dlpack(each.ids_dlpack).astype(np.uint32) for each in encodings])
+        return _redo_recent(texts, encoded, self._encode_in_old_form) if self._old_form else encoded
+
+    def _encode_in_old_form(self, texts: Sequence[str]) -> Encoded:
+        assert self._old_form
+        self._unnormalized = self._unnormalized or TokenizersEngine(
+            self._old_form.definition, not self._split_special
+        )
+        return self._unnormalized.encode([self._old_form.normalize(text) for text in texts])
 
 
 class GigatokenEngine:
@@ -79,15 +90,7 @@ class GigatokenEngine:
         self._tokens = 0
 
     def encode(self, texts: Sequence[str]) -> Encoded:
-        recent = [index for index, text in enumerate(texts) if has_recent_character(text)]
-        encoded = self._encode(texts)
-        if not recent:
-            return encoded
-        documents = encoded.documents()
-        exact = self.reference.encode([texts[index] for index in recent])
-        for index, ids in zip(recent, exact.documents(), strict=True):
-            documents[index] = ids
-        return Encoded.join(documents)
+        return _redo_recent(texts, self._encode(texts), self.reference.encode)
 
     def _encode(self, texts: Sequence[str]) -> Encoded:
         if self._tokens > _MIN_TOKENS_PER_LOAD and self._process.memory_info().rss > self._memory_limit:
@@ -96,6 +99,18 @@ class GigatokenEngine:
         layout = self._tokenizer.encode_batch(list(texts), parallel=False).layout
         self._tokens += len(layout.content.data)
         return Encoded(layout.content.data, np.diff(layout.offsets.data))
+
+
+def _redo_recent(
+    texts: Sequence[str], encoded: Encoded, exactly: Callable[[Sequence[str]], Encoded]
+) -> Encoded:
+    recent = [index for index, text in enumerate(texts) if has_recent_character(text)]
+    if not recent:
+        return encoded
+    documents = encoded.documents()
+    for index, ids in zip(recent, exactly([texts[index] for index in recent]).documents(), strict=True):
+        documents[index] = ids
+    return Encoded.join(documents)
 
 
 Engine = TokenizersEngine | GigatokenEngine

@@ -6,13 +6,14 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from shardmill.pipelines.storage import describe_file, fingerprint_of
+from shardmill.pipelines.fingerprint import fingerprint_of
 from shardmill.pipelines.tokenizer.builtin import save_bytes_tokenizer
+from shardmill.pipelines.tokenizer.engines import TokenizersEngine
 from shardmill.pipelines.tokenizer.frozen import FrozenTokenizer
-from shardmill.pipelines.tokenizer.probe import choose_engine
+from shardmill.pipelines.tokenizer.probe import choose_engine, sweep
 from shardmill.schemas.config import DataConfig
 from shardmill.schemas.errors import TokenizerError
-from shardmill.schemas.manifest import TOKENIZER_FOLDER, TokenizerIdentity
+from shardmill.schemas.manifest import TOKENIZER_FOLDER, Checksum, StoredFile, TokenizerIdentity
 
 
 def freeze(
@@ -47,16 +48,25 @@ def freeze(
         bos_id=bos_id,
         eos_id=eos_id,
         pad_id=pad_id if pad_id is not None else eos_id or 0,
-        files=[describe_file(dataset, path) for path in sorted(folder.rglob("*")) if path.is_file()],
+        files=[_describe(dataset, path) for path in sorted(folder.rglob("*")) if path.is_file()],
     )
+    special_tokens = tuple(token["content"] for token in added if token["special"])
     return FrozenTokenizer(
         identity=identity,
-        special_tokens=tuple(token["content"] for token in added if token["special"]),
+        special_tokens=special_tokens,
         parse_special=parse_special,
         adds_bos=_adds_bos(tokenizer),
         engine=engine,
         engine_reason=reason,
+        witness=sweep(TokenizersEngine(definition, parse_special), special_tokens)
+        if config.has_foreign_workers
+        else None,
     )
+
+
+def _describe(dataset: Path, path: Path) -> StoredFile:
+    data = path.read_bytes()
+    return StoredFile(path=path.relative_to(dataset).as_posix(), size=len(data), checksum=str(Checksum(data)))
 
 
 def _from_pretrained(location: str, revision: str | None) -> Any:

@@ -16,6 +16,8 @@ class FrozenTokenizer(BaseModel, frozen=True):
     """Whether AutoTokenizer starts a text with BOS."""
     engine: EngineName
     engine_reason: str
+    witness: str | None = None
+    """The reference's `sweep`, where workers may have other libraries than the launcher."""
 
     def decide_markers(self, settings: Settings) -> Settings:
         """`settings` with BOS decided. Raises if they ask for a marker that the tokenizer lacks."""

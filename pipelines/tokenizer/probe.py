@@ -1,11 +1,15 @@
 """Choose the engine, by comparing it with AutoTokenizer on awkward text."""
 
-import random
+import itertools
 import unicodedata
 from collections.abc import Callable, Sequence
 
-from shardmill.pipelines.tokenizer.engines import ENGINES, EngineName
+import numpy as np
+
+from shardmill.pipelines.tokenizer.engines import ENGINES, Engine, EngineName
 from shardmill.schemas.errors import TokenizerError
+from shardmill.schemas.hashing import mix
+from shardmill.schemas.manifest import Checksum
 
 Reference = Callable[[list[str]], list[list[int]]]
 
@@ -26,17 +30,31 @@ _FRAGMENTS = (
 
 def awkward_texts(added_tokens: Sequence[str]) -> list[str]:
     """Odd white space, many scripts, combining marks and added tokens, alone and side by side."""
-    rng = random.Random(0)
-    fragments = [*_FRAGMENTS, *added_tokens[:16]]
     marks = [mark for mark in map(chr, range(0x10000)) if unicodedata.category(mark)[0] == "M"]
+    return [*_combinations(added_tokens), *(f"e{mark}'s {mark}1{mark}\u0323" for mark in marks)]
+
+
+def _combinations(added_tokens: Sequence[str]) -> list[str]:
+    """These are the same under any version of Python."""
+    fragments = [*_FRAGMENTS, *added_tokens[:16]]
+    draws = (mix(np.arange(2500 * 12)) % len(fragments)).reshape(-1, 12).tolist()
     return [
         *fragments,
         *(fragment * 150 for fragment in _FRAGMENTS),
         *(f"{token}a {token} b{token}{token}\n" for token in added_tokens[:2000]),
-        *(f"e{mark}'s {mark}1{mark}\u0323" for mark in marks),
         *(f"a{chr(code)}b {chr(code)}" for code in range(0x100)),
-        *("".join(rng.choices(fragments, k=rng.randint(2, 12))) for _ in range(2500)),
+        *("".join(fragments[at] for at in draw[: 2 + number % 11]) for number, draw in enumerate(draws)),
     ]
+
+
+def sweep(engine: Engine, special_tokens: Sequence[str]) -> str:
+    """A hash of the ids for awkward texts, and for each character on which Unicode tables might differ."""
+    codes = [*range(0x3400), *range(0x9F00, 0xAC00), *range(0xF900, 0x20000), *range(0xE0000, 0xE0200)]
+    # Between the last and the first class of combining marks, any mark moves.
+    cases = (f"a\u0345{chr(code)}\u0334 1{chr(code)}b" for code in codes)
+    texts = ["".join(itertools.islice(cases, 32)) for _ in range(0, len(codes), 32)]
+    ids, lengths = engine.encode([*_combinations(special_tokens), *texts])
+    return str(Checksum(ids.astype(np.uint32).tobytes(), lengths.astype(np.int64).tobytes()))
 
 
 def _objection(

@@ -2,22 +2,25 @@
 
 import contextlib
 import os
+import tempfile
 from importlib.metadata import version
 from pathlib import Path
 
 import platformdirs
 
-from shardmill.pipelines.storage import fingerprint_of, write_whole
+from shardmill.pipelines.fingerprint import fingerprint_of
+from shardmill.pipelines.storage.base import storage_for
+from shardmill.pipelines.storage.disk import Disk
 from shardmill.pipelines.tokenizer.freeze import freeze
 from shardmill.pipelines.tokenizer.frozen import FrozenTokenizer
 from shardmill.schemas.config import DataConfig
-from shardmill.schemas.errors import TokenizerError
+from shardmill.schemas.errors import BuildError, TokenizerError
 from shardmill.schemas.manifest import Checksum
 
 _QUIET = {"TRANSFORMERS_VERBOSITY": "error", "HF_HUB_VERBOSITY": "error", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
 
 
-def obtain_tokenizer(config: DataConfig, dataset: Path) -> FrozenTokenizer:
+def obtain_tokenizer(config: DataConfig, dataset: str) -> FrozenTokenizer:
     """Put the frozen tokenizer into the folder `dataset`. Call it in a throw-away process."""
     os.environ |= _QUIET
     location = "bytes" if config.tokenizer_type == "bytes" else os.path.expanduser(config.tokenizer_path)
@@ -31,30 +34,29 @@ def obtain_tokenizer(config: DataConfig, dataset: Path) -> FrozenTokenizer:
         raise TokenizerError(f"--tokenizer {location} is not a folder; give one that `save_pretrained` wrote")
     else:
         state = revision = _hub_revision(location)
-    if state is None:
-        return freeze(name, location, revision, config, dataset)
-
-    key = fingerprint_of([name, state, config.engine, config.special_tokens, _software()])
+    key = fingerprint_of(
+        [name, state, config.engine, config.special_tokens, config.has_foreign_workers, _software()]
+    )
     entry = platformdirs.user_cache_path("shardmill") / "tokenizers" / key
     with contextlib.suppress(OSError, ValueError):  # Absent or damaged: freeze it again.
         return _copy(
             FrozenTokenizer.model_validate_json((entry / "frozen.json").read_bytes()), entry, dataset
         )
-    frozen = freeze(name, location, revision, config, dataset)
-    with contextlib.suppress(OSError):  # A read-only home only costs time.
-        _copy(frozen, dataset, entry)
-        with write_whole(entry / "frozen.json", durable=False) as file:
-            file.write(frozen.model_dump_json().encode())
-    return frozen
+    with tempfile.TemporaryDirectory() as folder:
+        frozen = freeze(name, location, revision, config, Path(folder))
+        if state is not None:
+            with contextlib.suppress(BuildError):  # A read-only home only costs time.
+                _copy(frozen, Path(folder), str(entry))
+                Disk().write(f"{entry}/frozen.json", [frozen.model_dump_json().encode()], durable=False)
+        return _copy(frozen, Path(folder), dataset)
 
 
-def _copy(frozen: FrozenTokenizer, source: Path, target: Path) -> FrozenTokenizer:
+def _copy(frozen: FrozenTokenizer, source: Path, target: str) -> FrozenTokenizer:
     for stored in frozen.identity.files:
         data = (source / stored.path).read_bytes()
         if str(Checksum(data)) != stored.checksum:
             raise ValueError(f"{source / stored.path} is damaged")
-        with write_whole(target / stored.path) as file:
-            file.write(data)
+        storage_for(target).write(f"{target}/{stored.path}", [data])
     return frozen
 
 

@@ -148,7 +148,7 @@ def test_a_failure_while_publishing_leaves_no_manifest_and_no_litter(source, cop
     replace = Path.replace
 
     def fail_on_a_shard(self, target):
-        if target.parent == copy / "train":
+        if Path(target).parent == copy / "train":
             raise OSError(28, "No space left on device")
         return replace(self, target)
 

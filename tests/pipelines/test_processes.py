@@ -47,7 +47,7 @@ def running(slow_corpus, out):
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
     with launcher:
-        while not any(out.glob(".shardmill-building/parts/*.part")):
+        while not any(out.parent.glob(".shardmill-cache/parts/*.part")):
             assert launcher.poll() is None, launcher.stderr.read()
             time.sleep(0.05)
         workers = launcher.children()

@@ -8,7 +8,8 @@ import pytest
 
 from corpora import EOS, jsonl, make_texts, write
 from shardmill.loader import ShardReader
-from shardmill.pipelines.stages import corpus, plan, tokenize
+from shardmill.pipelines.stages import corpus, parts, reading
+from shardmill.pipelines.stages import write as writing
 
 
 @pytest.mark.parametrize("word", ["abcdefg ", "abcdefgh"])
@@ -22,10 +23,10 @@ def test_a_document_of_64_million_characters_builds(stages, tmp_path, out, word)
 
 
 def test_ten_times_the_text_in_one_archive_has_the_same_peak(stages, tmp_path, monkeypatch):
-    monkeypatch.setattr(tokenize, "BATCH_CHARACTERS", 2**16)
-    monkeypatch.setattr(tokenize, "PART_BYTES", 2**20)
+    monkeypatch.setattr(reading, "BATCH_CHARACTERS", 2**16)
+    monkeypatch.setattr(parts, "PART_BYTES", 2**20)
     monkeypatch.setattr(corpus, "BUCKET_TOKENS", 2**19)
-    monkeypatch.setattr(plan, "WRITER_TOKENS", 2**18)
+    monkeypatch.setattr(writing, "WRITER_TOKENS", 2**18)
     block = gzip.compress(jsonl(make_texts(1000, words=200)))
     peaks = []
     for number, copies in enumerate((1, 1, 10)):  # The first run loads the engine.

@@ -24,6 +24,16 @@ class S3:
         self._metrics = f"http://127.0.0.1:{metrics_port}/metrics"
         self.storage = s3fs.S3FileSystem(**self.options)
 
+    def use(self, patch):
+        """Make it the store that builds find in their environment."""
+        environment = {
+            "AWS_ENDPOINT_URL": self.options["endpoint_url"],
+            "AWS_ACCESS_KEY_ID": "test",
+            "AWS_SECRET_ACCESS_KEY": "test",
+        }
+        for name, value in environment.items():
+            patch.setenv(name, value)
+
     def upload(self, dataset):
         for path, data in snapshot(dataset).items():
             self.storage.pipe_file(f"bucket/{dataset.parent.name}/{path}", data)
@@ -38,7 +48,7 @@ class S3:
         return sum(map(int, counts))
 
 
-def _free_ports(count):
+def free_ports(count):
     with contextlib.ExitStack() as stack:
         return [
             stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)
@@ -51,7 +61,7 @@ def serve(folder):
     user = {"name": "test", "credentials": [{"accessKey": "test", "secretKey": "test"}], "actions": ["Admin"]}
     (folder / "s3.json").write_text(json.dumps({"identities": [user]}))
     names = [*_PORTS, *(f"{name}.grpc" for name in _PORTS), "metricsPort"]
-    ports = dict(zip(names, _free_ports(len(names)), strict=True))
+    ports = dict(zip(names, free_ports(len(names)), strict=True))
     flags = ports | {
         "ip": "127.0.0.1",
         "ip.bind": "127.0.0.1",

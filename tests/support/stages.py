@@ -1,57 +1,78 @@
 """The job's stages called in this process, for tests that change their limits or run them many times."""
 
-import shutil
+import json
+from types import SimpleNamespace
 
+from shardmill.pipelines.cache import TokenCache
+from shardmill.pipelines.job import run_job
+from shardmill.pipelines.output import OutputFolder
 from shardmill.pipelines.pool import run_apart
-from shardmill.pipelines.sources import files
+from shardmill.pipelines.sources import tasks
 from shardmill.pipelines.sources.registry import build_text_source, listing_of
-from shardmill.pipelines.stages import corpus, plan, tokenize
-from shardmill.pipelines.stages.commit import describe_dataset
-from shardmill.pipelines.stages.count import add_tallies, count, count_tasks
-from shardmill.pipelines.stages.hold_out import find_candidates, hold_out, merge_candidates
-from shardmill.pipelines.stages.prefix import tokenize_in_waves
+from shardmill.pipelines.stages import corpus, merge, parts, reading, write
 from shardmill.pipelines.stages.recipe import Recipe
-from shardmill.pipelines.stages.write import write
 from shardmill.pipelines.tokenizer.remembered import obtain_tokenizer
+from shardmill.pipelines.workspace import Workspace
 from shardmill.schemas import DataConfig
 
 
 def shrink(patch, task_bytes=300, part_bytes=500, writer_tokens=200):
     """Make the stages' limits tiny, so that a small corpus meets every boundary."""
-    patch.setattr(files, "task_size", lambda size: task_bytes)
-    patch.setattr(files, "MIN_REMOTE_TASK_BYTES", task_bytes)
-    patch.setattr(tokenize, "BATCH_CHARACTERS", 100)
-    patch.setattr(tokenize, "PART_BYTES", part_bytes)
-    patch.setattr(plan, "WRITER_TOKENS", writer_tokens)
+    patch.setattr(tasks, "piece_size", lambda file: task_bytes)
+    patch.setattr(reading, "BATCH_CHARACTERS", 100)
+    patch.setattr(parts, "PART_BYTES", part_bytes)
+    patch.setattr(write, "WRITER_TOKENS", writer_tokens)
     patch.setattr(corpus, "BUCKET_TOKENS", 300)
+
+
+def force_merging(patch, fan_in):
+    patch.setattr(merge, "DISK_FAN_IN", fan_in)
+    patch.setattr(merge, "OBJECT_FAN_IN", fan_in)
+
+
+class InProcess:
+    """A runner. `after` is called with each stage's name and the state that follows it."""
+
+    def __init__(self, after=lambda name, state: None):
+        self._after = after
+
+    def run(self, recipe, stages, state):
+        for stage in stages:
+            results = [stage.run_task(recipe, task) for task in stage.split(recipe, state)]
+            state = stage.join(recipe, state, reversed(results))
+            self._after(stage.name, state)
+        return state
 
 
 class Stages:
     def __init__(self, folder, **tokenizer_settings):
         self.folder = folder
-        self.tokenizer = run_apart(obtain_tokenizer, DataConfig(**tokenizer_settings), folder)
+        self.tokenizer = run_apart(obtain_tokenizer, DataConfig(**tokenizer_settings), str(folder))
+        self._builds = 0
 
-    def run(self, source, out, **settings):
+    def prepare(self, source, out, **settings):
+        """What a launcher does before the job. The cache is the build's own, unless `cache_dir` is given."""
         config = DataConfig(**{"data_files": source, "max_seq_len": 64} | settings)
-        shutil.copytree(self.folder, out)
+        self._builds += 1
+        workspace = Workspace(str(out), f"build{self._builds}")
+        workspace.enter()
+        for path in self.folder.glob("tokenizer/*"):
+            workspace.storage.write(f"{workspace.draft}/tokenizer/{path.name}", [path.read_bytes()], False)
+        report = {"build_id": workspace.build_id, "started": "2026-01-01T00:00Z"}
+        workspace.storage.write(f"{workspace.draft}/build.json", [json.dumps(report).encode()], False)
         source = build_text_source(config)
-        settings = self.tokenizer.decide_markers(config.settings())
-        recipe = Recipe(settings, self.tokenizer, "local", source.source_fingerprint(), out / "parts", out)
+        recipe = Recipe(
+            self.tokenizer.decide_markers(config.settings()),
+            self.tokenizer,
+            "local",
+            source.source_fingerprint(),
+            OutputFolder(workspace, config.overwrite),
+            TokenCache(config.cache_dir or f"{out}.cache", str(out)),
+            config.remove_cache,
+        )
+        return recipe, listing_of(source, config)
 
-        def run_wave(tasks, budget=None):
-            return [tokenize.tokenize(recipe, task, budget) for task in tasks]
-
-        listed = listing_of(source, config).tasks
-        limited = settings.max_samples or settings.max_tokens
-        tasks = tokenize_in_waves(recipe, listed, run_wave) if limited else run_wave(enumerate(listed))
-        whole = corpus.number_parts(recipe, tasks)
-        if settings.val_size:
-            candidates = (find_candidates(recipe, numbers, whole) for numbers in count_tasks(whole))
-            whole = hold_out(recipe, merge_candidates(settings.val_size, candidates), whole)
-        tally = add_tallies(count(recipe, numbers, whole) for numbers in count_tasks(whole))
-        planned = plan.make_plan(recipe, tally, tasks)
-        written = [write(recipe, task, whole) for task in planned.tasks]
-        outcome = describe_dataset(recipe, planned, whole, tasks, written)
-        shutil.rmtree(out / "parts")
-        (out / "manifest.json").write_text(outcome.manifest.model_dump_json())
-        return outcome
+    def run(self, source, out, runner=None, **settings):
+        recipe, listing = self.prepare(source, out, **settings)
+        run_job(runner or InProcess(), recipe, listing)
+        return SimpleNamespace(manifest=recipe.output.manifest(), **recipe.output.report())

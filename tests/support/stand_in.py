@@ -114,7 +114,7 @@ class _Handler(BaseHTTPRequestHandler):
                 entries[entry] = {
                     "type": kind,
                     "path": entry,
-                    "oid": etag(entry.encode())[1:-1],
+                    "oid": etag(files.get(entry, entry.encode()))[1:-1],
                     "size": size,
                 }
         if not entries:

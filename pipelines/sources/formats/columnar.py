@@ -64,7 +64,6 @@ class Parquet(FilePiece):
         if self.file.size == 0:
             return
         with self.file.open() as raw:
-            raw.advance = advance
             try:
                 # With a buffer, pages are read as needed, however large a row group is.
                 parquet = pq.ParquetFile(
@@ -82,7 +81,11 @@ class Parquet(FilePiece):
                 yield from enumerate(itertools.repeat(found, rows), first)
                 return
             path = ".".join(found[0])
-            raw.expect(_spans(parquet, groups, path))
+            spans = _spans(parquet, groups, path)
+            raw.expect(spans)
+            # The other columns count as read along with the text.
+            scale = self.size / max(1, sum(stop - start for start, stop in spans))
+            raw.advance = lambda size: advance(round(size * scale))
             texts = (text for index in groups for text in self._group(parquet, index, path))
             yield from enumerate(texts, first)
 

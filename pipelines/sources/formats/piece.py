@@ -44,6 +44,11 @@ class FilePiece(abc.ABC):
     def is_first(self) -> bool:
         return not self.start
 
+    @property
+    def identity(self) -> str | None:
+        settings = {name: value for name, value in vars(self).items() if name != "file"}
+        return self.file.identity and f"{self.file.identity} {self.name} {type(self).__name__} {settings}"
+
     def cut(self, task_bytes: int) -> Iterator[Self]:
         """The whole file in pieces of about `task_bytes`, where the format and the file allow."""
         count = -(-self.size // task_bytes)

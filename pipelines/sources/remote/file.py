@@ -6,13 +6,22 @@ import io
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 from shardmill.loader.remote.http import Patience
 from shardmill.pipelines.events import note
-from shardmill.pipelines.sources.base import RawFile, Span
+from shardmill.pipelines.fingerprint import fingerprint_of
+from shardmill.pipelines.sources.base import RawFile, SourceFile, Span
 from shardmill.pipelines.sources.formats.streams import compression_of
-from shardmill.pipelines.sources.remote.download import ENDLESS, Address, Download, start_and_size, version_of
+from shardmill.pipelines.sources.remote.download import (
+    ENDLESS,
+    Address,
+    Block,
+    Download,
+    start_and_size,
+    version_of,
+)
+from shardmill.pipelines.sources.remote.fetching import Fetching
 from shardmill.schemas.errors import SourceError
 
 
@@ -24,12 +33,30 @@ class RemoteFile:
     version: str = ""
     honours_range: bool | None = None
     """None until the server has been asked."""
+    content_id: str = ""
+    """A hash of its bytes, where a listing gives one."""
 
     is_remote = True
 
     @property
     def location(self) -> str:
         return self.address.location
+
+    @property
+    def identity(self) -> str | None:
+        if self.content_id:
+            return f"{self.content_id} {self.size}"
+        # The query may be a signature, which changes while the file does not. Only an ETag is proof enough
+        # of that.
+        place = self.location if self.version.startswith('"') else fingerprint_of(self.address.url)
+        return f"{place} {self.size} {self.version}" if self.version else None
+
+    @property
+    def fetching(self) -> Fetching:
+        return self.address.fetching
+
+    def download(self, spans: Sequence[Span]) -> Download:
+        return Download(self.address, self.size, self.version, spans)
 
     def measured(self) -> Self:
         """With what the server says about it. A GET, because a signed URL may allow no HEAD."""
@@ -67,15 +94,28 @@ class RemoteFile:
             yield raw
 
 
+class _Blocks(Protocol):
+    def next_block(self) -> Block | None: ...
+
+    def stop(self) -> None: ...
+
+
+class _Downloadable(SourceFile, Protocol):
+    @property
+    def fetching(self) -> Fetching: ...
+
+    def download(self, spans: Sequence[Span]) -> _Blocks: ...
+
+
 class OpenRemoteFile(RawFile):
     """Reading from the start fetches the whole file ahead, unless `expect` has named other bytes."""
 
-    def __init__(self, file: RemoteFile) -> None:
+    def __init__(self, file: _Downloadable) -> None:
         super().__init__()
         self._file = file
         self._end = ENDLESS if file.size is None else file.size
         self._expected: list[Span] = []
-        self._download: Download | None = None
+        self._download: _Blocks | None = None
         self._coming: list[Span] = []
         self._block_start, self._block = 0, memoryview(b"")
         self._position = 0
@@ -125,7 +165,7 @@ class OpenRemoteFile(RawFile):
             if self._download:
                 self._download.stop()
             self._coming = self._spans_from(position, wanted)
-            self._download = Download(self._file.address, self._file.size, self._file.version, self._coming)
+            self._download = self._file.download(self._coming)
         block = self._download.next_block()
         if block is None:
             assert self._file.size is None, "a download of known bytes gives them or raises"
@@ -142,4 +182,4 @@ class OpenRemoteFile(RawFile):
         if not position and not self._expected:
             return [(0, self._end)]
         # Reading on past what was expected: a very long line, or a format that jumps about.
-        return [(position, min(position + max(wanted, self._file.address.fetching.block_size), self._end))]
+        return [(position, min(position + max(wanted, self._file.fetching.block_size), self._end))]

@@ -63,7 +63,8 @@ class HFStreamTextSource(FileSource):
 def _pieces(listed: HubFiles, reading: Reading, fetching: Fetching) -> list[FilePiece]:
     # The Hub serves ranges. Where something on the way does not, reads are slower and still right.
     files = [
-        RemoteFile(path, Address(url, fetching), size, honours_range=True) for path, url, size in listed.files
+        RemoteFile(path, Address(url, fetching), size, honours_range=True, content_id=blob)
+        for path, url, size, blob in listed.files
     ]
     options = listed.builder_options
     is_usual = listed.builder in _OUR_BUILDERS and options in ({}, *({"sep": each} for each in SEPARATORS))

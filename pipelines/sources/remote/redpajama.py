@@ -4,15 +4,14 @@ import os
 
 from shardmill.pipelines.pool import run_apart
 from shardmill.pipelines.sources.base import SourceFile
-from shardmill.pipelines.sources.local import Search
-from shardmill.pipelines.sources.local_file import LocalFile
 from shardmill.pipelines.sources.remote.download import Address
 from shardmill.pipelines.sources.remote.fetching import Fetching
 from shardmill.pipelines.sources.remote.file import RemoteFile
 from shardmill.pipelines.sources.remote.resolve import read_text
+from shardmill.pipelines.sources.search import Search
 from shardmill.schemas.errors import SourceError
 from shardmill.schemas.presets import REDPAJAMA
-from shardmill.schemas.urls import below, is_url
+from shardmill.schemas.urls import below, is_object_url, is_url
 
 _COPY = "RED_PAJAMA_DATA_DIR"
 _ROOT = "/v1.0.0/"
@@ -38,7 +37,7 @@ def redpajama_files(
     copy = os.environ.get(_COPY, "").rstrip("/")
     way_out = f"set {_COPY} to a folder or URL that holds a copy, with its files under {subset}/"
     if copy and not is_url(copy):
-        return _local_copy(os.path.expanduser(copy), subset, way_out)
+        return _stored_copy(os.path.expanduser(copy), subset, fetching, way_out)
     if subset == "book":
         if not copy:
             raise SourceError(f"RedPajama's book subset has been withdrawn by its publisher; {way_out}")
@@ -58,14 +57,14 @@ def redpajama_files(
     return files, []
 
 
-def _local_copy(copy: str, subset: str, way_out: str) -> tuple[list[SourceFile], list[str]]:
-    folder = os.path.join(copy, subset)
-    if not os.path.isdir(folder):
+def _stored_copy(
+    copy: str, subset: str, fetching: Fetching, way_out: str
+) -> tuple[list[SourceFile], list[str]]:
+    folder, search = os.path.join(copy, subset), Search("line", "train", fetching)
+    if not is_object_url(folder) and not os.path.isdir(folder):
         raise SourceError(f"{folder} is not a folder; {way_out}")
-    search = Search("line", "train")
     search.add(folder)
-    found, notes = search.names(), search.notes()
-    if len(found) != _FILES[subset]:
-        notes.append(f"{folder} has {len(found):,} file(s), where the whole subset has {_FILES[subset]:,}")
-    by_name = sorted(found.items(), key=lambda pair: pair[1])
-    return [LocalFile.at(f"{subset}/{name}", location) for location, name in by_name], notes
+    files, notes = search.files(f"{subset}/"), search.notes()
+    if len(files) != _FILES[subset]:
+        notes.append(f"{folder} has {len(files):,} file(s), where the whole subset has {_FILES[subset]:,}")
+    return sorted(files, key=lambda file: file.name), notes

@@ -34,8 +34,8 @@ _DESCRIPTIVE = {"name", "version", "data_dir", "data_files", "description", "fea
 class HubFiles:
     commit: str
     config: str
-    files: list[tuple[str, str, int]]
-    """Each one's path in the repository, URL and size."""
+    files: list[tuple[str, str, int, str]]
+    """Each one's path in the repository, URL, size and git hash, which outlasts commits to other files."""
     beside: list[str]
     """Other files in their folders that no split of this configuration has."""
     builder: str
@@ -147,9 +147,11 @@ def list_files(
             revision=commit,
             repo_type="dataset",
         )
-        sizes = {entry.path: entry.size for entry in entries if isinstance(entry, hub.RepoFile)}
+        sizes = {
+            entry.path: (entry.size, entry.blob_id) for entry in entries if isinstance(entry, hub.RepoFile)
+        }
         files = [
-            (path, hub.hf_hub_url(repo, path, repo_type="dataset", revision=commit), sizes[path])
+            (path, hub.hf_hub_url(repo, path, repo_type="dataset", revision=commit), *sizes[path])
             for path in paths
         ]
         used = {url.partition(f"@{commit}/")[2] for urls in splits.values() for url in urls}

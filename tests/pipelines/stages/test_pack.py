@@ -13,7 +13,7 @@ def test_packing_loses_and_invents_nothing(lengths, max_seq_len, data):
 
     packed = []
     for document, offset, length, start in zip(
-        *pack_concat(np.array(lengths), skip, tokens, max_seq_len), strict=True
+        *pack_concat(np.array(lengths), -skip, tokens, max_seq_len), strict=True
     ):
         assert length > 0
         assert start == len(packed)

@@ -66,7 +66,7 @@ def test_the_probe_says_why_gigatoken_cannot_load_a_tokenizer(definition):
 @pytest.mark.usefixtures("faulty_gigatoken")
 @pytest.mark.parametrize("length", [10, 100_000])
 def test_a_difference_in_the_running_sample_stops_the_task(stages, length):
-    encoder = CheckedEncoder(stages.tokenizer, stages.folder)
+    encoder = CheckedEncoder(stages.tokenizer, str(stages.folder))
     with pytest.raises(TokenizerError, match="--engine tokenizers"):
         encoder.encode(["plain", "a\u0323" + "b" * length, "plain"])
 

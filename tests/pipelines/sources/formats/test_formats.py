@@ -12,7 +12,6 @@ from hypothesis import strategies as st
 from corpora import jsonl, make_texts, write
 from layouts import parquet
 from shardmill.pipelines import LocalLineTextSource
-from shardmill.pipelines.sources import files
 from shardmill.pipelines.sources.formats import json_files, lines
 from shardmill.pipelines.sources.formats.streams import zstd
 from shardmill.schemas import SourceError
@@ -34,7 +33,7 @@ def read(path, **options):
 
 def read_in_pieces(path, task_bytes):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(files, "task_size", lambda size: task_bytes)
+        patch.setattr("shardmill.pipelines.sources.tasks.piece_size", lambda file: task_bytes)
         tasks = list(LocalLineTextSource(path).listing().tasks)
     return len(tasks), [
         record for task in tasks for piece in task for record in piece.records(lambda size: None)

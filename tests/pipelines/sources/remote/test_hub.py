@@ -79,7 +79,7 @@ def test_a_presets_validation_split_builds(hub, out, name, path):
 def test_a_trial_of_c4_touches_few_of_its_files(hub, out, monkeypatch):
     path = C4_FILES[0]
     hub.repos["allenai/c4"][path] = content(path) * 5000
-    monkeypatch.setattr("shardmill.pipelines.sources.files.MIN_REMOTE_TASK_BYTES", 1)
+    monkeypatch.setattr("shardmill.pipelines.sources.tasks.piece_size", lambda file: 2**18)
     manifest = build([], out, dataset_name="c4", max_samples=5)
     assert read_texts(out) == texts_of(path, path)[:5]
     assert manifest.source.files == 1
@@ -110,8 +110,7 @@ def test_faults_change_no_byte_and_workers_make_no_listing_calls(hub, tmp_path, 
 
     hub.fault, hub.requests = lambda request: None, []
     monkeypatch.setenv("HF_HOME", str(tmp_path / "third"))
-    monkeypatch.setattr("shardmill.pipelines.sources.files.MIN_REMOTE_TASK_BYTES", 1)
-    monkeypatch.setattr("shardmill.pipelines.sources.files.task_size", lambda size: 40)
+    monkeypatch.setattr("shardmill.pipelines.sources.tasks.piece_size", lambda file: 40)
     build([], tmp_path / "many", dataset_name="me/corpus", workers=3)
     assert snapshot(tmp_path / "many") == snapshot(tmp_path / "quiet")
     assert len(hub.asked(r"^/blobs/.*a\.jsonl")) > 5
@@ -204,7 +203,7 @@ def test_a_local_copy_of_redpajama_needs_no_network_and_has_the_same_names(hub, 
 
 def test_redpajamas_one_large_file_is_read_in_parallel_where_range_works(hub, monkeypatch):
     hub.put(f"{REDPAJAMA_ROOT}/wikipedia/wiki.jsonl", jsonl(make_texts(3000)))
-    monkeypatch.setattr("shardmill.pipelines.sources.files.MIN_REMOTE_TASK_BYTES", 1)
+    monkeypatch.setattr("shardmill.pipelines.sources.tasks.piece_size", lambda file: 2**18)
     with pytest.warns(UserWarning, match="redpajama/arxiv"):
         source = HFStreamTextSource(REDPAJAMA)
     assert len(list(source.listing().tasks)) > 2

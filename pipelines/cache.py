@@ -1,0 +1,119 @@
+"""The token cache: parts that outlive a build, so that a restart or another build tokenizes nothing twice.
+
+A task's parts are found by its *key*, which stands for its input and the tokenizer, and by their first
+record. Each has a *receipt*, written after it, with its checksum and all that the job needs to know of it.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from pydantic import BaseModel
+
+from shardmill.pipelines.fingerprint import fingerprint_of
+from shardmill.pipelines.locations import CACHE_NAME
+from shardmill.pipelines.storage.base import Chunk, Storage, storage_for
+from shardmill.pipelines.tokenizer.engines import EngineName
+from shardmill.schemas.manifest import Checksum
+
+CACHE_VERSION = 1
+"""Raise it with any change to a part's layout, or to the records or ids that an input gives."""
+
+
+class Findings(BaseModel):
+    """What reading some records showed, besides their tokens."""
+
+    records: dict[str, int] = {}
+    """By file, in order."""
+    missing: dict[str, str] = {}
+    """For a file in which columns were found but not the text's: where, and which."""
+    files_with_text: set[str] = set()
+    errors: int = 0
+    sampled: int = 0
+    spelling_special: int = 0
+
+    def add(self, later: "Findings") -> None:
+        for name, count in later.records.items():
+            self.records[name] = self.records.get(name, 0) + count
+        for name, cause in later.missing.items():
+            self.missing.setdefault(name, cause)
+        self.files_with_text |= later.files_with_text
+        self.errors += later.errors
+        self.sampled += later.sampled
+        self.spelling_special += later.spelling_special
+
+
+class Receipt(BaseModel):
+    first: int
+    """The number of the part's first record in its task."""
+    records: int
+    tokens: int
+    documents: int
+    tokenless: int
+    """Documents whose text gave no token."""
+    is_last: bool
+    source_bytes: int
+    text_digest: int
+    """Of the records as they were read."""
+    findings: Findings
+    engine: EngineName
+    checksum: str
+
+
+@dataclass(frozen=True)
+class TokenCache:
+    location: str
+    output: str
+    """Of the build that uses it. Builds into other folders may share the cache."""
+
+    @property
+    def _storage(self) -> Storage:
+        return storage_for(self.location)
+
+    @property
+    def _staging(self) -> str:
+        return f"{self.location}/unfinished-{fingerprint_of(self.output)}"
+
+    def part_location(self, key: str, receipt: Receipt) -> str:
+        # By content, so that two builds that end a part at different records never write one name.
+        return f"{self.location}/parts/{key}-{receipt.first}-{receipt.checksum[-16:]}.part"
+
+    def _receipt_location(self, key: str, first: int) -> str:
+        return f"{self.location}/parts/{key}-{first}.receipt"
+
+    def find(self, key: str, first: int) -> Receipt | None:
+        """The part that starts at this record, unless it is absent or damaged."""
+        try:
+            checksum, _, data = self._storage.read(self._receipt_location(key, first)).partition(b"\n")
+            if checksum != str(Checksum(data, f"{key}-{first}".encode())).encode():
+                return None
+            receipt = Receipt.model_validate_json(data)
+            part = self._storage.read(self.part_location(key, receipt))
+        except FileNotFoundError:
+            return None
+        return receipt if str(Checksum(part)) == receipt.checksum else None
+
+    def store(self, key: str, receipt: Receipt, part: Sequence[Chunk]) -> None:
+        data = receipt.model_dump_json().encode()
+        checksum = Checksum(data, f"{key}-{receipt.first}".encode())
+        # What a power cut tears fails its checksum, so nothing needs to wait for the disk.
+        for location, chunks in (
+            (self.part_location(key, receipt), part),
+            (self._receipt_location(key, receipt.first), [f"{checksum}\n".encode(), data]),
+        ):
+            self._storage.write(location, chunks, durable=False, staging=self._staging)
+
+    def remove(self, keys: Iterable[str]) -> None:
+        folder = f"{self.location}/parts"
+        if wanted := set(keys):
+            names = [name for name in self._storage.sizes(folder) if name.partition("-")[0] in wanted]
+            self._storage.delete([f"{folder}/{name}" for name in names])
+
+    def tidy(self) -> None:
+        """Remove the unfinished files of builds into this output folder, and the cache if it is empty."""
+        self._storage.delete_folder(self._staging)
+        self._storage.prune([f"{self.location}/parts"])
+        if self.location.endswith(f"/{CACHE_NAME}"):
+            self._storage.prune([self.location])
+
+    def size(self) -> int:
+        return sum(self._storage.sizes(f"{self.location}/parts").values())

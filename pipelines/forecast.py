@@ -1,0 +1,159 @@
+"""--dry-run: what a build would make and cost, from a small sample of the corpus."""
+
+import math
+from dataclasses import dataclass
+
+from shardmill.pipelines.sources.base import Listing, Piece, Task
+from shardmill.pipelines.stages import parts as part_files
+from shardmill.pipelines.stages.budget import Budget
+from shardmill.pipelines.stages.corpus import count_buckets
+from shardmill.pipelines.stages.merge import count_ranges, count_rounds, fan_in, group_size
+from shardmill.pipelines.stages.parts import ENTRY
+from shardmill.pipelines.stages.plan import lay_out
+from shardmill.pipelines.stages.recipe import Recipe
+from shardmill.pipelines.stages.write import WRITER_TOKENS
+from shardmill.pipelines.tokenizer.checked import CheckedEncoder
+from shardmill.schemas.config import Settings
+from shardmill.schemas.errors import SourceError
+from shardmill.schemas.urls import is_object_url
+
+_SAMPLED_TASKS = 8
+_SAMPLED_BYTES = 2**21
+_MOST_SAMPLED_CHARACTERS = 2**25
+_ENCODED_CHARACTERS = 2**19
+# A segment's length, id and offset in a shard.
+_SEGMENT_BYTES = 16
+
+
+@dataclass(frozen=True)
+class Estimate:
+    documents: int
+    tokens: int
+    shards: int
+    merge_rounds: int
+    dataset_bytes: int
+    cache_bytes: int
+    peak_bytes: int
+    """Of the dataset, the cache and unfinished work together."""
+    reads: int
+    writes: int
+    """Requests to the cache's and the output's storage. A copy counts as a write, a deletion not at all."""
+
+
+@dataclass(frozen=True)
+class Forecast:
+    files: int
+    source_bytes: int | None
+    tasks: int
+    estimate: Estimate | None
+    """None where the source does not tell its size."""
+
+
+def make_forecast(recipe: Recipe, listing: Listing, tokenizer_home: str) -> Forecast:
+    """`tokenizer_home` is the folder into which the tokenizer was frozen."""
+    tasks = list(listing.tasks)
+    files, size = len({piece.name for task in tasks for piece in task}), listing.size
+    if size is None:
+        return Forecast(files, None, len(tasks), None)
+    documents, tokens = (
+        size * rate for rate in _rates(recipe, tasks, CheckedEncoder(recipe.tokenizer, tokenizer_home))
+    )
+    limits = Budget.of(recipe.settings)
+    share = min(1, limits.documents / documents, limits.tokens / tokens)
+    work = (round(documents * share), round(tokens * share), math.ceil(len(tasks) * share))
+    is_remote = is_object_url(recipe.output.location)
+    return Forecast(
+        files,
+        size,
+        len(tasks),
+        estimate(*work, recipe.settings, recipe.dtype.itemsize, fan_in(recipe), is_remote),
+    )
+
+
+def estimate(
+    documents: int, tokens: int, tasks: int, settings: Settings, itemsize: int, most: int, copies: bool
+) -> Estimate:
+    """The planner's own rules, for tasks of equal size. `copies` says whether publishing does, or renames."""
+    rows = -(-tokens // settings.max_seq_len)
+    layout = lay_out(rows, settings.max_seq_len * itemsize, settings)
+    dataset_bytes = rows * settings.max_seq_len * itemsize + (rows + documents) * _SEGMENT_BYTES
+    cache_bytes = tokens * itemsize + documents * ENTRY.itemsize
+    parts = tasks * -(-cache_bytes // (tasks * part_files.PART_BYTES))
+    # Each part and its receipt are looked for and written, and its entries read to choose and count.
+    reads, writes = tasks + parts * (2 + bool(settings.val_size)), 2 * parts
+
+    buckets, ranges, per_range = count_buckets(tokens, documents), 1, parts
+    rounds = count_rounds(parts, most) if settings.shuffle else 0
+    for _ in range(rounds):
+        size = group_size(per_range, most)
+        ranges *= count_ranges(cache_bytes * size // (ranges * per_range), buckets // ranges)
+        merges = ranges * -(-per_range // size)
+        reads += 2 * ranges * per_range + merges
+        writes += merges
+        per_range = -(-per_range // size)
+    writers = -(-layout.num_shards // max(1, WRITER_TOKENS // (layout.rows_per_shard * settings.max_seq_len)))
+    # Two writers read a bucket that lies across their border. A read takes entries first, then tokens.
+    reads += writers + 2 * (buckets + writers) * (per_range if settings.shuffle else -(-parts // buckets) + 1)
+    writes += (layout.num_shards + 5) * (1 + copies)
+    merging, writing = min(rounds, 2) * cache_bytes, min(rounds, 1) * cache_bytes + dataset_bytes
+    peak = cache_bytes + max(merging, writing, (1 + copies) * dataset_bytes)
+    return Estimate(
+        documents, tokens, layout.num_shards, rounds, dataset_bytes, cache_bytes, peak, reads, writes
+    )
+
+
+def _rates(recipe: Recipe, tasks: list[Task], encoder: CheckedEncoder) -> tuple[float, float]:
+    """Documents and tokens for each byte of the source, from the starts of tasks all through it."""
+    weight = documents = tokens = 0.0
+    step = -(-len(tasks) // _SAMPLED_TASKS)
+    for first in range(0, len(tasks), step):
+        # The largest of a stretch of tasks stands for it.
+        stretch = [sum(piece.size for piece in task) for task in tasks[first : first + step]]
+        size, texts = _sample(tasks[first + stretch.index(max(stretch))])
+        characters = sum(map(len, texts))
+        weight += sum(stretch)
+        if size and texts:
+            shares = texts[:: -(-characters // _ENCODED_CHARACTERS)]
+            shares = [text[:_ENCODED_CHARACTERS] for text in shares]
+            encodable = [text.encode("utf-8", "replace").decode() for text in shares]
+            per_character = len(encoder.encode(encodable).ids) / sum(map(len, shares))
+            documents += sum(stretch) * len(texts) / size
+            tokens += sum(stretch) * (characters * per_character + len(texts) * recipe.markers) / size
+    if not tokens:
+        raise SourceError("a sample of the corpus has no text; check the files and --text-column")
+    return documents / weight, tokens / weight
+
+
+def _sample(task: Task) -> tuple[int, list[str]]:
+    """Some bytes from the task's start, and the texts in them."""
+    size = 0
+    texts: list[str] = []
+    for piece in task:
+        if size < _SAMPLED_BYTES:
+            more_size, more_texts = _sample_piece(piece)
+            size, texts = size + more_size, texts + more_texts
+    return size, texts
+
+
+def _sample_piece(piece: Piece) -> tuple[int, list[str]]:
+    # Readers fill buffers, so the bytes and the texts are in step only before the first read after a text.
+    texts: list[str] = []
+    marks = [(0, 0)]
+    size = characters = 0
+
+    def advance(count: int) -> None:
+        nonlocal size
+        if len(texts) > marks[-1][1]:
+            marks.append((size, len(texts)))
+        size += count
+
+    for _, text in piece.records(advance):
+        if isinstance(text, str) and text:
+            texts.append(text)
+            characters += len(text)
+        read, count = marks[-1]
+        if read >= _SAMPLED_BYTES:
+            return read, texts[:count]
+        if characters > _MOST_SAMPLED_CHARACTERS:
+            return size, texts
+    return piece.size, texts

@@ -1,0 +1,53 @@
+"""From --runner to a runner. Each is imported only when chosen, since Beam takes seconds to load."""
+
+import importlib.util
+import re
+from typing import Protocol
+
+from shardmill.pipelines.job import Runner
+from shardmill.pipelines.pool import Pool
+from shardmill.pipelines.sources.base import TextSource
+from shardmill.schemas.config import DataConfig
+from shardmill.schemas.errors import ConfigError
+
+_SECRET_NAME = re.compile(r"projects/[\w.:-]+/secrets/[\w-]+/versions/[\w-]+")
+
+
+class Cluster(Runner, Protocol):
+    @property
+    def submits(self) -> bool:
+        """False if it only checks and packages jobs."""
+
+    def check_source(self, source: TextSource) -> None:
+        """Raise if its workers cannot read this."""
+
+
+def local_runner(config: DataConfig, pool: Pool) -> Runner:
+    from shardmill.pipelines.runners.local import LocalRunner
+
+    return LocalRunner(pool, config.beam_options)
+
+
+def cluster_runner(config: DataConfig, output: str, cache: str) -> Cluster | None:
+    """None for the DirectRunner. Raises if the options cannot work."""
+    if config.hub_token_secret and not _SECRET_NAME.fullmatch(config.hub_token_secret):
+        # Not quoted, since it may be the token itself.
+        raise ConfigError(
+            "--hub-token-secret takes a name, never the token: projects/PROJECT/secrets/NAME/versions/latest"
+        )
+    if config.runner == "DataflowRunner":
+        _require("gcp", "gcsfs", "apitools")
+        from shardmill.pipelines.runners.dataflow import OnDataflow
+
+        return OnDataflow(config, output, cache)
+    if config.runner == "DaskRunner":
+        _require("dask", "distributed")
+        from shardmill.pipelines.runners.dask import OnDask
+
+        return OnDask(config.beam_options)
+    return None
+
+
+def _require(extra: str, *modules: str) -> None:
+    if not all(map(importlib.util.find_spec, modules)):
+        raise ConfigError(f"this runner needs more libraries; install shardmill with its [{extra}] extra")

@@ -1,0 +1,58 @@
+"""Run a stage's task in place, on a machine of a cluster."""
+
+import functools
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import apache_beam as beam
+from apache_beam.metrics import Metrics
+from apache_beam.utils.secret import GcpSecret
+
+from shardmill.pipelines import events
+from shardmill.pipelines.pool import ONE_THREAD
+from shardmill.pipelines.runners.wheel import code_fingerprint
+from shardmill.pipelines.stages.recipe import Recipe
+from shardmill.pipelines.stages.stage import Stage
+from shardmill.schemas.errors import BuildError
+
+
+class RunTask(beam.DoFn):  # type: ignore[misc]
+    """From (number, task) to (number, result)."""
+
+    def __init__(self, stage: Stage, recipe: Recipe, hub_token_secret: str | None = None) -> None:
+        self._stage, self._recipe, self._hub_token_secret = stage, recipe, hub_token_secret
+        self._code = code_fingerprint()
+
+    def setup(self) -> None:
+        if code_fingerprint() != self._code:
+            raise BuildError(
+                "a worker has another version of shardmill than the launcher; install the same on both"
+            )
+        _prepare_process(self._hub_token_secret)
+
+    def process(self, numbered: tuple[int, Any]) -> Iterator[tuple[int, Any]]:
+        number, task = numbered
+        yield number, self._stage.run_task(self._recipe, task)
+
+
+@functools.cache
+def _prepare_process(hub_token_secret: str | None) -> None:
+    os.environ.update(ONE_THREAD)
+    if hub_token_secret:
+        os.environ["HF_TOKEN"] = GcpSecret(hub_token_secret).get_str().strip()
+    if _publish not in events.listeners:
+        events.listeners.append(_publish)
+
+
+def _publish(event: events.Event) -> None:
+    if isinstance(event, events.Note):
+        events.log(event)
+        return
+    if isinstance(event, events.Read):
+        counts = {"source_bytes": event.size, "documents": event.documents, "tokens": event.tokens}
+        counts["reused_documents"] = event.documents * event.is_reused
+    else:
+        counts = {"rows": event.rows}
+    for name, count in counts.items():
+        Metrics.counter("shardmill", name).inc(count)

@@ -1,0 +1,67 @@
+"""The running copy of shardmill as a wheel, for workers. It is the same from a checkout, a wheel or git."""
+
+import base64
+import functools
+import hashlib
+import importlib
+import zipfile
+from collections.abc import Collection
+from importlib import metadata
+from pathlib import Path
+
+from packaging.requirements import Requirement
+
+from shardmill.pipelines.fingerprint import fingerprint_of
+
+# Beam needs its own version on workers, pyarrow lays out the bytes, and the probe vouches for one gigatoken.
+_PINNED = ("apache-beam", "gigatoken", "pyarrow")
+_WHEEL = b"Wheel-Version: 1.0\nGenerator: shardmill\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
+
+
+def _source_files() -> dict[str, bytes]:
+    files = {}
+    for name in ("schemas", "loader", "pipelines"):
+        folder = Path(importlib.import_module(f"shardmill.{name}").__path__[0])
+        for path in sorted(folder.rglob("*.py")):
+            files[f"shardmill/{name}/{path.relative_to(folder).as_posix()}"] = path.read_bytes()
+    return files
+
+
+@functools.cache
+def code_fingerprint() -> str:
+    return fingerprint_of({path: _digest(data) for path, data in _source_files().items()})
+
+
+def build_wheel(folder: Path, extras: Collection[str]) -> Path:
+    """Beam installs a staged wheel with no extras, so this one requires what `extras` do."""
+    version = metadata.version("shardmill")
+    fields = ["Metadata-Version: 2.1", "Name: shardmill", f"Version: {version}"]
+    fields += [f"Requires-Dist: {requirement}" for requirement in _requirements(extras)]
+    about = f"shardmill-{version}.dist-info"
+    files = _source_files() | {
+        f"{about}/METADATA": "\n".join([*fields, ""]).encode(),
+        f"{about}/WHEEL": _WHEEL,
+    }
+    record = [f"{path},sha256={_digest(data)},{len(data)}\n" for path, data in files.items()]
+    files[f"{about}/RECORD"] = "".join([*record, f"{about}/RECORD,,\n"]).encode()
+    path = folder / f"shardmill-{version}-py3-none-any.whl"
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as wheel:
+        for name, data in files.items():
+            wheel.writestr(name, data)
+    return path
+
+
+def _requirements(extras: Collection[str]) -> list[str]:
+    """Workers run the launcher's version of Python, so markers can be decided here."""
+    chosen = set()
+    for requirement in map(Requirement, metadata.requires("shardmill") or []):
+        marker, requirement.marker = requirement.marker, None
+        if not marker or any(marker.evaluate({"extra": extra}) for extra in extras):
+            if requirement.name in _PINNED:
+                requirement.specifier &= f"=={metadata.version(requirement.name)}"
+            chosen.add(str(requirement))
+    return sorted(chosen)
+
+
+def _digest(data: bytes) -> str:
+    return base64.urlsafe_b64encode(hashlib.sha256(data).digest()).decode().rstrip("=")

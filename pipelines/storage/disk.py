@@ -1,0 +1,76 @@
+"""`Storage` on a file system."""
+
+import contextlib
+import os
+import shutil
+import uuid
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from shardmill.loader.shard import map_file
+from shardmill.schemas.errors import BuildError
+
+
+class Disk:
+    def read(self, location: str) -> bytes:
+        return Path(location).read_bytes()
+
+    def read_spans(self, spans: Sequence[tuple[str, int, int]]) -> list[memoryview]:
+        return [memoryview(map_file(Path(location))).cast("B")[start:stop] for location, start, stop in spans]
+
+    def write(
+        self,
+        location: str,
+        chunks: Iterable[bytes | memoryview],
+        durable: bool = True,
+        staging: str | None = None,
+    ) -> None:
+        path = Path(location)
+        partial = Path(staging or path.parent, f"{uuid.uuid4().hex}.partial")
+        try:
+            for folder in {path.parent, partial.parent}:
+                folder.mkdir(parents=True, exist_ok=True)
+            with open(partial, "wb") as file:
+                file.writelines(chunks)
+                if durable:
+                    file.flush()
+                    os.fsync(file.fileno())
+            partial.replace(path)
+        except OSError as error:
+            raise BuildError(
+                f"cannot write {location}: {error.strerror}. Mend that, and the same command goes on from "
+                "what is finished; or choose another --out or --cache-dir"
+            ) from None
+        finally:
+            with contextlib.suppress(OSError):
+                partial.unlink()
+
+    def size(self, location: str) -> int | None:
+        try:
+            return os.stat(location).st_size
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+
+    def sizes(self, folder: str) -> dict[str, int]:
+        sizes = {}
+        for parent, _, names in os.walk(folder):
+            for path in (os.path.join(parent, name) for name in names):
+                sizes[path[len(folder) + 1 :]] = self.size(path) or 0
+        return sizes
+
+    def transfer(self, pairs: Sequence[tuple[str, str]]) -> None:
+        for source, target in pairs:
+            Path(target).parent.mkdir(parents=True, exist_ok=True)
+            Path(source).replace(target)
+
+    def delete(self, locations: Sequence[str]) -> None:
+        for location in locations:
+            Path(location).unlink(missing_ok=True)
+
+    def delete_folder(self, folder: str) -> None:
+        shutil.rmtree(folder, ignore_errors=True)
+
+    def prune(self, folders: Iterable[str]) -> None:
+        for folder in folders:
+            with contextlib.suppress(OSError):
+                os.rmdir(folder)

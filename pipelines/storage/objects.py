@@ -1,0 +1,139 @@
+"""`Storage` on S3 and GCS. Each process finds its own credentials, so none travels with a job."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Sequence
+from multiprocessing.pool import ThreadPool
+from typing import Any, NamedTuple, TypeVar
+
+import fsspec
+
+from shardmill.loader.remote.http import PassingError, Patience
+from shardmill.pipelines.events import note
+from shardmill.schemas.errors import BuildError, ConfigError, SourceError
+
+T = TypeVar("T")
+
+_THREADS = 32
+# Besides those of the storage library itself.
+_RETRIES = 3
+
+
+class Object(NamedTuple):
+    size: int
+    version: str
+
+    @classmethod
+    def of(cls, entry: dict[str, Any]) -> "Object":
+        return cls(int(entry["size"]), str(entry.get("generation") or entry["ETag"]).strip('"'))
+
+
+class ObjectStore:
+    def __init__(self, url: str, retries: int = _RETRIES) -> None:
+        protocol = url.partition("://")[0]
+        try:
+            self._files = fsspec.filesystem(protocol, use_listings_cache=False)
+        except ImportError:
+            extra = "s3" if protocol == "s3" else "gcp"
+            raise ConfigError(f"cannot open {url}; install shardmill with its [{extra}] extra") from None
+        self._retries = retries
+
+    def read(self, location: str) -> bytes:
+        return bytes(self._ask(self._files.cat_file, location))
+
+    def read_span(self, location: str, start: int, stop: int) -> bytes:
+        return (
+            bytes(self._ask(self._files.cat_file, location, start=start, end=stop)) if start < stop else b""
+        )
+
+    def read_spans(self, spans: Sequence[tuple[str, int, int]]) -> list[memoryview]:
+        return _side_by_side(lambda span: memoryview(self.read_span(*span)), spans)
+
+    def write(
+        self,
+        location: str,
+        chunks: Iterable[bytes | memoryview],
+        durable: bool = True,
+        staging: str | None = None,
+    ) -> None:
+        # In one call, because an open file would publish what it has when an exception closes it.
+        try:
+            self._ask(self._files.pipe_file, location, b"".join(chunks))
+        except FileNotFoundError:
+            raise BuildError(f"cannot write {location}: its bucket does not exist; create it") from None
+
+    def describe(self, location: str) -> Object | None:
+        try:
+            entry = self._ask(self._files.info, location)
+        except FileNotFoundError:
+            return None
+        return Object.of(entry) if entry["type"] == "file" else None
+
+    def size(self, location: str) -> int | None:
+        found = self.describe(location)
+        return found.size if found else None
+
+    def objects(self, folder: str) -> dict[str, Object]:
+        """Those below `folder`, by their path there."""
+        prefix = f"{folder.partition('://')[2]}/"
+        try:
+            found = self._ask(self._files.find, folder, detail=True)
+        except FileNotFoundError:
+            return {}
+        return {
+            key.removeprefix(prefix): Object.of(entry)
+            for key, entry in found.items()
+            if key.startswith(prefix) and entry["type"] == "file" and not key.endswith("/")
+        }
+
+    def sizes(self, folder: str) -> dict[str, int]:
+        return {path: found.size for path, found in self.objects(folder).items()}
+
+    def transfer(self, pairs: Sequence[tuple[str, str]]) -> None:
+        _side_by_side(lambda pair: self._ask(self._files.cp_file, *pair), pairs)
+
+    def delete(self, locations: Sequence[str]) -> None:
+        # One by one: a bulk delete takes names for globs, and passes over some failures.
+        def delete(location: str) -> None:
+            with contextlib.suppress(FileNotFoundError):
+                self._ask(self._files.rm_file, location)
+
+        _side_by_side(delete, locations)
+
+    def delete_folder(self, folder: str) -> None:
+        self.delete([f"{folder}/{path}" for path in self.objects(folder)])
+
+    def prune(self, folders: Iterable[str]) -> None:
+        """A folder here is only a part of its objects' names."""
+
+    def _ask(self, call: Callable[..., Any], location: str, *args: Any, **options: Any) -> Any:
+        def attempt() -> Any:
+            try:
+                return call(location, *args, **options)
+            except FileNotFoundError:
+                raise FileNotFoundError(f"{location} does not exist") from None
+            except Exception as error:  # Each storage library has its own.
+                cause = f"{type(error).__name__}: {error}"
+                if _is_refusal(error):
+                    raise BuildError(f"{location} is refused ({cause}); check your credentials") from None
+                raise PassingError(cause) from None
+
+        try:
+            return Patience(location, self._retries, note).run(attempt)
+        except SourceError as error:
+            raise BuildError(str(error).replace("cannot read", "cannot reach", 1)) from None
+
+
+def _is_refusal(error: Exception) -> bool:
+    return (
+        isinstance(error, PermissionError)
+        or "Credentials" in type(error).__name__
+        or str(error).startswith("Forbidden")  # gcsfs's 403
+        or getattr(error, "code", None) == 401
+    )
+
+
+def _side_by_side(function: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
+    if len(items) < 2:
+        return [function(item) for item in items]
+    with ThreadPool(min(_THREADS, len(items))) as threads:
+        return list(threads.imap(function, items))

@@ -1,0 +1,215 @@
+"""The real DataflowRunner, up to submitting. Beyond that, Beam's local engine stands in for the service."""
+
+import os
+import socket
+import subprocess
+import sys
+import zipfile
+from types import SimpleNamespace
+
+import apache_beam as beam
+import pytest
+from apache_beam.internal import pickler
+from apache_beam.metrics import MetricsFilter
+from apache_beam.portability.api import beam_runner_api_pb2
+from apache_beam.runners.dataflow.dataflow_runner import DataflowRunner
+from apache_beam.runners.portability.fn_api_runner import FnApiRunner
+
+from corpora import jsonl, make_texts, snapshot, write
+from shardmill.pipelines import SOURCE_REGISTRY, build_shards, events
+from shardmill.pipelines.fingerprint import fingerprint_of
+from shardmill.pipelines.runners import on_worker
+from shardmill.pipelines.runners.wheel import code_fingerprint
+from shardmill.pipelines.sources.files import FileSource, piece_for
+from shardmill.pipelines.sources.formats.piece import Reading
+from shardmill.pipelines.sources.remote.fetching import DEFAULT_FETCHING
+from shardmill.pipelines.sources.remote.objects import ObjectFile
+from shardmill.schemas import ConfigError, DataConfig
+from shardmill.schemas.errors import JobLeftRunningError
+from stages import force_merging
+
+CLOUD = ["--project=my-project", "--region=us-central1", "--no_auth"]
+SECRET = "projects/my-project/secrets/hub/versions/latest"
+
+
+def launch(flags=(*CLOUD, "--dry_run=True"), **settings):
+    defaults = {"output_dir": "gs://bucket/data/out", "tokenizer_path": "bytes", "max_seq_len": 64}
+    return build_shards(DataConfig(runner="DataflowRunner", beam_options=list(flags), **defaults | settings))
+
+
+@pytest.fixture
+def no_sockets(monkeypatch):
+    attempts = []
+
+    def refuse(*args, **options):
+        attempts.append(args)
+        raise OSError("sockets are blocked")
+
+    for owner, name in ((socket.socket, "connect"), (socket.socket, "connect_ex"), (socket, "getaddrinfo")):
+        monkeypatch.setattr(owner, name, refuse)
+    yield
+    assert attempts == []
+
+
+def test_dataflow_accepts_the_job_for_100_000_files(no_sockets, monkeypatch, tmp_path):
+    names = [f"{fingerprint_of(number)}.jsonl.gz" for number in range(100_000)]
+    files = [ObjectFile(name, f"gs://bucket/{name}", 300_000_000, name, DEFAULT_FETCHING) for name in names]
+    source = FileSource([piece_for(file, Reading()) for file in files], Reading())
+    monkeypatch.setitem(SOURCE_REGISTRY, "many", lambda config: source)
+    monkeypatch.setenv("HF_TOKEN", "hf_thetokenitself")
+    jobs, staged, run_pipeline = [], {}, DataflowRunner.run_pipeline
+
+    def watched(self, pipeline, options):
+        result = run_pipeline(self, pipeline, options)
+        jobs.append(result.job)
+        for environment in result.job.proto_pipeline.components.environments.values():
+            for artifact in environment.dependencies:
+                name = beam_runner_api_pb2.ArtifactStagingToRolePayload.FromString(
+                    artifact.role_payload
+                ).staged_name
+                with open(
+                    beam_runner_api_pb2.ArtifactFilePayload.FromString(artifact.type_payload).path, "rb"
+                ) as file:
+                    staged[name] = file.read()
+        return result
+
+    monkeypatch.setattr(DataflowRunner, "run_pipeline", watched)
+    flags = [*CLOUD, "--dry_run", "--max_num_workers=77"]
+    assert launch(flags, data_source="many", val_size=9, hub_token_secret=SECRET).is_dry_run
+    (job,) = jobs
+    options, graph = job.options.get_all_options(), job.proto_pipeline
+    assert (options["max_num_workers"], options["save_main_session"]) == (77, False)
+    assert options["temp_location"].startswith("gs://bucket/data/.shardmill-cache/dataflow/")
+    assert graph.ByteSize() + len(job.json()) + len(str(options)) < 10**6
+
+    steps = {step.unique_name: step for step in graph.components.transforms.values()}
+    for stage in ("Tokenize", "Hold out", "Count", "Merge 1", "Merge 2", "Write"):
+        spread = steps[f"{stage}: spread"]
+        assert spread.spec.urn == "beam:transform:reshuffle:v1"
+        assert list(steps[stage].inputs.values()) == list(spread.outputs.values())
+
+    # Functions travel compressed, so the secret is looked for in what they unpack to.
+    payloads = (step.spec.payload for step in steps.values() if step.spec.urn == "beam:transform:pardo:v1")
+    functions = [beam_runner_api_pb2.ParDoPayload.FromString(each).do_fn.payload for each in payloads]
+    unpacked = b"".join(
+        pickler.cloudpickle_pickler.cloudpickle.dumps(pickler.loads(each)) for each in functions if each
+    )
+    everything = b"".join([unpacked, graph.SerializeToString(), str(options).encode(), *staged.values()])
+    assert SECRET.encode() in everything
+    assert b"thetokenitself" not in everything
+
+    (name,) = staged["extra_packages.txt"].decode().split()
+    wheel = write(tmp_path / name, staged[name])
+    about = zipfile.ZipFile(wheel).read(f"{name.partition('-py3')[0]}.dist-info/METADATA").decode()
+    assert all(f"Requires-Dist: {each}" in about for each in ("gigatoken", "tokenizers", "gcsfs", "isal"))
+    assert f"=={beam.__version__}" in about
+    assert not any(each in about for each in ("transformers", "datasets", "torch", "extra"))
+    target = tmp_path / "installed"
+    subprocess.run(
+        [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--no-index", "-t", target, wheel],
+        check=True,
+    )
+    script = "from shardmill.pipelines.runners import wheel; print(wheel.__file__, wheel.code_fingerprint())"
+    printed = subprocess.check_output(
+        [sys.executable, "-c", script], env=os.environ | {"PYTHONPATH": str(target)}, text=True
+    )
+    assert printed.split() == [str(target / "shardmill/pipelines/runners/wheel.py"), code_fingerprint()]
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"output_dir": "out/here"}, "--out .* is on this machine"),
+        ({"cache_dir": "cache"}, "--cache-dir .* is on this machine"),
+        ({}, r"\.py is on this machine"),
+        ({"flags": CLOUD[:1]}, "needs a region"),
+        ({"flags": CLOUD[1:]}, "needs a project"),
+        ({"flags": [*CLOUD, "--dry_run=True", "--project=No Such"]}, "Invalid Project ID"),
+        ({"flags": [*CLOUD, "--temp_location=/tmp"]}, "folder on GCS"),
+        ({"flags": [*CLOUD, "--s3_secret_access_key=hidden"]}, "would log and store"),
+        ({"output_dir": "s3://bucket/out"}, "--temp_location"),
+        ({"hub_token_secret": "hf_hidden"}, "never the token"),
+    ],
+)
+def test_what_cannot_work_is_refused_before_any_request(no_sockets, settings, cause):
+    with pytest.raises(ConfigError, match=cause) as error:
+        launch(data_source="demo", **settings)
+    assert "hidden" not in str(error.value)
+
+
+def test_a_signed_url_is_not_stored_with_a_job(site):
+    with pytest.raises(ConfigError, match="may be a secret"):
+        launch(data_files=site.put("a.txt", b"a") + "?signature=1")
+
+
+@pytest.fixture
+def service(on_gcs, monkeypatch):
+    """Runs a submitted graph when it is waited for. Setting `interrupts` makes the waiting end first."""
+    service = SimpleNamespace(jobs=[], interrupts=False)
+
+    def submit(self, pipeline, options):
+        graph = pipeline.to_runner_api(
+            default_environment=beam.transforms.environments.EmbeddedPythonEnvironment()
+        )
+        job = SimpleNamespace(job_id=lambda: f"job-{len(service.jobs)}")
+
+        def run():
+            if service.interrupts:
+                raise KeyboardInterrupt
+            job.result = FnApiRunner().run_via_runner_api(
+                graph, beam.options.pipeline_options.PipelineOptions([])
+            )
+
+        job.wait_until_finish = run
+        service.jobs.append(job)
+        return job
+
+    monkeypatch.setattr(DataflowRunner, "run_pipeline", submit)
+    monkeypatch.setattr(
+        "apache_beam.io.gcp.gcsio.GCS_INSTALLED", False
+    )  # Or Beam asks Google about the bucket.
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    monkeypatch.setattr(events, "listeners", list(events.listeners))
+    monkeypatch.setattr(on_worker.GcpSecret, "get_secret_bytes", lambda self: b"hf_token\n")
+    on_worker._prepare_process.cache_clear()
+    return service
+
+
+@pytest.fixture
+def cloud_corpus(on_gcs, tmp_path):
+    for number in range(5):
+        data = jsonl(make_texts(30, number))
+        on_gcs.put(f"in/{number}.jsonl", data)
+        write(tmp_path / f"in/{number}.jsonl", data)
+    return {"data_files": f"{on_gcs.url}/in", "output_dir": f"{on_gcs.url}/out", "flags": CLOUD}
+
+
+def test_the_job_commits_without_its_launcher(
+    service, cloud_corpus, on_gcs, stages, tmp_path, out, monkeypatch
+):
+    manifest = stages.run(tmp_path / "in", out, val_size=7).manifest
+    force_merging(monkeypatch, 3)
+    service.interrupts = True
+    with pytest.raises(JobLeftRunningError, match=r"dataflow/jobs/us-central1/job-1\?project=my-project"):
+        launch(**cloud_corpus, val_size=7, hub_token_secret=SECRET)
+    service.interrupts = False
+    (job,) = service.jobs
+    job.wait_until_finish()
+    assert on_gcs.snapshot("out") == snapshot(out)
+    assert (os.environ["HF_TOKEN"], os.environ["RAYON_NUM_THREADS"]) == ("hf_token", "1")
+
+    def counter(name):
+        return sum(
+            each.result for each in job.result.metrics().query(MetricsFilter().with_name(name))["counters"]
+        )
+
+    assert (counter("documents"), counter("tokens")) == (150, manifest.counts.tokens)
+    assert counter("rows") == sum(split.rows for split in manifest.splits.values())
+    assert launch(**cloud_corpus, val_size=7).already_built
+
+
+def test_a_limit_takes_a_job_for_each_wave(service, cloud_corpus, on_gcs, stages, tmp_path, out):
+    stages.run(tmp_path / "in", out, max_samples=70)
+    launch(**cloud_corpus, max_samples=70)
+    assert len(service.jobs) > 2
+    assert on_gcs.snapshot("out") == snapshot(out)

@@ -1,0 +1,77 @@
+"""Real kills and a real limit on file sizes, each followed by the same command."""
+
+import contextlib
+import gzip
+import os
+import random
+import resource
+import signal
+import subprocess
+import time
+
+import psutil
+import pytest
+
+from corpora import SHARDMILL, jsonl, make_texts, read_texts, run_cli, snapshot, write
+
+
+def command(corpus, folder):
+    return ["build", corpus, "--out", folder / "out", "--tokenizer=bytes", "--workers=2", "--num-shards=40"]
+
+
+@pytest.mark.integration
+@pytest.mark.timeout(900)
+def test_twenty_kills_end_in_the_clean_bytes_with_no_litter(tmp_path):
+    corpus, data = tmp_path / "corpus", jsonl(make_texts(2000, words=100))
+    for number in range(6):
+        write(corpus / f"{number}.jsonl", data * 2)
+    write(corpus / "packed.jsonl.gz", gzip.compress(data, 1) * 8)
+
+    def start(folder):
+        """Returns as the job begins. Before that nothing is at stake, and most of the time goes by."""
+        launcher = psutil.Popen(
+            [SHARDMILL, *command(corpus, folder)], stdout=subprocess.DEVNULL, stderr=subprocess.PIPE
+        )
+        next((line for line in launcher.stderr if line.startswith(b"Engine")), None)
+        return launcher
+
+    with start(tmp_path / "clean") as launcher:
+        began = time.monotonic()
+        assert launcher.wait() == 0
+    seconds, clean = time.monotonic() - began, snapshot(tmp_path / "clean")
+    dataset = snapshot(tmp_path / "clean/out")
+
+    rng, kills, folder = random.Random(0), 0, tmp_path / "0"
+    while kills < 20 or folder.exists():
+        with start(folder) as launcher:
+            try:
+                launcher.wait(seconds * rng.random() ** 0.7 if kills < 20 else None)
+            except psutil.TimeoutExpired:
+                # The launcher alone, as by `kill`, or with its workers, as when a machine goes.
+                for process in [launcher, *launcher.children()][: rng.choice([1, 9])]:
+                    with contextlib.suppress(psutil.NoSuchProcess):
+                        process.kill()
+            launcher.communicate()
+        if (folder / "out/manifest.json").exists():
+            assert dataset.items() <= snapshot(folder / "out").items()
+        if launcher.returncode == -signal.SIGKILL:
+            kills += 1
+        else:
+            assert launcher.returncode == 0
+            assert snapshot(folder) == clean  # The cache too.
+            assert not (folder / "out/.shardmill-building").exists()
+            folder = tmp_path / f"{int(folder.name) + 1}"
+
+
+def test_a_full_disk_gives_no_dataset_and_loses_no_tokens(tmp_path):
+    for number in range(3):
+        write(tmp_path / f"in/{number}.jsonl", jsonl(make_texts(100, number)))
+    words = ["build", tmp_path / "in", "--out", tmp_path / "out", "--tokenizer=bytes"]
+    full = run_cli(*words, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (80_000, 80_000)))
+    assert (full.returncode, "Traceback" in full.stderr) == (1, False)
+    assert "shard-00000-of-00001.arrow: File too large" in full.stderr
+    assert not (tmp_path / "out").exists()
+
+    assert "300 documents came from the cache" in run_cli(*words, "--remove-cache").stdout
+    assert len(read_texts(tmp_path / "out")) == 300
+    assert sorted(os.listdir(tmp_path)) == ["in", "out"]

@@ -10,7 +10,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from shardmill.loader.batch import Batch, Widener
 from shardmill.loader.course import order_of
-from shardmill.loader.options import Options, whole_number
+from shardmill.loader.options import BUFFER_SIZE, Options, whole_number
 from shardmill.loader.order import Share
 from shardmill.loader.reader import ShardReader
 from shardmill.loader.remote.ahead import fetch_ahead, plan_cache, with_files_ahead
@@ -32,7 +32,7 @@ class ShardDataset(IterableDataset[Batch]):
         *,
         split: str = "train",
         shuffle: bool | None = None,
-        buffer_size: int = 16_384,
+        buffer_size: int = BUFFER_SIZE,
         seed: int = 0,
         drop_last: bool | None = None,
         rank: int | None = None,

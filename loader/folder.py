@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import pyarrow as pa
 
 from shardmill.loader.shard import map_file
+from shardmill.schemas.errors import DatasetError
 from shardmill.schemas.manifest import Manifest, ShardFile
 
 
@@ -25,6 +26,9 @@ class Folder(Protocol):
 
     def release(self, file: ShardFile) -> None:
         """The reader has done with it."""
+
+    def read(self, path: str, most_bytes: int) -> pa.Buffer:
+        """Any file, unchecked and past any cache."""
 
 
 class LocalFolder:
@@ -45,6 +49,12 @@ class LocalFolder:
 
     def release(self, file: ShardFile) -> None:
         pass
+
+    def read(self, path: str, most_bytes: int) -> pa.Buffer:
+        try:
+            return map_file(self._path / path)
+        except FileNotFoundError:
+            raise DatasetError(f"{self._path / path} is missing; copy it again") from None
 
 
 def open_folder(data: str | os.PathLike[str], **remote_options: Any) -> Folder:

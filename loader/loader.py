@@ -8,17 +8,14 @@ from typing import Any
 import torch
 
 from shardmill.loader.batch import Batch, Widener
-from shardmill.loader.course import Location, carry_over, mixture_of, open_sources, order_of
+from shardmill.loader.course import NEVER, Course, Location, carry_over, open_sources
 from shardmill.loader.fetch import Fetcher
-from shardmill.loader.mixture import Mixture
-from shardmill.loader.options import Options, whole_number
+from shardmill.loader.options import BUFFER_SIZE, Options, whole_number
 from shardmill.loader.order import Order, Share
 from shardmill.loader.remote.ahead import plan_cache, with_files_ahead
 from shardmill.loader.rows import Sources
 from shardmill.loader.state import State
-from shardmill.schemas.errors import ConfigError, StateError
-
-_NEVER = 2**62
+from shardmill.schemas.errors import StateError
 
 
 class ShardLoader:
@@ -42,7 +39,7 @@ class ShardLoader:
         split: str = "train",
         num_workers: int = 0,
         shuffle: bool | None = None,
-        buffer_size: int = 16_384,
+        buffer_size: int = BUFFER_SIZE,
         seed: int = 0,
         drop_last: bool | None = None,
         rank: int | None = None,
@@ -79,7 +76,7 @@ class ShardLoader:
         """The steps of a whole epoch, the same on every rank."""
         if self.endless:
             raise TypeError("a mixture, or a loader with endless=True, has no len; count the steps instead")
-        return len(self._share(0))
+        return len(self._course.share(0))
 
     def __bool__(self) -> bool:
         return True
@@ -91,9 +88,9 @@ class ShardLoader:
 
     def passes(self) -> dict[Any, float]:
         """How many times over each source has been delivered, by its key in `data`."""
-        if isinstance(self._order, Order):
-            return {self._keys[0]: self._epoch + self._position / self._order.rows}
-        rows = self._order.taken(self._position).sum(axis=1).tolist()
+        if isinstance(self._course.order, Order):
+            return {self._keys[0]: self._epoch + self._position / self._course.order.rows}
+        rows = self._course.order.taken(self._position).sum(axis=1).tolist()
         return {
             key: n / len(each) for key, n, each in zip(self._keys, rows, self._sources.readers, strict=True)
         }
@@ -110,14 +107,10 @@ class ShardLoader:
 
     def skip(self, steps: int) -> None:
         """Pass over the next `steps` batches, across epochs, without reading them. Call it on every rank."""
-        left = len(self._share(self._position))
-        if whole_number("steps", steps, 0) <= left:
-            epoch, start = self._epoch, self._position
-        else:
-            epochs, steps = divmod(steps - left - 1, len(self._share(0)))
-            epoch, start, steps = self._epoch + 1 + epochs, 0, steps + 1
-        self._epoch, self._position = epoch, self._position_after(self._share(start), steps)
-        self._used_up = self._state.split == "train" and not len(self._share(self._position))
+        if whole_number("steps", steps, 0):
+            self._epoch, share, last = self._course.find_step(self._epoch, self._position, steps - 1)
+            self._position = share.position_after(last + 1)
+        self._used_up = self._state.split == "train" and not len(self._course.share(self._position))
         self._moves += 1
         self._goes_on = True
 
@@ -145,8 +138,7 @@ class ShardLoader:
             self._epoch, self._position = self._epoch + 1, 0
         self._move_to(self._epoch, self._position)
         self._goes_on = False
-        self._iteration = iteration = object()
-        return self._deliver(iteration)
+        return self._deliver(self._iteration)
 
     def _deliver(self, iteration: object) -> Iterator[Batch]:
         moves, epoch = None, self._epoch
@@ -170,20 +162,20 @@ class ShardLoader:
         raise RuntimeError("the loader has moved since this iterator was made; call iter() again")
 
     def _epochs(self) -> Iterator[tuple[int, Share]]:
-        first = (self._epoch, self._share(self._position))
-        later = zip(itertools.count(self._epoch + 1), itertools.repeat(self._share(0)), strict=False)
+        first = (self._epoch, self._course.share(self._position))
+        later = zip(itertools.count(self._epoch + 1), itertools.repeat(self._course.share(0)), strict=False)
         return itertools.chain([first], later if self.endless else ())
 
     def _positions(self) -> Iterator[tuple[int, int, bool]]:
         """After each step: the epoch, the position, and whether the epoch is used up."""
         return (
-            (epoch, self._position_after(share, step), step == len(share) and self._state.split == "train")
+            (epoch, share.position_after(step), step == len(share) and self._state.split == "train")
             for epoch, share in self._epochs()
             for step in range(1, len(share) + 1)
         )
 
     def _fetch(self) -> Iterator[Any]:
-        rows_at = self._order.rows_at
+        rows_at = self._course.order.rows_at
         steps = (
             rows
             for epoch, share in self._epochs()
@@ -192,17 +184,10 @@ class ShardLoader:
         return self._fetcher.fetch(with_files_ahead(steps, self._sources, self._cache_plan))
 
     def _adopt(self, state: State) -> None:
-        order: Order | Mixture = mixture_of(state) if state.weights else order_of(state, state.sources[0])
-        rows = self.world_size * self.batch_size
-        if isinstance(order, Order) and self._options.drop_last and order.even_rows < rows:
-            raise ConfigError(
-                f"an epoch would have no steps: {order.even_rows:,} usable rows of {order.rows:,}, "
-                f"for batches of {self.batch_size:,} on {self.world_size} rank(s); "
-                "lower batch_size, or pass drop_last=False"
-            )
-        share = Share(self.rank, self.world_size, self.batch_size, state.position, _NEVER)
+        course = Course(state, self._options, self.batch_size)
+        share = Share(self.rank, self.world_size, self.batch_size, state.position, NEVER)
         self._cache_plan = plan_cache(self._sources, state, share, self.num_workers)
-        self._state, self._order = state, order
+        self._state, self._course = state, course
         self._moves, self._goes_on = 0, False
         self._move_to(state.epoch, state.position)
 
@@ -212,13 +197,3 @@ class ShardLoader:
         # loader that has just given that batch, and is asked for more, goes on to the next.
         self._used_up = False
         self._iteration = object()
-
-    def _share(self, start: int) -> Share:
-        stop = self._order.rows if isinstance(self._order, Order) else _NEVER
-        if isinstance(self._order, Order) and self._options.drop_last:
-            stop = self._order.even_rows
-            stop -= (stop - start) % (self.world_size * self.batch_size)
-        return Share(self.rank, self.world_size, self.batch_size, start, max(start, stop))
-
-    def _position_after(self, share: Share, steps: int) -> int:
-        return min(share.start + steps * self.world_size * self.batch_size, share.stop)

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
-import torch.distributed
-
 from shardmill.loader.reader import ShardReader
 from shardmill.loader.state import Identity, State
 from shardmill.schemas.errors import ConfigError
+
+BUFFER_SIZE = 16_384
 
 
 def whole_number(name: str, value: object, minimum: int) -> int:
@@ -79,6 +79,8 @@ class Options:
 
 def _rank_and_world_size(rank: int | None, world_size: int | None) -> tuple[int, int]:
     if rank is None and world_size is None:
+        import torch.distributed  # Only here, since `shardmill trace` does without torch.
+
         if torch.distributed.is_available() and torch.distributed.is_initialized():
             return torch.distributed.get_rank(), torch.distributed.get_world_size()
         world_size = int(os.environ.get("WORLD_SIZE") or 1)

@@ -122,6 +122,9 @@ class Share:
     def __len__(self) -> int:
         return -(-(self.stop - self.start) // (self.world_size * self.batch_size))
 
+    def position_after(self, steps: int) -> int:
+        return min(self.start + steps * self.world_size * self.batch_size, self.stop)
+
     def positions(self, step: int) -> range:
         first = self.start + step * self.world_size * self.batch_size
         # A short last step is spread evenly, so a rank goes without only if there are fewer rows than ranks.

@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 from shardmill.loader.folder import open_folder
 from shardmill.loader.shard import Shard
 from shardmill.schemas.arrow import shard_schema
-from shardmill.schemas.errors import DatasetError
 
 
 class ShardReader:
@@ -32,10 +31,7 @@ class ShardReader:
             data, cache_dir=cache_dir, cache_size=cache_size, storage_options=storage_options
         )
         self.manifest = self.folder.manifest
-        if split not in self.manifest.splits:
-            splits = ", ".join(self.manifest.splits)
-            raise DatasetError(f"{self.folder.location} has no split {split!r}; it has {splits}")
-        self.split = self.manifest.splits[split]
+        self.split = self.manifest.split(split, self.folder.location)
         self.max_seq_len = self.manifest.settings.max_seq_len
         self.folder.check(self.split.files)  # Better now than days into the epoch.
         self._open: dict[int, Shard] = {}  # The longest unused comes first.

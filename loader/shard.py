@@ -31,23 +31,34 @@ class Shard:
             raise DatasetError(f"{path} lacks the columns or rows that the manifest gives; copy it again")
 
         ids, *lists = batch.columns
-        self.input_ids = _view(ids.values).reshape(file.rows, -1)
-        self._bounds = [_view(column.offsets) for column in lists]
-        self._values = [_view(column.values) for column in lists]
-        ends = np.concatenate([[0], np.cumsum(self._values[0], dtype=np.int64)])
+        self.input_ids = array_view(ids.values).reshape(file.rows, -1)
+        self._bounds = [array_view(column.offsets) for column in lists]
+        self.columns = [array_view(column.values) for column in lists]
+        """doc_lengths, doc_ids and doc_offsets, of all rows end to end."""
+        if not all(np.array_equal(each, self._bounds[0]) for each in self._bounds):
+            raise DatasetError(f"{path} is damaged (its columns disagree on the segments); copy it again")
+        ends = np.concatenate([[0], np.cumsum(self.columns[0], dtype=np.int64)])
         self.filled: NDArray[np.int64] = np.diff(ends[self._bounds[0]])
         """Each row's tokens, padding aside."""
         if self.filled.max() > self.input_ids.shape[1]:
             raise DatasetError(f"{path} is damaged (a row's segments overflow it); copy it again")
 
+    def segment_starts(self) -> NDArray[np.int64]:
+        """The token of the whole shard at which each segment starts."""
+        lengths = self.columns[0].astype(np.int64)
+        padding = self.input_ids.shape[1] - self.filled
+        return np.asarray(
+            np.cumsum(lengths) - lengths + np.repeat(np.cumsum(padding) - padding, np.diff(self._bounds[0]))
+        )
+
     def lengths(self, row: int) -> NDArray[Any]:
-        return self._values[0][self._bounds[0][row] : self._bounds[0][row + 1]]
+        return self.columns[0][self._bounds[0][row] : self._bounds[0][row + 1]]
 
     def segments(self, row: int) -> list[NDArray[Any]]:
         """The row's doc_lengths, doc_ids and doc_offsets."""
         return [
             values[bounds[row] : bounds[row + 1]]
-            for bounds, values in zip(self._bounds, self._values, strict=True)
+            for bounds, values in zip(self._bounds, self.columns, strict=True)
         ]
 
 
@@ -61,6 +72,6 @@ def _check_identity(path: str, found: dict[bytes, bytes], expected: dict[bytes, 
         raise DatasetError(f"{path} was written as {found.get(b'path', b'').decode()!r}; copy it again")
 
 
-def _view(array: pa.Array) -> NDArray[Any]:
+def array_view(array: pa.Array) -> NDArray[Any]:
     """`to_numpy` would do, but imports pandas wherever that is installed."""
     return np.frombuffer(array.buffers()[1], str(array.type), len(array))

@@ -24,6 +24,11 @@ from shardmill.schemas.errors import StateError
 
 STATE_VERSION = 1
 
+_ALLOW_CHANGE = (
+    "Give the datasets that it was saved with or, if the change is meant, "
+    "call `load_state_dict(state, allow_source_change=True)`"
+)
+
 
 class Identity(NamedTuple):
     """What a source is, in enough parts to say what differs."""
@@ -89,7 +94,13 @@ class State(BaseModel):
         except ValidationError as error:
             raise StateError(f"this is not a state from `state_dict()`:\n{explain(error)}") from None
 
-    def check(self, split: str, sources: Mapping[str, Identity], allow_source_change: bool) -> None:
+    def check(
+        self,
+        split: str,
+        sources: Mapping[str, Identity],
+        allow_source_change: bool,
+        remedy: str = _ALLOW_CHANGE,
+    ) -> None:
         """Raise unless the state may be loaded for these sources, given by location."""
         if split != self.split:
             raise StateError(f"the state is of the split {self.split!r}, and this is {split!r}")
@@ -100,9 +111,7 @@ class State(BaseModel):
         added = {location: each for location, each in sources.items() if not old.pop(each.fingerprint, None)}
         if (added or old) and not allow_source_change:
             raise StateError(
-                f"the state is of other data: {_difference(list(old.values()), added)}. "
-                "Give the datasets that it was saved with or, if the change is meant, "
-                "call `load_state_dict(state, allow_source_change=True)`"
+                f"the state is of other data: {_difference(list(old.values()), added)}. {remedy}"
             )
 
 

@@ -23,6 +23,7 @@ from shardmill.pipelines.output import OutputFolder
 from shardmill.pipelines.pool import Pool, available_cores
 from shardmill.pipelines.progress import Display, open_display
 from shardmill.pipelines.runners.choose import cluster_runner, local_runner
+from shardmill.pipelines.sources.files import FileSource
 from shardmill.pipelines.sources.registry import build_text_source, listing_of, source_kind
 from shardmill.pipelines.stages.recipe import Recipe
 from shardmill.pipelines.tokenizer.frozen import FrozenTokenizer
@@ -178,6 +179,7 @@ class _Launch:
             "build_id": recipe.workspace.build_id,
             "inputs_fingerprint": fingerprint_of([*inputs, self._listing.stamp]),
             "locations": [absolute(path) for path in config.data_files],
+            "revision": self._source.revision if isinstance(self._source, FileSource) else None,
             "cache": self._cache.location,
             "notes": self._listing.notes,
             "config": config.model_dump(exclude=_UNREPORTED),

@@ -11,6 +11,7 @@ from typing import Annotated, Any, NoReturn
 
 import typer
 
+from shardmill.pipelines.audit.commands import commands
 from shardmill.pipelines.flags import config_options, make_config
 from shardmill.pipelines.preset_table import presets_json, presets_table
 from shardmill.pipelines.terminal import printable
@@ -66,6 +67,9 @@ app.command()(build)
 def presets(json: Annotated[bool, typer.Option("--json", help="Print them as JSON.")] = False) -> None:
     """List the public corpora that have a short name."""
     print(presets_json() if json else presets_table())
+
+
+app.add_typer(commands)
 
 
 def _stop(number: int, frame: object) -> NoReturn:

@@ -54,10 +54,18 @@ def config_options() -> list[inspect.Parameter]:
 
 
 def make_config(
-    datasets: list[str], config_file: str | None, options: dict[str, Any], beam_options: list[str]
+    datasets: list[str],
+    config_file: str | None,
+    options: dict[str, Any],
+    beam_options: list[str],
+    defaults: dict[str, Any] | None = None,
 ) -> DataConfig:
-    """The file's settings, with the command line's over them."""
-    values = DataConfig.from_yaml(config_file).model_dump(exclude_unset=True) if config_file else {}
+    """The file's settings, or else `defaults`, with the command line's over them."""
+    values = (
+        DataConfig.from_yaml(config_file).model_dump(exclude_unset=True)
+        if config_file
+        else dict(defaults or {})
+    )
     given = {name: value for name, value in options.items() if value is not None}
     if datasets:
         values = _with_datasets(values, datasets, given.get("data_source") or values.get("data_source"))

@@ -74,7 +74,7 @@ def estimate(
     documents: int, tokens: int, tasks: int, settings: Settings, itemsize: int, most: int, copies: bool
 ) -> Estimate:
     """The planner's own rules, for tasks of equal size. `copies` says whether publishing does, or renames."""
-    rows = -(-tokens // settings.max_seq_len)
+    rows = documents if settings.packing == "pad" else -(-tokens // settings.max_seq_len)
     layout = lay_out(rows, settings.max_seq_len * itemsize, settings)
     dataset_bytes = rows * settings.max_seq_len * itemsize + (rows + documents) * _SEGMENT_BYTES
     cache_bytes = tokens * itemsize + documents * ENTRY.itemsize
@@ -94,6 +94,7 @@ def estimate(
     writers = -(-layout.num_shards // max(1, WRITER_TOKENS // (layout.rows_per_shard * settings.max_seq_len)))
     # Two writers read a bucket that lies across their border. A read takes entries first, then tokens.
     reads += writers + 2 * (buckets + writers) * (per_range if settings.shuffle else -(-parts // buckets) + 1)
+    reads += buckets * (per_range + 1) * (settings.packing != "concat")
     writes += (layout.num_shards + 5) * (1 + copies)
     merging, writing = min(rounds, 2) * cache_bytes, min(rounds, 1) * cache_bytes + dataset_bytes
     peak = cache_bytes + max(merging, writing, (1 + copies) * dataset_bytes)

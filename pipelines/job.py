@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 from shardmill.pipelines.sources.base import Listing
 from shardmill.pipelines.stages import parts
+from shardmill.pipelines.stages.buckets import count_rows, list_buckets, resize_buckets
 from shardmill.pipelines.stages.commit import commit
 from shardmill.pipelines.stages.corpus import Corpus, number_parts
 from shardmill.pipelines.stages.count import count, list_counts
@@ -48,11 +49,13 @@ def _stages(recipe: Recipe, most_parts: int | None) -> list[Stage]:
     # A Beam graph cannot loop, so it has each round that might be needed. One that is not has no tasks.
     rounds = MAX_ROUNDS if most_parts is None else count_rounds(most_parts, fan_in(recipe))
     holds_out = [Stage("Hold out", list_searches, find_candidates, hold_out)]
+    packs = [Stage("Pack", list_buckets, count_rows, resize_buckets)]
     return [
         Stage("Tokenize", _begin, tokenize, _number),  # list[TokenizeTask] -> Corpus
         *(holds_out if recipe.settings.val_size else []),  # Corpus -> Corpus
         Stage("Count", list_counts, count, make_plan),  # Corpus -> Plan
         *(Stage(f"Merge {n + 1}", list_merges, merge, replace_parts) for n in range(rounds)),  # Plan -> Plan
+        *(packs if recipe.settings.packing != "concat" else []),  # Plan -> Plan
         Stage("Write", list_writers, write, commit),  # Plan -> the dataset
     ]
 

@@ -13,6 +13,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from shardmill.pipelines.card import CARD_FILE, is_unedited, make_card
 from shardmill.pipelines.storage.base import Storage
 from shardmill.pipelines.workspace import Workspace
 from shardmill.schemas.errors import BuildError, DatasetError
@@ -77,6 +78,15 @@ class OutputFolder:
                 return f"{folder}/{file.path} has {present[file.path]:,} bytes, not {file.size:,}"
         return None
 
+    def has_edited_card(self) -> bool:
+        """Whether a README.md is here that is somebody's own work."""
+        try:
+            return not is_unedited(self._storage.read(f"{self.location}/{CARD_FILE}"))
+        except FileNotFoundError:
+            return False
+        except IsADirectoryError:
+            return True
+
     def is_published(self) -> bool:
         """By this very build."""
         return self.report().get("build_id") == self.workspace.build_id and self._has_manifest()
@@ -97,6 +107,9 @@ class OutputFolder:
         self._refuse_foreign(new & self._present(self.location).keys(), old)
         text = manifest.model_dump_json(indent=1) + "\n"
         self._storage.write(f"{workspace.draft}/{MANIFEST_FILE}", [text.encode()])
+        if not self.has_edited_card():
+            self._storage.write(f"{workspace.draft}/{CARD_FILE}", [make_card(manifest)])
+            new.add(CARD_FILE)
         workspace.add_to_journal(new | _files_of(old))
 
         workspace.require_ticket()
@@ -146,7 +159,9 @@ class OutputFolder:
             )
 
     def _delete(self, paths: Iterable[str]) -> None:
-        locations = [f"{self.location}/{path}" for path in paths]
+        locations = [
+            f"{self.location}/{path}" for path in paths if path != CARD_FILE or not self.has_edited_card()
+        ]
         self._storage.delete(locations)
         self._storage.prune(sorted(set(map(posixpath.dirname, locations)) - {self.location}, reverse=True))
 

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 
+from shardmill.pipelines.audit.overview import count_lines, overview
 from shardmill.pipelines.build import BuildResult
 from shardmill.pipelines.forecast import Forecast
 from shardmill.schemas.quantities import format_size, plural
@@ -22,21 +23,7 @@ def summary_text(result: BuildResult) -> str:
         f"  {plural(counts.documents, 'document')}, {plural(counts.tokens, 'token')} "
         f"({manifest.tokenizer.name}, {manifest.dtype})"
     )
-    for name, split in manifest.splits.items():
-        tail = split.rows - split.num_shards * split.rows_per_shard
-        lines.append(
-            f"  {name}: {plural(split.num_shards, 'shard')} of {plural(split.rows_per_shard, 'row')} "
-            f"x {manifest.settings.max_seq_len:,} tokens, {format_size(split.files[0].size)} each"
-            + (f", and a tail of {plural(tail, 'row')}" if tail else "")
-        )
-    if counts.skipped:
-        reasons = (f"{count:,} {reason.replace('_', ' ')}" for reason, count in counts.skipped.items())
-        lines.append(f"  skipped: {', '.join(reasons)}")
-    lines += [f"    {bad.file}, record {bad.record}: {bad.reason}" for bad in manifest.bad_records[:3]]
-    if manifest.bad_records[3:]:
-        lines.append(f"    manifest.json lists {len(manifest.bad_records):,} of them, under bad_records")
-    if counts.repaired:
-        lines.append(f"  {plural(counts.repaired, 'document')} had a lone surrogate, stored as U+FFFD")
+    lines += [f"  {line}" for line in count_lines(manifest)]
     if reused := not result.already_built and result.report["reused_documents"]:
         lines.append(f"  the tokens of {plural(reused, 'document')} came from the cache")
     if result.cache_bytes:
@@ -79,11 +66,10 @@ def summary_json(result: BuildResult) -> str:
     if result.is_dry_run:
         plan = dataclasses.asdict(result.forecast) if result.forecast else {}
         return json.dumps({"output_dir": result.output_dir, "dry_run": True} | plan, indent=2)
-    files = {"splits": {"__all__": {"files"}}, "tokenizer": {"files"}}
     run = {
         name: result.report.get(name)
         for name in ("engine", "seconds", "reused_documents", "merge_rounds", "warnings")
     }
     head = {"output_dir": result.output_dir, "already_built": result.already_built}
     run["cache"] = {"location": result.cache_dir, "bytes": result.cache_bytes}
-    return json.dumps(head | run | result.manifest.model_dump(exclude=files), indent=2)  # type: ignore[arg-type]
+    return json.dumps(head | run | overview(result.manifest), indent=2)

@@ -61,8 +61,8 @@ class Settings(BaseModel):
 
     max_seq_len: int = Field(default=2048, gt=0, le=2**24)
     """Tokens in a row."""
-    packing: Literal["concat"] = "concat"
-    """How documents fill rows."""
+    packing: Literal["concat", "best-fit", "pad"] = "concat"
+    """How documents fill rows: end to end; cut only if longer than a row; or one a row, truncated."""
     special_tokens: Literal["text", "parse"] = "text"
     """What text that spells a special token becomes: ordinary text, or that token (for chat data)."""
     bos: bool | None = None
@@ -85,6 +85,10 @@ class Settings(BaseModel):
     """Documents to hold out as a validation split."""
     on_error: Literal["fail", "skip"] = "fail"
     """Whether a bad record stops the build, or is counted and passed over."""
+
+    @property
+    def document_form(self) -> str:
+        return "[BOS] " * bool(self.bos) + "ids" + " [EOS]" * self.eos
 
 
 class DataConfig(Settings):

@@ -63,6 +63,20 @@ class ShardFile(StoredFile):
     rows: PositiveInt
 
 
+def length_edges(max_seq_len: int) -> list[int]:
+    """Two to each doubling, with `max_seq_len` among them, and past any document's length."""
+    edges = {max_seq_len * factor * 2**power // 2**25 for factor in (2, 3) for power in range(60)}
+    return sorted(edge for edge in edges if 0 < edge <= 2**35)
+
+
+class LengthBin(BaseModel):
+    """The documents that are longer than the edge before `up_to`, before any truncation."""
+
+    up_to: PositiveInt
+    documents: PositiveInt
+    tokens: PositiveInt
+
+
 class Split(BaseModel):
     documents: NonNegativeInt
     tokens: NonNegativeInt
@@ -70,6 +84,10 @@ class Split(BaseModel):
     rows: PositiveInt
     rows_per_shard: PositiveInt
     num_shards: PositiveInt
+    segments: NonNegativeInt | None = None
+    cut_documents: NonNegativeInt | None = None
+    """Those in more than one segment."""
+    lengths: list[LengthBin] = []
     files: list[ShardFile]
     """The shards in order, then the tail if there is one."""
 
@@ -117,6 +135,9 @@ class Counts(BaseModel):
     skipped: dict[str, int]
     repaired: NonNegativeInt
     """Stored documents in which U+FFFD stands for a lone surrogate."""
+    truncated_documents: NonNegativeInt = 0
+    truncated_tokens: NonNegativeInt = 0
+    """What `pad` left out. They are not among `tokens`."""
 
 
 class BadRecord(BaseModel):
@@ -165,6 +186,19 @@ class Manifest(BaseModel):
         except ValueError as error:
             cause = explain(error) if isinstance(error, ValidationError) else error
             raise DatasetError(f"{path} is damaged, or is not a shardmill manifest:\n{cause}") from None
+
+    def split(self, name: str, location: str) -> Split:
+        if name not in self.splits:
+            raise DatasetError(f"{location} has no split {name!r}; it has {', '.join(self.splits)}")
+        return self.splits[name]
+
+    def seal(self) -> str:
+        """Kept in sources.arrow, so that an edit shows even where no sum would.
+
+        A key that is added later needs a default, so that older seals still match.
+        """
+        values = self.model_dump(exclude={"source": {"index"}}, exclude_defaults=True)
+        return str(Checksum(json.dumps(values, sort_keys=True).encode()))
 
     def files(self) -> list[StoredFile]:
         """Every file of the dataset, but for the manifest and build.json."""

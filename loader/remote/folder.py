@@ -26,7 +26,7 @@ from shardmill.schemas.quantities import format_size
 DEFAULT_CACHE_SIZE = "50GB"
 _MAX_MANIFEST_BYTES = 2**30
 # A wrong address should fail at once, while a run of weeks should outlast an outage of minutes.
-_MANIFEST_RETRIES, _SHARD_RETRIES = 4, 16
+_READ_RETRIES, _SHARD_RETRIES = 4, 16
 
 
 class RemoteFolder:
@@ -35,9 +35,9 @@ class RemoteFolder:
     def __init__(
         self,
         url: str,
-        cache_dir: str | os.PathLike[str] | None,
-        cache_size: int | str | None,
-        storage_options: dict[str, Any] | None,
+        cache_dir: str | os.PathLike[str] | None = None,
+        cache_size: int | str | None = None,
+        storage_options: dict[str, Any] | None = None,
     ) -> None:
         try:
             size = TypeAdapter(Size).validate_python(DEFAULT_CACHE_SIZE if cache_size is None else cache_size)
@@ -47,10 +47,8 @@ class RemoteFolder:
         self.cache = ShardCache(root.expanduser().absolute() / "shards", size)
         self._store = Store(url, storage_options or {})
         self.location = self._store.location
-        with tempfile.TemporaryDirectory() as scratch:
-            path = Path(scratch, MANIFEST_FILE)
-            self._store.copy(MANIFEST_FILE, path, _MAX_MANIFEST_BYTES, _MANIFEST_RETRIES, lambda: None)
-            self.manifest = Manifest.parse(path.read_bytes(), f"{self.location}/{MANIFEST_FILE}")
+        data = self.read(MANIFEST_FILE, _MAX_MANIFEST_BYTES).to_pybytes()
+        self.manifest = Manifest.parse(data, f"{self.location}/{MANIFEST_FILE}")
         self._ahead: _Ahead | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -72,6 +70,11 @@ class RemoteFolder:
 
     def release(self, file: ShardFile) -> None:
         self.cache.release(file)
+
+    def read(self, path: str, most_bytes: int) -> pa.Buffer:
+        with tempfile.TemporaryDirectory() as scratch:
+            self._store.copy(path, Path(scratch, "file"), most_bytes, _READ_RETRIES, lambda: None)
+            return map_file(Path(scratch, "file"))
 
     def expect(self, files: Iterable[ShardFile], spare_files: int, afresh: bool) -> None:
         """Fetch these in order, in a thread, while at most `spare_files` wait unread."""

@@ -51,6 +51,9 @@ def piece_for(file: SourceFile, reading: Reading) -> FilePiece:
 
 
 class FileSource:
+    revision: str | None = None
+    """The commit that a Hub dataset is pinned to."""
+
     def __init__(
         self, files: Sequence[FilePiece], reading: Reading, notes: Sequence[str] = (), origin: object = None
     ) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 
 import pyarrow as pa
 
+from shardmill.pipelines.card import CARD_FILE
 from shardmill.pipelines.sources.base import Fate
 from shardmill.pipelines.stages.corpus import SPLITS, Corpus
 from shardmill.pipelines.stages.plan import Layout, Plan
@@ -21,9 +22,12 @@ from shardmill.schemas.manifest import (
     SOURCES_FILE,
     BadRecord,
     Counts,
+    LengthBin,
     Manifest,
     SourceIdentity,
     Split,
+    StoredFile,
+    length_edges,
 )
 from shardmill.schemas.quantities import plural
 
@@ -56,7 +60,7 @@ def _finish_report(recipe: Recipe, plan: Plan) -> None:
         "seconds": round(elapsed.total_seconds(), 2),
         "reused_documents": plan.corpus.reused_documents,
         "merge_rounds": plan.rounds,
-        "warnings": _warnings(plan.corpus),
+        "warnings": _warnings(recipe, plan.corpus),
     }
     storage.write(location, [json.dumps(report, indent=2).encode(), b"\n"])
 
@@ -70,13 +74,18 @@ def _describe(recipe: Recipe, plan: Plan, written: list[Written]) -> Manifest:
     _require_equal("records", sum(records.values()), tally.fates.total())
     _require_equal("the tokens' hashes", sum(each.digest for each in written) % 2**64, tally.digest)
     names, first_ids = list(records), list(itertools.accumulate(records.values(), initial=0))[:-1]
-    sources = pa.record_batch([names, first_ids, list(records.values())], schema=SOURCES_SCHEMA)
 
     def locate(doc_id: int, fate: Fate) -> BadRecord:
         file = bisect.bisect_right(first_ids, doc_id) - 1
         return BadRecord(file=names[file], record=doc_id - first_ids[file] + 1, reason=fate.name.lower())
 
-    return Manifest(
+    def store_sources(seal: str) -> StoredFile:
+        schema = SOURCES_SCHEMA.with_metadata({"seal": seal})
+        batch = pa.record_batch([names, first_ids, list(records.values())], schema=schema)
+        return store_batch(recipe.workspace.draft, SOURCES_FILE, batch)
+
+    truncated = [_truncated(recipe, split.lengths) for split in splits.values()]
+    manifest = Manifest(
         format_version=1,
         fingerprint=plan.fingerprint(recipe),
         dtype=recipe.tokenizer.identity.dtype,
@@ -86,7 +95,7 @@ def _describe(recipe: Recipe, plan: Plan, written: list[Written]) -> Manifest:
             fingerprint=recipe.source_fingerprint,
             files=len(records),
             empty_files=list(records.values()).count(0),
-            index=store_batch(recipe.workspace.draft, SOURCES_FILE, sources),
+            index=StoredFile(path=SOURCES_FILE, size=0, checksum=""),
         ),
         tokenizer=recipe.tokenizer.identity,
         counts=Counts(
@@ -97,15 +106,30 @@ def _describe(recipe: Recipe, plan: Plan, written: list[Written]) -> Manifest:
                 fate.name.lower(): n for fate, n in sorted(tally.fates.items()) if fate not in SPLITS.values()
             },
             repaired=tally.repaired,
+            truncated_documents=sum(documents for documents, _ in truncated),
+            truncated_tokens=sum(tokens for _, tokens in truncated),
         ),
         bad_records=[locate(*bad) for bad in tally.bad_records],
         splits=splits,
     )
+    manifest.source.index = store_sources(manifest.seal())
+    return manifest
+
+
+def _truncated(recipe: Recipe, lengths: list[LengthBin]) -> tuple[int, int]:
+    """The documents that `pad` shortens, and the tokens that they lose."""
+    row_length = recipe.settings.max_seq_len
+    longer = [each for each in lengths if each.up_to > row_length and recipe.settings.packing == "pad"]
+    documents = sum(each.documents for each in longer)
+    return documents, sum(each.tokens for each in longer) - documents * row_length
 
 
 def _split(recipe: Recipe, plan: Plan, name: str, layout: Layout, written: list[Written]) -> Split:
     written = [each for each in written if each.split == name]
     documents, tokens = plan.tally.fates[SPLITS[name]], int(plan.tally.bucket_tokens[name].sum())
+    bins = zip(length_edges(recipe.settings.max_seq_len), *plan.tally.lengths[name].tolist(), strict=True)
+    lengths = [LengthBin(up_to=edge, documents=count, tokens=total) for edge, count, total in bins if count]
+    tokens -= _truncated(recipe, lengths)[1]
     files = {file.path: file for each in written for file in each.files}
     _require_equal("documents", sum(each.documents for each in written), documents)
     _require_equal("tokens", sum(each.tokens for each in written), tokens)
@@ -117,6 +141,9 @@ def _split(recipe: Recipe, plan: Plan, name: str, layout: Layout, written: list[
         rows=layout.rows,
         rows_per_shard=layout.rows_per_shard,
         num_shards=layout.num_shards,
+        segments=sum(each.segments for each in written),
+        cut_documents=sum(each.cut_documents for each in written),
+        lengths=lengths,
         files=[files[path] for path, _ in layout.files(name)],
     )
 
@@ -129,7 +156,7 @@ def _require_equal(what: str, found: int, planned: int) -> None:
         )
 
 
-def _warnings(corpus: Corpus) -> list[str]:
+def _warnings(recipe: Recipe, corpus: Corpus) -> list[str]:
     warnings, findings = [], corpus.findings
     if empty := [name for name, count in findings.records.items() if not count]:
         warnings.append(f"{plural(len(empty), 'file')} had no record at all, such as {empty[0]}")
@@ -140,5 +167,9 @@ def _warnings(corpus: Corpus) -> list[str]:
         warnings.append(
             f"{spelling:,} of {sampled:,} sampled documents spell a special token, which was encoded as "
             "ordinary text. If this is chat-formatted data, build with --special-tokens parse"
+        )
+    if recipe.output.has_edited_card():
+        warnings.append(
+            f"{CARD_FILE} was left as it is; delete it, and build with --overwrite, for a new card"
         )
     return warnings

@@ -12,6 +12,7 @@ from shardmill.pipelines.sources.base import ERRORS, Fate
 from shardmill.pipelines.stages.corpus import SPLITS, Corpus, Sieve, deal_parts
 from shardmill.pipelines.stages.parts import Part, copy_to_part, read_entries
 from shardmill.pipelines.stages.recipe import Recipe
+from shardmill.schemas.manifest import length_edges
 
 LISTED_BAD_RECORDS = 1000
 
@@ -28,6 +29,8 @@ class CountTask(NamedTuple):
 @dataclass
 class Tally:
     bucket_tokens: dict[str, NDArray[np.int64]]
+    lengths: dict[str, NDArray[np.int64]]
+    """By split, the documents and their tokens up to each of `length_edges`."""
     fates: collections.Counter[Fate] = field(default_factory=collections.Counter)
     repaired: int = 0
     bad_records: list[tuple[int, Fate]] = field(default_factory=list)
@@ -37,10 +40,10 @@ class Tally:
     """The held-out documents in parts of their own, so that no writer has to search the corpus for them."""
 
     @classmethod
-    def empty(cls, sieve: Sieve, keys: int) -> "Tally":
-        return cls(
-            {split: np.zeros(-(-keys // width), np.int64) for split, width in sieve.bucket_keys.items()}
-        )
+    def empty(cls, recipe: Recipe, sieve: Sieve, keys: int) -> "Tally":
+        buckets = {split: np.zeros(-(-keys // width), np.int64) for split, width in sieve.bucket_keys.items()}
+        bins = len(length_edges(recipe.settings.max_seq_len))
+        return cls(buckets, {split: np.zeros((2, bins), np.int64) for split in SPLITS})
 
     def add_bad_records(self, more: list[tuple[int, Fate]]) -> None:
         self.bad_records = sorted(self.bad_records + more)[:LISTED_BAD_RECORDS]
@@ -54,7 +57,7 @@ def list_counts(recipe: Recipe, corpus: Corpus) -> Iterator[CountTask]:
 
 
 def count(recipe: Recipe, task: CountTask) -> Tally:
-    tally = Tally.empty(task.sieve, task.keys)
+    tally = Tally.empty(recipe, task.sieve, task.keys)
     for part in task.parts:
         _count_part(recipe, task, part, tally)
     return tally
@@ -86,17 +89,21 @@ def _count_part(recipe: Recipe, task: CountTask, part: Part, tally: Tally) -> No
         entries = records.entries[fate == kept]
         lengths = entries["length"].astype(np.int64) + recipe.markers
         np.add.at(tally.bucket_tokens[split], sieve.buckets(split, entries), lengths)
+        bins = np.searchsorted(length_edges(recipe.settings.max_seq_len), lengths)
+        np.add.at(tally.lengths[split][0], bins, 1)
+        np.add.at(tally.lengths[split][1], bins, lengths)
         tally.repaired += int(entries["repaired"].sum())
         tally.digest += sieve.digest(split, entries)
 
 
-def add_tallies(corpus: Corpus, tallies: Iterable[Tally]) -> Tally:
-    total = Tally.empty(corpus.sieve, corpus.parts[-1].high if corpus.parts else 0)
+def add_tallies(recipe: Recipe, corpus: Corpus, tallies: Iterable[Tally]) -> Tally:
+    total = Tally.empty(recipe, corpus.sieve, corpus.parts[-1].high if corpus.parts else 0)
     for tally in tallies:
         total.fates.update(tally.fates)
         total.repaired += tally.repaired
         for split, tokens in tally.bucket_tokens.items():
             total.bucket_tokens[split] += tokens
+            total.lengths[split] += tally.lengths[split]
         total.add_bad_records(tally.bad_records)
         total.digest = (total.digest + tally.digest) % 2**64
         total.validation += tally.validation

@@ -3,6 +3,9 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+import numpy as np
+from numpy.typing import NDArray
+
 from shardmill.pipelines.fingerprint import fingerprint_of
 from shardmill.pipelines.sources.base import Fate
 from shardmill.pipelines.stages.corpus import Corpus
@@ -45,6 +48,8 @@ class Plan:
     tally: Tally
     parts: dict[str, list[Part]]
     """By split, in the order of their keys."""
+    sizes: dict[str, NDArray[np.int64]]
+    """By split, each bucket's tokens; after Pack, its padding too."""
     rounds: int = 0
     """Of merging, so far."""
 
@@ -52,7 +57,7 @@ class Plan:
         settings = recipe.settings
         return {
             split: lay_out(
-                -(-int(self.tally.bucket_tokens[split].sum()) // settings.max_seq_len),
+                -(-int(self.sizes[split].sum()) // settings.max_seq_len),
                 settings.max_seq_len * recipe.dtype.itemsize,
                 settings if split == "train" else settings.model_copy(update={"num_shards": None}),
             )
@@ -94,12 +99,13 @@ def lay_out(rows: int, row_bytes: int, settings: Settings) -> Layout:
 
 
 def make_plan(recipe: Recipe, corpus: Corpus, tallies: Iterable[Tally]) -> Plan:
-    tally = add_tallies(corpus, tallies)
+    tally = add_tallies(recipe, corpus, tallies)
     if not tally.fates[Fate.STORED]:
         raise _nothing_to_train_on(recipe.settings, tally, corpus)
     parts = {"train": corpus.parts, "validation": tally.validation}
-    plan = Plan(corpus, tally, {split: each for split, each in parts.items() if each})
-    plan.layouts(recipe)  # Impossible sizes are refused before any merging.
+    plan = Plan(corpus, tally, {split: each for split, each in parts.items() if each}, tally.bucket_tokens)
+    if recipe.settings.packing == "concat":
+        plan.layouts(recipe)  # Impossible sizes are refused before any merging.
     return plan
 
 

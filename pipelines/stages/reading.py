@@ -19,7 +19,7 @@ BATCH_CHARACTERS = 2**20
 
 # What a record weighs in a batch besides its text, so that a batch of empty records ends too.
 _RECORD_CHARACTERS = 32
-_SURROGATE = re.compile("[\ud800-\udfff]")
+SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 @dataclass
@@ -136,7 +136,7 @@ def _hash_and_repair(texts: list[str]) -> tuple[NDArray[np.uint64], list[bool]]:
         try:
             data = text.encode()
         except UnicodeEncodeError:
-            texts[index], repaired[index] = _SURROGATE.sub("\ufffd", text), True
+            texts[index], repaired[index] = SURROGATE.sub("\ufffd", text), True
             data = texts[index].encode()
         hashes.append(xxhash.xxh3_64_intdigest(data))
     return np.array(hashes, np.uint64), repaired

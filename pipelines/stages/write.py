@@ -1,6 +1,5 @@
 """Write: gather one stretch of the shuffled token stream from the parts, and store it as shards."""
 
-import bisect
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -9,9 +8,9 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from shardmill.pipelines import events
-from shardmill.pipelines.stages.corpus import Sieve
+from shardmill.pipelines.stages.buckets import Bucket
 from shardmill.pipelines.stages.pack import Segments, pack_concat
-from shardmill.pipelines.stages.parts import Documents, Part, read_tokens
+from shardmill.pipelines.stages.parts import Documents, read_tokens
 from shardmill.pipelines.stages.plan import Plan
 from shardmill.pipelines.stages.recipe import Recipe
 from shardmill.pipelines.storage.arrow import store_batch
@@ -22,20 +21,12 @@ from shardmill.schemas.manifest import ShardFile
 WRITER_TOKENS = 2**24
 
 
-class Bucket(NamedTuple):
-    low: int
-    high: int
-    parts: list[Part]
-    origin: int
-    """Where its tokens start among the writer's. The first bucket may have begun with an earlier writer."""
-
-
 class WriteTask(NamedTuple):
     split: str
     files: list[tuple[str, int]]
     """Consecutive ones: each one's path and rows."""
-    buckets: list[Bucket]
-    sieve: Sieve
+    buckets: list[tuple[Bucket, int]]
+    """Each with where it starts among these files' tokens. The first may have begun in an earlier file."""
     fingerprint: str
     total_rows: int
 
@@ -48,14 +39,16 @@ class Written(NamedTuple):
     digest: int
     """Of the same."""
     tokens: int
+    segments: int
+    cut_documents: int
 
 
 def list_writers(recipe: Recipe, plan: Plan) -> Iterator[WriteTask]:
     """The seed orders the buckets, and prefix sums over their tokens tell each writer which are its own."""
-    settings, sieve, layouts = recipe.settings, plan.corpus.sieve, plan.layouts(recipe)
+    settings, layouts = recipe.settings, plan.layouts(recipe)
     fingerprint, total_rows = plan.fingerprint(recipe), sum(layout.rows for layout in layouts.values())
     for split, layout in layouts.items():
-        sizes, width, files = plan.tally.bucket_tokens[split], sieve.bucket_keys[split], layout.files(split)
+        sizes, files = plan.sizes[split], layout.files(split)
         order = np.flatnonzero(sizes)
         if settings.shuffle:
             order = order[np.argsort(mix(order.astype(np.uint64) ^ derive_key("buckets", settings.seed)))]
@@ -66,17 +59,11 @@ def list_writers(recipe: Recipe, plan: Plan) -> Iterator[WriteTask]:
             group = files[number : number + files_per_task]
             stop = min(start + sum(rows for _, rows in group) * settings.max_seq_len, int(bounds[-1]))
             buckets = [
-                _bucket(plan.parts[split], int(order[at]) * width, width, int(bounds[at]) - start)
+                (Bucket.of(plan, split, int(order[at])), int(bounds[at]) - start)
                 for at in range(bounds.searchsorted(start, "right") - 1, bounds.searchsorted(stop))
             ]
-            yield WriteTask(split, group, buckets, sieve, fingerprint, total_rows)
+            yield WriteTask(split, group, buckets, fingerprint, total_rows)
             start = stop
-
-
-def _bucket(parts: list[Part], low: int, width: int, origin: int) -> Bucket:
-    first = bisect.bisect_right(parts, low, key=lambda part: part.high)
-    stop = bisect.bisect_left(parts, low + width, key=lambda part: part.low)
-    return Bucket(low, low + width, parts[first:stop], origin)
 
 
 def write(recipe: Recipe, task: WriteTask) -> Written:
@@ -84,17 +71,18 @@ def write(recipe: Recipe, task: WriteTask) -> Written:
     block = np.full(
         sum(rows for _, rows in task.files) * row_length, recipe.tokenizer.identity.pad_id, recipe.dtype
     )
-    found, digest = [], 0
-    for bucket in task.buckets:
-        documents = task.sieve.read(task.split, bucket.parts, bucket.low, bucket.high)
-        ids = documents.entries["doc_id"]
-        order = np.argsort(mix(ids ^ derive_key("documents", settings.seed)) if settings.shuffle else ids)
-        lengths = documents.entries["length"][order].astype(np.int64) + recipe.markers
-        segments = pack_concat(lengths, bucket.origin, len(block), row_length)
-        segments = segments._replace(document=order[segments.document])
+    found, digest, cut = [], 0, 0
+    for bucket, origin in task.buckets:
+        documents, lengths = bucket.read(recipe)
+        if settings.packing == "concat":
+            segments = pack_concat(lengths, origin, len(block), row_length)
+        else:
+            segments = bucket.pack(recipe, lengths).window(origin, len(block))
         _fill(block, recipe, documents, segments)
-        digest += task.sieve.digest(task.split, documents.entries[segments.document[segments.offset == 0]])
-        found.append((segments.start, segments.length, ids[segments.document], segments.offset))
+        digest += bucket.sieve.digest(task.split, documents.entries[segments.document[segments.offset == 0]])
+        cut += int(((segments.offset > 0) & (segments.offset <= row_length)).sum())  # second segments
+        ids = documents.entries["doc_id"][segments.document]
+        found.append((segments.start, segments.length, ids, segments.offset))
     starts, lengths, ids, offsets = map(np.concatenate, zip(*found, strict=True))
 
     files, start = [], 0
@@ -106,7 +94,9 @@ def write(recipe: Recipe, task: WriteTask) -> Written:
         files.append(ShardFile(**store_batch(recipe.workspace.draft, path, batch).model_dump(), rows=rows))
         events.emit(events.Written(rows, task.total_rows))
         start = stop
-    return Written(task.split, files, int((offsets == 0).sum()), digest, int(lengths.sum()))
+    return Written(
+        task.split, files, int((offsets == 0).sum()), digest, int(lengths.sum()), len(lengths), cut
+    )
 
 
 def _fill(block: NDArray[Any], recipe: Recipe, documents: Documents, segments: Segments) -> None:

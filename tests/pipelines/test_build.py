@@ -46,7 +46,14 @@ def test_the_files_are_as_the_format_says(built):
     split = manifest["splits"]["train"]
     shards = [f"train/shard-{n:05d}-of-00007.arrow" for n in range(7)]
     assert [file["path"] for file in split["files"]] == [*shards, "train/tail.arrow"]
-    assert sorted(os.listdir(built)) == ["build.json", "manifest.json", "sources.arrow", "tokenizer", "train"]
+    assert sorted(os.listdir(built)) == [
+        "README.md",
+        "build.json",
+        "manifest.json",
+        "sources.arrow",
+        "tokenizer",
+        "train",
+    ]
     for file in split["files"]:
         data = (built / file["path"]).read_bytes()
         (batch,) = pa.ipc.open_stream(data)
@@ -122,6 +129,7 @@ def test_overwrite_replaces_the_dataset_and_nothing_else(source, texts, copy):
     assert read_texts(copy) == texts
     assert snapshot(copy).keys() == {
         "manifest.json",
+        "README.md",
         *(file.path for file in manifest.files()),
         *(str(path.relative_to(copy)) for path in mine),
     }

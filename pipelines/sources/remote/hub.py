@@ -50,6 +50,7 @@ class HFStreamTextSource(FileSource):
         repo = "/".join(names[:2])
         pattern = "/".join(names[2:]) or _UNLISTED_SPLITS.get((repo, dataset_split))
         listed = run_apart(list_files, repo, dataset_config, dataset_split, pattern, revision, fetching)
+        self.revision = listed.commit
         notes = [f"From {repo} ({listed.config}, {dataset_split}) at commit {listed.commit}"]
         if unused := [path for path in listed.beside if format_of(path, "line")]:
             notes.append(

@@ -1,0 +1,1 @@
+"""The commands that look into a built dataset: verify, inspect, trace, report and export."""

@@ -1,0 +1,134 @@
+"""`verify --source`: tokenize a sample of the original documents with the reference, and compare."""
+
+import collections
+import itertools
+import operator
+import os
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardmill.pipelines.audit.dataset import Dataset
+from shardmill.pipelines.audit.verify import Problem, Stretch
+from shardmill.pipelines.flags import make_config
+from shardmill.pipelines.sources.base import Skip
+from shardmill.pipelines.sources.registry import build_text_source, listing_of
+from shardmill.pipelines.stages.reading import SURROGATE
+from shardmill.schemas.config import DataConfig
+from shardmill.schemas.errors import ConfigError
+from shardmill.schemas.hashing import derive_key, mix
+from shardmill.schemas.manifest import TOKENIZER_FOLDER
+
+# A record is found by reading its file up to it, so all those drawn lie within about this many.
+_MOST_RECORDS_READ = 1_000_000
+_READING = (
+    "data_source",
+    "dataset_name",
+    "dataset_config",
+    "dataset_split",
+    "text_column",
+    "encoding",
+    "text_unit",
+)
+
+
+class Sample:
+    """Some records of the corpus, read anew."""
+
+    def __init__(
+        self, dataset: Dataset, corpus: list[str], config_file: str | None, size: int, seed: int
+    ) -> None:
+        self._dataset, self.doc_ids = dataset, _draw(dataset, size, seed)
+        self._config = _source_config(dataset, corpus, config_file)
+        self._source = build_text_source(self._config)
+        self.compared = 0
+
+    def compare(self, stretches: list[Stretch]) -> Iterator[Problem]:
+        manifest, sources = self._dataset.manifest, self._dataset.sources
+        if self._source.source_fingerprint() != manifest.source.fingerprint:
+            yield Problem(
+                "source", "the corpus has other files, sizes or settings than the one that was built"
+            )
+        stored: dict[int, list[int]] = collections.defaultdict(list)
+        for doc_id, offset, ids in sorted(stretches):
+            stored[doc_id] += ids if offset == len(stored[doc_id]) else [-1]
+        texts, tokenizer = self._texts(), _reference(self._dataset)
+        for doc_id in self.doc_ids.tolist():
+            file, record = sources.locate(doc_id)
+            if (file, record) not in texts:
+                yield Problem(file, f"{file}, record {record} is not in the corpus")
+            elif doc_id in stored or "validation_copy" not in manifest.counts.skipped:
+                self.compared += 1
+                expected, actual = self._ids(tokenizer, texts[file, record]), stored.get(doc_id, [])
+                if expected != actual:
+                    at = sum(1 for _ in itertools.takewhile(bool, map(operator.eq, expected, actual)))
+                    yield Problem(
+                        file,
+                        f"{file}, record {record} gives {len(expected):,} tokens, and document {doc_id} has "
+                        f"{len(actual):,}; they differ from token {at:,} on",
+                    )
+
+    def _texts(self) -> dict[tuple[str, int], str | Skip]:
+        wanted = collections.defaultdict(set)
+        for file, record in map(self._dataset.sources.locate, self.doc_ids.tolist()):
+            wanted[file].add(record)
+        pieces = itertools.chain.from_iterable(listing_of(self._source, self._config).tasks)
+        texts: dict[tuple[str, int], str | Skip] = {}
+        for file, of_file in itertools.groupby(pieces, lambda piece: piece.name):
+            numbers = wanted.pop(file, set())
+            records = (text for piece in of_file for _, text in piece.records(lambda size: None))
+            numbered = enumerate(itertools.islice(records, max(numbers, default=0)), 1)
+            texts |= {(file, number): text for number, text in numbered if number in numbers}
+            if not wanted:
+                break
+        return texts
+
+    def _ids(self, tokenizer: Any, text: str | Skip) -> list[int]:
+        if isinstance(text, Skip) or not text:
+            return []
+        settings = self._dataset.manifest.settings
+        options = {"add_special_tokens": False, "split_special_tokens": settings.special_tokens == "text"}
+        ids = tokenizer(SURROGATE.sub("\ufffd", text), verbose=False, **options)["input_ids"]
+        ids = [tokenizer.bos_token_id] * bool(settings.bos) + ids + [tokenizer.eos_token_id] * settings.eos
+        return list(ids[: settings.max_seq_len] if settings.packing == "pad" else ids)
+
+
+def _draw(dataset: Dataset, size: int, seed: int) -> NDArray[np.uint64]:
+    records, first_ids = dataset.manifest.counts.records, dataset.sources.first_doc_ids
+    numbers = np.arange(min(size, records), dtype=np.uint64)
+    ids = numbers if records <= size else mix(numbers ^ derive_key("sample", seed)) % np.uint64(records)
+    if records > max(size, _MOST_RECORDS_READ):
+        firsts = first_ids[first_ids.searchsorted(ids, "right") - 1]
+        ids = firsts + (ids - firsts) % np.uint64(max(1, _MOST_RECORDS_READ // len(np.unique(firsts))))
+    return np.unique(ids)
+
+
+def _source_config(dataset: Dataset, corpus: list[str], config_file: str | None) -> DataConfig:
+    """The corpus as build.json has it, unless the user says where it is now."""
+    if config_file:
+        return make_config(corpus, config_file, {}, [])
+    report = dataset.report()
+    if not (report or corpus):
+        raise ConfigError(
+            f"{dataset.location} has no build.json to say where its corpus is; name that after DIR"
+        )
+    values = {name: value for name, value in report.get("config", {}).items() if name in _READING}
+    values |= {"data_files": report.get("locations", []), "revision": report.get("revision")}
+    return make_config(corpus, None, {}, [], values)
+
+
+def _reference(dataset: Dataset) -> Any:
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]  # It takes seconds, and serves no tokenizer.
+    from transformers import AutoTokenizer
+
+    with tempfile.TemporaryDirectory() as folder:
+        for file in dataset.manifest.tokenizer.files:
+            Path(folder, file.path).parent.mkdir(parents=True, exist_ok=True)
+            Path(folder, file.path).write_bytes(dataset.read(file))
+        return AutoTokenizer.from_pretrained(Path(folder, TOKENIZER_FOLDER), trust_remote_code=False)

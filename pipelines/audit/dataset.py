@@ -1,0 +1,90 @@
+"""A built dataset's files, local or remote, each checked as it is read."""
+
+import functools
+import json
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from shardmill.loader.folder import Folder
+from shardmill.loader.shard import Shard, array_view
+from shardmill.schemas.arrow import shard_schema
+from shardmill.schemas.errors import DatasetError
+from shardmill.schemas.manifest import BUILD_FILE, Checksum, ShardFile, Split, StoredFile
+
+_MAX_REPORT_BYTES = 2**30
+
+
+class Sources(NamedTuple):
+    """sources.arrow."""
+
+    files: list[str]
+    first_doc_ids: NDArray[np.uint64]
+    records: NDArray[np.uint64]
+    seal: str | None
+
+    def locate(self, doc_id: int) -> tuple[str, int]:
+        """A document's file, and its record there, from 1."""
+        at = int(self.first_doc_ids.searchsorted(np.uint64(doc_id), "right")) - 1
+        return self.files[at], doc_id - int(self.first_doc_ids[at]) + 1
+
+
+class Dataset:
+    def __init__(self, folder: Folder) -> None:
+        self._folder, self.location, self.manifest = folder, folder.location, folder.manifest
+        self._last: tuple[ShardFile, Shard] | None = None
+
+    def split(self, name: str) -> Split:
+        return self.manifest.split(name, self.location)
+
+    def read(self, file: StoredFile) -> pa.Buffer:
+        data, location = self._folder.read(file.path, file.size), f"{self.location}/{file.path}"
+        if data.size != file.size:
+            raise DatasetError(
+                f"{location} has {data.size:,} bytes, the manifest says {file.size:,}; copy it again"
+            )
+        if str(Checksum(data)) != file.checksum:
+            raise DatasetError(
+                f"{location} does not have the manifest's checksum{_true_name(data, file)}; copy it again"
+            )
+        return data
+
+    def shard(self, file: ShardFile) -> Shard:
+        manifest = self.manifest
+        schema = shard_schema(manifest.dtype, manifest.settings.max_seq_len, manifest.fingerprint, file.path)
+        return Shard(self.read(file), f"{self.location}/{file.path}", file, schema)
+
+    def row(self, split: str, index: int) -> tuple[ShardFile, Shard, int]:
+        """The file that holds a row, that file opened, and the row's place in it. Ask in order."""
+        layout = self.split(split)
+        if not 0 <= index < layout.rows:
+            raise DatasetError(f"there is no row {index:,}; those of {split} are 0 to {layout.rows - 1:,}")
+        number = min(index // layout.rows_per_shard, layout.num_shards)
+        if not self._last or self._last[0] is not layout.files[number]:
+            self._last = layout.files[number], self.shard(layout.files[number])
+        return *self._last, index - number * layout.rows_per_shard
+
+    @functools.cached_property
+    def sources(self) -> Sources:
+        batch = pa.ipc.open_stream(self.read(self.manifest.source.index)).read_next_batch()
+        seal = (batch.schema.metadata or {}).get(b"seal")
+        files, *numbers = batch.columns
+        first_doc_ids, records = map(array_view, numbers)
+        return Sources(files.to_pylist(), first_doc_ids, records, seal and seal.decode())
+
+    def report(self) -> dict[str, Any]:
+        """build.json, or nothing. A dataset is whole without it."""
+        try:
+            return dict(json.loads(self._folder.read(BUILD_FILE, _MAX_REPORT_BYTES).to_pybytes()))
+        except (DatasetError, ValueError, TypeError):
+            return {}
+
+
+def _true_name(data: pa.Buffer, file: StoredFile) -> str:
+    try:
+        written_as = pa.ipc.open_stream(data).schema.metadata[b"path"].decode()
+    except (pa.ArrowException, OSError, LookupError, TypeError, UnicodeError):
+        return ""
+    return "" if written_as == file.path else f": it was written as {written_as!r}"

@@ -1,0 +1,98 @@
+"""Rows as text, with each segment's origin."""
+
+import itertools
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from shardmill.pipelines.audit.dataset import Dataset
+from shardmill.schemas.errors import ConfigError
+from shardmill.schemas.manifest import TOKENIZER_FOLDER
+from shardmill.schemas.quantities import plural
+
+
+@dataclass(frozen=True)
+class Span:
+    text: str
+    special_id: int | None
+    """Set if the span is one special token."""
+
+
+@dataclass(frozen=True)
+class Segment:
+    doc_id: int
+    file: str
+    record: int
+    offset: int
+    length: int
+    text: str
+    """Without the BOS and EOS that the build added."""
+    spans: list[Span]
+
+    def heading(self) -> str:
+        tokens = f"{self.offset:,} to {self.offset + self.length - 1:,}"
+        return f"document {self.doc_id}, its tokens {tokens}: {self.file}, record {self.record}"
+
+
+@dataclass(frozen=True)
+class Row:
+    row: int
+    shard: str
+    segments: list[Segment]
+    padding: int
+
+
+class Decoder:
+    def __init__(self, dataset: Dataset) -> None:
+        try:
+            import tokenizers
+        except ImportError:
+            raise ConfigError("showing text needs the tokenizers library; pip install tokenizers") from None
+        self._dataset, identity = dataset, dataset.manifest.tokenizer
+        (file,) = (file for file in identity.files if file.path == f"{TOKENIZER_FOLDER}/tokenizer.json")
+        definition = dataset.read(file).to_pybytes().decode()
+        tokenizer: Any = tokenizers.Tokenizer.from_str(definition)
+        self._tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # 1.x, or 0.23
+        self._special = {each["id"] for each in json.loads(definition)["added_tokens"] if each["special"]}
+        self._special |= {identity.bos_id, identity.eos_id}
+
+    def row(self, split: str, index: int) -> Row:
+        file, shard, row = self._dataset.row(split, index)
+        ids, segments, start = shard.input_ids[row], [], 0
+        for length, doc_id, offset in zip(*(column.tolist() for column in shard.segments(row)), strict=True):
+            segments.append(self._segment(doc_id, offset, ids[start : start + length].tolist()))
+            start += length
+        return Row(index, file.path, segments, len(ids) - start)
+
+    def _segment(self, doc_id: int, offset: int, ids: list[int]) -> Segment:
+        spans = []
+        for special_id, run in itertools.groupby(ids, lambda each: each if each in self._special else None):
+            tokens = list(run)
+            if special_id is None:
+                spans.append(Span(self._text(tokens), None))
+            else:
+                spans += [Span(self._text([special_id]), special_id)] * len(tokens)
+        manifest = self._dataset.manifest
+        first = bool(manifest.settings.bos and not offset)
+        stop = len(ids) - (manifest.settings.eos and ids[-1] == manifest.tokenizer.eos_id)
+        place = self._dataset.sources.locate(doc_id)
+        return Segment(doc_id, *place, offset, len(ids), self._text(ids[first:stop]), spans)
+
+    def _text(self, ids: list[int]) -> str:
+        return str(self._tokenizer.decode(ids, skip_special_tokens=False))
+
+
+def row_lines(row: Row, most_characters: int | None = None) -> list[str]:
+    """Every line of the corpus starts with a bar, so none can pass for one of ours."""
+    lines = []
+    for segment in row.segments:
+        lines.append(f"  {segment.heading()}")
+        for span in segment.spans:
+            if span.special_id is None:
+                text = span.text[:most_characters]
+                lines += [f"    | {line}" for line in text.split("\n")]
+                if rest := len(span.text) - len(text):
+                    lines.append(f"    and {plural(rest, 'more character')}")
+            else:
+                lines.append(f"    special token {span.special_id}: {span.text}")
+    return [*lines, f"  padding: {plural(row.padding, 'token')}"]

@@ -1,0 +1,65 @@
+"""A dataset at a glance, from its manifest alone."""
+
+from typing import Any
+
+from shardmill.schemas.manifest import Manifest, Split
+from shardmill.schemas.quantities import format_size, plural
+
+
+def overview(manifest: Manifest) -> dict[str, Any]:
+    """The manifest without its lists of files."""
+    return manifest.model_dump(exclude={"splits": {"__all__": {"files"}}, "tokenizer": {"files"}})
+
+
+def facts(manifest: Manifest) -> dict[str, str]:
+    settings, tokenizer, source = manifest.settings, manifest.tokenizer, manifest.source
+    markers = {"BOS": settings.bos and tokenizer.bos_id, "EOS": settings.eos and tokenizer.eos_id}
+    ids = ", ".join(f"no {name}" if each is False else f"{name} is {each}" for name, each in markers.items())
+    records = plural(manifest.counts.records, "record")
+    return {
+        "source": f"{source.kind}, {plural(source.files, 'file')}, {records}",
+        "tokenizer": f"{tokenizer.name}, {tokenizer.vocab_size:,} ids, stored as {manifest.dtype}",
+        "a document": f"{settings.document_form}; {ids}",
+        "text that spells a special token": "that token" if settings.special_tokens == "parse" else "text",
+        "a row": f"{settings.max_seq_len:,} tokens, packed by {settings.packing}; pad is {tokenizer.pad_id}",
+        "order": f"shuffled with seed {settings.seed}" if settings.shuffle else "the corpus's",
+        "size": format_size(sum(file.size for file in manifest.files())),
+        "fingerprint": manifest.fingerprint,
+    }
+
+
+def count_lines(manifest: Manifest) -> list[str]:
+    """What was stored, and what was not."""
+    counts, lines = manifest.counts, []
+    for name, split in manifest.splits.items():
+        lines += [f"{name}: {_shards(split, manifest.settings.max_seq_len)}", f"  {_filling(split)}"]
+    if counts.truncated_tokens:
+        share = counts.truncated_tokens / (counts.tokens + counts.truncated_tokens)
+        lines.append(
+            f"truncated: {plural(counts.truncated_documents, 'document')} lost "
+            f"{plural(counts.truncated_tokens, 'token')}, {share:.1%} of all"
+        )
+    if counts.skipped:
+        reasons = (f"{count:,} {reason.replace('_', ' ')}" for reason, count in counts.skipped.items())
+        lines.append(f"skipped: {', '.join(reasons)}")
+    lines += [f"  {bad.file}, record {bad.record}: {bad.reason}" for bad in manifest.bad_records[:3]]
+    if manifest.bad_records[3:]:
+        lines.append(f"  manifest.json lists {len(manifest.bad_records):,} of them, under bad_records")
+    if counts.repaired:
+        lines.append(f"{plural(counts.repaired, 'document')} had a lone surrogate, stored as U+FFFD")
+    return lines
+
+
+def _shards(split: Split, max_seq_len: int) -> str:
+    tail = split.rows - split.num_shards * split.rows_per_shard
+    shape = f"{plural(split.rows_per_shard, 'row')} x {max_seq_len:,} tokens"
+    shards = f"{plural(split.num_shards, 'shard')} of {shape}, {format_size(split.files[0].size)} each"
+    return f"{shards}, and a tail of {plural(tail, 'row')}" if tail else shards
+
+
+def _filling(split: Split) -> str:
+    cut = "" if split.cut_documents is None else f" ({split.cut_documents:,} cut)"
+    padding = split.padding / (split.tokens + split.padding)
+    return (
+        f"{plural(split.documents, 'document')}{cut}, {plural(split.tokens, 'token')}, {padding:.2%} padding"
+    )

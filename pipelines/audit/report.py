@@ -1,0 +1,193 @@
+"""One self-contained HTML page about a dataset. It has no script, and its policy lets none run."""
+
+import html
+from collections.abc import Iterable, Sequence
+
+from shardmill.pipelines.audit.dataset import Dataset
+from shardmill.pipelines.audit.decode import Decoder, Row, Segment
+from shardmill.pipelines.audit.overview import facts
+from shardmill.pipelines.terminal import printable
+from shardmill.schemas.manifest import Manifest, Split, length_edges
+from shardmill.schemas.quantities import format_size, plural
+
+MARK = '<meta name="generator" content="shardmill">'
+
+_SAMPLED_SHARDS, _ROWS_PER_SHARD = 3, 2
+_MOST_SEGMENTS, _MOST_SPANS, _MOST_CHARACTERS = 40, 60, 700
+_COLOURS = 6
+_POLICY = "default-src 'none'; style-src 'unsafe-inline'"
+_STYLE = """
+:root { color-scheme: light dark; --line: #8884; --blue: #3b74c4; --orange: #d9822b; }
+body { font: 15px/1.45 system-ui, sans-serif; max-width: 62rem; margin: 2rem auto; padding: 0 1rem; }
+h1 { font-size: 1.5rem; overflow-wrap: anywhere; } h2 { font-size: 1.15rem; margin: 1.8rem 0 .5rem; }
+h3 { font-size: 1rem; margin: 1.2rem 0 .4rem; } p { margin: .4rem 0; }
+table { border-collapse: collapse; } td, th { padding: .15rem 1.2rem .15rem 0; text-align: left; }
+tr { border-bottom: 1px solid var(--line); } td { overflow-wrap: anywhere; }
+.numbers :is(td, th) + * { text-align: right; font-variant-numeric: tabular-nums; }
+svg { width: 100%; } svg text { font-size: 12px; fill: currentColor; }
+.fits { fill: var(--blue); } .longer { fill: var(--orange); }
+.strip { display: flex; height: .8rem; margin-bottom: .3rem; } .strip i { background: rgb(var(--c)); }
+.segment { background: rgb(var(--c) / .16); border-left: 4px solid rgb(var(--c)); padding: .3rem .6rem; }
+.segment pre { margin: 0; white-space: pre-wrap; overflow-wrap: anywhere; font-size: 12.5px; }
+.segment pre { max-height: 11rem; overflow: auto; } small { overflow-wrap: anywhere; opacity: .75; }
+mark { background: CanvasText; color: Canvas; border-radius: 3px; padding: 0 .25rem; }
+.c0 { --c: 59 116 196 } .c1 { --c: 217 130 43 } .c2 { --c: 42 157 112 } .c3 { --c: 176 88 176 }
+.c4 { --c: 200 72 72 } .c5 { --c: 160 150 40 } .padding { --c: 170 170 170 }
+"""
+
+
+def report_page(dataset: Dataset) -> str:
+    manifest, decoder = dataset.manifest, Decoder(dataset)
+    title = _text(dataset.location.rpartition("/")[2])
+    return "\n".join(
+        [
+            '<!doctype html><html lang="en"><meta charset="utf-8">',
+            MARK,
+            f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">',
+            '<meta name="viewport" content="width=device-width, initial-scale=1">',
+            f"<title>{title}: shardmill report</title><style>{_STYLE}</style><h1>{title}</h1>",
+            _table(None, facts(manifest).items()),
+            "<h2>Where every record and token went</h2>",
+            _accounts(manifest),
+            "<h2>Documents' lengths against a row's</h2>",
+            _length_chart(manifest),
+            "<h2>Padding and cuts</h2>",
+            _table(_FILLING, (_filling(manifest, *each) for each in manifest.splits.items())),
+            "<h2>Shards</h2>",
+            _table(_SIZES, (_sizes(*each) for each in manifest.splits.items())),
+            "<h2>Sample rows of train</h2><p>Each colour is a document, and grey is padding.</p>",
+            *(_row(decoder.row("train", index)) for index in _sampled_rows(manifest.splits["train"])),
+            "</html>\n",
+        ]
+    )
+
+
+def _text(value: object) -> str:
+    """Every value that is not our own markup goes through here."""
+    return "\t".join(html.escape(printable(part)) for part in str(value).split("\t"))
+
+
+def _table(header: Sequence[str] | None, rows: Iterable[Sequence[object]]) -> str:
+    def line(tag: str, cells: Sequence[object]) -> str:
+        spelt = (f"{cell:,}" if isinstance(cell, int) else cell for cell in cells)
+        return f"<tr>{''.join(f'<{tag}>{_text(cell)}</{tag}>' for cell in spelt)}</tr>"
+
+    top = f'<table class="numbers">{line("th", header)}' if header else "<table>"
+    return "\n".join([top, *(line("td", cells) for cells in rows), "</table>"])
+
+
+def _accounts(manifest: Manifest) -> str:
+    counts, markers = manifest.counts, bool(manifest.settings.bos) + manifest.settings.eos
+    made = counts.tokens + counts.truncated_tokens
+    added = markers * counts.documents
+    rows: list[Sequence[object]] = [
+        ("Read, with the tokens of their text", counts.records, made - added, ""),
+        ("Added as BOS and EOS", "", added, ""),
+    ]
+    rows += [
+        (f"Stored in {name}", each.documents, each.tokens, f"{each.tokens / made:.2%}")
+        for name, each in manifest.splits.items()
+    ]
+    if lost := counts.truncated_tokens:
+        rows.append(
+            (
+                f"Truncated from {plural(counts.truncated_documents, 'document')}",
+                "",
+                lost,
+                f"{lost / made:.2%}",
+            )
+        )
+    rows += [
+        (f"Skipped: {reason.replace('_', ' ')}", count, "", "") for reason, count in counts.skipped.items()
+    ]
+    return _table(("", "Records", "Tokens", "Share of tokens"), rows)
+
+
+def _length_chart(manifest: Manifest) -> str:
+    row_length, bins = (
+        manifest.settings.max_seq_len,
+        [each for split in manifest.splits.values() for each in split.lengths],
+    )
+    if not bins:
+        return "<p>This manifest does not record them.</p>"
+    ends = [row_length, *(each.up_to for each in bins)]
+    edges = [edge for edge in length_edges(row_length) if min(ends) <= edge <= max(ends)]
+    counts = [sum(each.documents for each in bins if each.up_to == edge) for edge in edges]
+    width, shapes = min(80, 900 / len(edges)), []
+    for at, (edge, count) in enumerate(zip(edges, counts, strict=True)):
+        left, height = 20 + at * width, count and max(1, 140 * count / max(counts))
+        box = f'x="{left + 1:.1f}" y="{170 - height:.1f}" width="{width - 2:.1f}" height="{height:.1f}"'
+        tip = f"<title>{plural(count, 'document')} of up to {edge:,} tokens</title>"
+        shapes.append(f'<rect class="{"fits" if edge <= row_length else "longer"}" {box}>{tip}</rect>')
+        if (at - edges.index(row_length)) % (2 + len(edges) // 30 * 2) == 0:
+            shapes.append(f'<text x="{left + width:.1f}" y="188" text-anchor="middle">{edge:,}</text>')
+        if edge == row_length:
+            shapes.append(
+                f'<path d="M{left + width:.1f} 14v158" stroke="currentColor" stroke-dasharray="4"/>'
+            )
+            shapes.append(f'<text x="{left + width:.1f}" y="10" text-anchor="middle">a row</text>')
+    longer = [each for each in bins if each.up_to > row_length]
+    share = sum(each.tokens for each in longer) / sum(each.tokens for each in bins)
+    return (
+        f"<p>Longer than a row: {sum(each.documents for each in longer):,} of "
+        f"{plural(sum(counts), 'document')}, with {share:.1%} of the tokens. The axis is tokens, on a log "
+        f"scale, and the tallest bar is {plural(max(counts), 'document')}.</p>"
+        f'<svg viewBox="0 0 960 194" role="img" aria-label="Documents by length">{"".join(shapes)}</svg>'
+    )
+
+
+_FILLING = ("Split", "Padding", "Share of rows", "Segments", "Documents cut", "Cut though they fit a row")
+_SIZES = ("Split", "Shards", "Rows each", "Smallest", "Largest", "Rows in the tail", "In all")
+
+
+def _filling(manifest: Manifest, name: str, split: Split) -> Sequence[object]:
+    padding = (name, split.padding, f"{split.padding / (split.tokens + split.padding):.3%}")
+    if split.cut_documents is None:
+        return *padding, "", "", ""
+    too_long = sum(each.documents for each in split.lengths if each.up_to > manifest.settings.max_seq_len)
+    return *padding, split.segments, split.cut_documents, max(0, split.cut_documents - too_long)
+
+
+def _sizes(name: str, split: Split) -> Sequence[object]:
+    sizes = [file.size for file in split.files]
+    shards, tail = sizes[: split.num_shards], split.rows - split.num_shards * split.rows_per_shard
+    extremes = format_size(min(shards)), format_size(max(shards))
+    return name, split.num_shards, split.rows_per_shard, *extremes, tail, format_size(sum(sizes))
+
+
+def _sampled_rows(split: Split) -> list[int]:
+    """From few shards, since a remote one is downloaded whole."""
+    shards = {split.num_shards * number // _SAMPLED_SHARDS for number in range(_SAMPLED_SHARDS)}
+    rows = {split.rows_per_shard * number // _ROWS_PER_SHARD for number in range(_ROWS_PER_SHARD)}
+    return sorted({split.rows - 1, *(shard * split.rows_per_shard + row for shard in shards for row in rows)})
+
+
+def _row(row: Row) -> str:
+    widths = [(f"c{at % _COLOURS}", each.length) for at, each in enumerate(row.segments)]
+    strip = "".join(
+        f'<i class="{kind}" style="flex:{size}"></i>' for kind, size in [*widths, ("padding", row.padding)]
+    )
+    hidden = len(row.segments[_MOST_SEGMENTS:])
+    return "\n".join(
+        [
+            f"<h3>Row {row.row:,} <small>in {_text(row.shard)}: {plural(len(row.segments), 'segment')}, "
+            f"{plural(row.padding, 'token')} of padding</small></h3>",
+            f'<div class="strip">{strip}</div>',
+            *(_segment(each, at % _COLOURS) for at, each in enumerate(row.segments[:_MOST_SEGMENTS])),
+            f"<p>and {plural(hidden, 'more segment')}</p>" if hidden else "",
+        ]
+    )
+
+
+def _segment(segment: Segment, colour: int) -> str:
+    spans = []
+    for span in segment.spans[:_MOST_SPANS]:
+        text = _text(span.text[:_MOST_CHARACTERS])
+        if rest := len(span.text[_MOST_CHARACTERS:]):
+            text += f"<small> … {plural(rest, 'more character')} </small>"
+        spans.append(text if span.special_id is None else f"<mark>{text}</mark>")
+    if segment.spans[_MOST_SPANS:]:
+        spans.append("<small> …</small>")
+    # A browser drops a line feed that directly follows <pre>.
+    body = f"<small>{_text(segment.heading())}</small><pre>\n{''.join(spans)}</pre>"
+    return f'<div class="segment c{colour}">{body}</div>'

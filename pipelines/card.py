@@ -1,0 +1,66 @@
+"""The dataset card, README.md, which tells `datasets` and the Hub where the splits are."""
+
+import yaml
+
+from shardmill.pipelines.terminal import printable
+from shardmill.schemas.manifest import Checksum, Manifest
+
+CARD_FILE = "README.md"
+
+_SEAL = "\n<!-- Written by shardmill, which leaves it alone once it is edited. {} -->\n"
+_BODY = """---
+{header}---
+
+# Tokenized shards
+
+{documents:,} documents, as {tokens:,} tokens of <code>{tokenizer}</code> in rows of {settings.max_seq_len:,},
+packed by `{settings.packing}`. A document is `{form}`. The tokenizer is in `tokenizer/`.
+
+| Split | Documents | Tokens | Rows | Shards |
+|---|---|---|---|---|
+{splits}
+
+| Column | Meaning |
+|---|---|
+| `input_ids` | the row's token ids, as `{dtype}` |
+| `doc_lengths` | the lengths of its stretches of documents; what follows their sum is padding |
+| `doc_ids` | each stretch's document; `sources.arrow` leads from it to a file and a record |
+| `doc_offsets` | the token of its document at which each stretch starts |
+
+Open this folder with `datasets.load_dataset`, or train on it with `shardmill.loader.ShardLoader`.
+`shardmill verify` checks it against `manifest.json`. Its fingerprint is `{fingerprint}`.
+"""
+
+
+def make_card(manifest: Manifest) -> bytes:
+    files = [{"split": name, "path": f"{name}/*.arrow"} for name in manifest.splits]
+    header = {
+        "tags": ["shardmill", "tokenized"],
+        "configs": [{"config_name": "default", "data_files": files}],
+    }
+    rows = (
+        f"| {name} | {split.documents:,} | {split.tokens:,} | {split.rows:,} | {split.num_shards:,} |"
+        for name, split in manifest.splits.items()
+    )
+    name = printable(manifest.tokenizer.name)
+    body = _BODY.format(
+        header=yaml.safe_dump(header, sort_keys=False),
+        documents=manifest.counts.documents,
+        tokens=manifest.counts.tokens,
+        # Markdown and HTML both leave a character reference alone.
+        tokenizer="".join(char if char.isalnum() or char in "/-." else f"&#{ord(char)};" for char in name),
+        settings=manifest.settings,
+        form=manifest.settings.document_form,
+        splits="\n".join(rows),
+        dtype=manifest.dtype,
+        fingerprint=manifest.fingerprint,
+    )
+    return _sealed(body.encode())
+
+
+def is_unedited(card: bytes) -> bool:
+    return card == _sealed(card.rpartition(b"\n<!--")[0])
+
+
+def _sealed(body: bytes) -> bytes:
+    return body + _SEAL.format(Checksum(body)).encode()

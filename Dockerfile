@@ -1,5 +1,5 @@
 # A Dataflow worker with shardmill's libraries installed, so that workers start without pip's downloads.
-# Both versions must be the launcher's. docs/scale.md has the commands.
+# The versions must be the launcher's. docs/scale.md has the commands.
 ARG PYTHON_VERSION=3.11
 ARG BEAM_VERSION=2.78.0
 
@@ -7,12 +7,13 @@ FROM apache/beam_python${PYTHON_VERSION}_sdk:${BEAM_VERSION} AS beam
 
 FROM python:${PYTHON_VERSION}-slim
 ARG BEAM_VERSION
+ARG PINS=""
 COPY --from=beam /opt/apache/beam /opt/apache/beam
 COPY pyproject.toml README.md /tmp/shardmill/
 COPY schemas /tmp/shardmill/schemas
 COPY loader /tmp/shardmill/loader
 COPY pipelines /tmp/shardmill/pipelines
-RUN pip install --no-cache-dir "apache-beam==${BEAM_VERSION}" "/tmp/shardmill[worker,gcp,s3]" \
+RUN pip install --no-cache-dir "apache-beam==${BEAM_VERSION}" ${PINS} "/tmp/shardmill[worker,gcp,s3]" \
     && pip check \
     && rm -r /tmp/shardmill
 ENV TOKENIZERS_PARALLELISM=false RAYON_NUM_THREADS=1 OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1

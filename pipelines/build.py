@@ -26,6 +26,7 @@ from shardmill.pipelines.runners.choose import cluster_runner, local_runner
 from shardmill.pipelines.sources.files import FileSource
 from shardmill.pipelines.sources.registry import build_text_source, listing_of, source_kind
 from shardmill.pipelines.stages.recipe import Recipe
+from shardmill.pipelines.stages.tokenize import cache_key
 from shardmill.pipelines.tokenizer.frozen import FrozenTokenizer
 from shardmill.pipelines.tokenizer.remembered import obtain_tokenizer
 from shardmill.pipelines.workspace import Workspace
@@ -121,7 +122,7 @@ class _Launch:
             is_built = existing is not None and not output.overwrite
             if existing and is_built:
                 _require_same(existing, output, report["inputs_fingerprint"])
-                output.remove_litter()
+                self._leave_as_built(recipe)
             else:
                 text = json.dumps(report).encode()
                 output.workspace.storage.write(f"{output.workspace.draft}/{BUILD_FILE}", [text])
@@ -135,6 +136,15 @@ class _Launch:
         return self._result(
             _manifest=manifest, report=report, already_built=is_built, cache_bytes=self._cache.size()
         )
+
+    def _leave_as_built(self, recipe: Recipe) -> None:
+        self._output.remove_litter()
+        if self._config.remove_cache:
+            self._cache.remove(filter(None, (cache_key(recipe, task) for task in self._listing.tasks)))
+        if self._config.engine == "tokenizers" != self._output.report().get("engine", {}).get("name"):
+            self._display.show(
+                Note("gigatoken built this dataset; pass --overwrite to redo it", warning=True)
+            )
 
     @contextlib.contextmanager
     def _entered(self) -> Iterator[None]:

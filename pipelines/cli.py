@@ -4,8 +4,10 @@ import gc
 import importlib.util
 import inspect
 import io
+import os
 import signal
 import sys
+import time
 import warnings
 from typing import Annotated, Any, NoReturn
 
@@ -73,13 +75,20 @@ app.add_typer(commands)
 
 
 def _stop(number: int, frame: object) -> NoReturn:
-    # One signal is enough. A second would break off the cleaning up.
+    impatient_from = time.monotonic() + _CLEANING_SECONDS
+
+    # A second signal at once would break off the cleaning up. A later one means that it hangs.
+    def leave(number: int, frame: object) -> None:
+        if time.monotonic() > impatient_from:
+            os._exit(130)
+
     for each in _STOP_SIGNALS:
-        signal.signal(each, signal.SIG_IGN)
+        signal.signal(each, leave)
     raise KeyboardInterrupt
 
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_CLEANING_SECONDS = 3
 
 
 def main() -> None:

@@ -3,9 +3,10 @@
 import glob
 import os
 import posixpath
+import re
 
 from shardmill.schemas.config import DataConfig
-from shardmill.schemas.errors import ConfigError
+from shardmill.schemas.errors import BuildError, ConfigError
 from shardmill.schemas.urls import absolute, is_object_url, object_url, without_secrets
 
 CACHE_NAME = ".shardmill-cache"
@@ -30,7 +31,7 @@ def cache_location(config: DataConfig, output: str) -> str:
 
 
 def _location(config: DataConfig, flag: str, given: str) -> str:
-    if "://" in given and not is_object_url(given):
+    if re.match(r"(s3|gs):|.*://", given) and not is_object_url(given):
         raise ConfigError(
             f"{flag} must be a path, s3:// or gs://, and {without_secrets(given)} is none of them"
         )
@@ -39,6 +40,8 @@ def _location(config: DataConfig, flag: str, given: str) -> str:
             f"{flag} {without_secrets(given)}: object stores give * ? [ and # a meaning; leave them out"
         )
     location = object_url(given) if is_object_url(given) else absolute(given)
+    if os.path.lexists(location) and not os.path.isdir(location):
+        raise BuildError(f"{location} is not a folder; choose another {flag}")
     if location in (absolute(path).rstrip("/") for path in config.data_files):
         raise ConfigError(f"{given} is both the corpus and {flag}; give that a folder of its own")
     return location

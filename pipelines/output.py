@@ -118,10 +118,16 @@ class OutputFolder:
             # A twin that did everything just before that has lost its manifest, and removed its journal.
             workspace.add_to_journal(new)
         self._delete(workspace.journal() - new)
-        for paths in (sorted(new), [MANIFEST_FILE]):
-            self._storage.transfer(
-                [(f"{workspace.draft}/{path}", f"{self.location}/{path}") for path in paths]
-            )
+        try:
+            for paths in (sorted(new), [MANIFEST_FILE]):
+                self._storage.transfer(
+                    [(f"{workspace.draft}/{path}", f"{self.location}/{path}") for path in paths]
+                )
+        except BuildError as error:
+            raise BuildError(
+                f"{error}\nThis happened while putting the files in place, so {self.location} now holds no "
+                "dataset, old or new; the same command builds it from the cache"
+            ) from None
 
     def clean_up(self) -> None:
         """Remove what this build leaves, however it ended."""

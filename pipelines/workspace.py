@@ -7,7 +7,6 @@ no lock that a killed build would give back, so there the newer build wins.
 """
 
 import contextlib
-import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -56,8 +55,6 @@ class Workspace:
             return
         root = Path(self._root)
         created = [str(folder) for folder in root.parents if not folder.exists()]
-        if os.path.lexists(self.output) and not os.path.isdir(self.output):
-            raise BuildError(f"{self.output} is not a folder; choose another --out")
         root.mkdir(parents=True, exist_ok=True)
         lock = filelock.FileLock(root / "lock")
         try:

@@ -2,16 +2,19 @@
 
 import itertools
 import pickle
+import re
 import tempfile
 import uuid
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 import apache_beam as beam
 from apache_beam.options.pipeline_options import PipelineOptions, SetupOptions
 from apache_beam.runners.dataflow.dataflow_runner import DataflowRunner, DataflowRuntimeException
 
+from shardmill.loader.remote.http import hub_token_for
 from shardmill.pipelines import events
 from shardmill.pipelines.fingerprint import fingerprint_of
 from shardmill.pipelines.runners.graph import Parcel, connect
@@ -54,6 +57,10 @@ class OnDataflow:
             raise ConfigError(
                 f"Dataflow would log and store --{min(secrets)}, and shardmill does not read it"
             )
+        if given.get("template_location"):
+            raise ConfigError(
+                "a build's job runs once, so it makes no template; leave out --template_location"
+            )
         self._secret = config.hub_token_secret
         self._project, self._region = given["project"], given["region"]
         self._extras = {"worker", "gcp"} | ({"s3"} if "s3:" in (output[:3], cache[:3]) else set())
@@ -71,7 +78,8 @@ class OnDataflow:
         self._pipeline()
 
     def check_source(self, source: TextSource) -> None:
-        for piece in source.files if isinstance(source, FileSource) else ():
+        files = source.files if isinstance(source, FileSource) else ()
+        for piece in files:
             file = piece.file
             if isinstance(file, LocalFile):
                 raise ConfigError(f"{file.location} {_CANNOT_SEE}; copy the corpus to gs://")
@@ -84,8 +92,14 @@ class OnDataflow:
                 raise ConfigError(
                     f"only `datasets` reads {file.location}, and workers lack it; use the DirectRunner"
                 )
+            if self.submits and urlsplit(file.location).hostname in ("localhost", "127.0.0.1", "::1"):
+                raise ConfigError(f"{file.location} {_CANNOT_SEE}; copy the corpus to gs://")
             if file.location.startswith("s3://"):
                 self._extras.add("s3")
+        if "s3" in self._extras:
+            _warn("Dataflow's workers get none of your AWS settings, so their image must have its own")
+        if files and not self._secret and hub_token_for(files[0].file.location):
+            _warn("without --hub-token-secret, workers read the Hub anonymously, and no gated dataset")
 
     def run(self, recipe: Recipe, stages: Sequence[Stage], state: Any) -> Any:
         workspace, data = recipe.workspace, pickle.dumps(state)
@@ -125,6 +139,10 @@ class OnDataflow:
                 raise BuildError(f"Dataflow did not take the job: {type(error).__name__}: {error}") from error
 
 
+def _warn(text: str) -> None:
+    events.emit(events.Note(text, warning=True))
+
+
 def _wait(job: Any, address: str, is_last: bool) -> None:
     if is_last:
         sequel = "It writes the manifest itself, so this command need not wait for it"
@@ -134,9 +152,12 @@ def _wait(job: Any, address: str, is_last: bool) -> None:
     try:
         job.wait_until_finish()
     except DataflowRuntimeException as error:
-        cause = str(error).strip().splitlines()[-1]
+        # Beam's message is the state, and then the last traceback that a worker logged.
+        ours = re.findall(r"shardmill\.schemas\.errors\.\w+: ", str(error))
+        cause = str(error).rpartition(ours[-1])[2] if ours else str(error).removesuffix(", Error:\nNone")
         raise BuildError(
-            f"the job at {address} did not finish: {cause}\nThe same command goes on from what is finished"
+            f"the job at {address} did not finish: {cause[-2000:]}\n"
+            "The same command goes on from what is finished"
         ) from error
     except (KeyboardInterrupt, Exception) as error:
         raise JobLeftRunningError(f"stopped watching, but the job goes on at {address}\n{sequel}") from error

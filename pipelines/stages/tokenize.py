@@ -54,6 +54,13 @@ class _StaleCacheError(Exception):
     """The source now gives other records than those that were tokenized."""
 
 
+def cache_key(recipe: Recipe, pieces: Task) -> str | None:
+    """Stands for all that shapes these pieces' tokens. None if their content has no known identity."""
+    identities, tokenizer = [piece.identity for piece in pieces], recipe.tokenizer
+    shape = [CACHE_VERSION, tokenizer.identity.fingerprint, tokenizer.parse_special]
+    return None if None in identities else fingerprint_of([*shape, identities])
+
+
 def tokenize(recipe: Recipe, task: TokenizeTask) -> Tokenized:
     try:
         return _Run(recipe, task, reuse=True).run()
@@ -65,10 +72,9 @@ class _Run:
     def __init__(self, recipe: Recipe, task: TokenizeTask, reuse: bool) -> None:
         self._recipe, self._budget = recipe, task.budget
         self._reader = TaskReader(task.pieces, recipe.settings.on_error == "skip")
-        identities = [piece.identity for piece in task.pieces]
-        is_lasting, tokenizer = None not in identities, recipe.tokenizer
-        inputs = identities if is_lasting else [recipe.output.location, task.number]
-        key = fingerprint_of([CACHE_VERSION, tokenizer.identity.fingerprint, tokenizer.parse_special, inputs])
+        key, is_lasting = cache_key(recipe, task.pieces), True
+        if key is None:
+            key, is_lasting = fingerprint_of([recipe.output.location, task.number]), False
         self._result = Tokenized(task.number, key, is_lasting)
         self._reuse = reuse and is_lasting
 

@@ -1,6 +1,7 @@
 """`Storage` on S3 and GCS. Each process finds its own credentials, so none travels with a job."""
 
 import contextlib
+import re
 from collections.abc import Callable, Iterable, Sequence
 from multiprocessing.pool import ThreadPool
 from typing import Any, NamedTuple, TypeVar
@@ -114,7 +115,9 @@ class ObjectStore:
             except Exception as error:  # Each storage library has its own.
                 cause = f"{type(error).__name__}: {error}"
                 if _is_refusal(error):
-                    raise BuildError(f"{location} is refused ({cause}); check your credentials") from None
+                    raise BuildError(
+                        f"{location} is refused ({cause}); check your credentials, and what they may reach"
+                    ) from None
                 raise PassingError(cause) from None
 
         try:
@@ -126,7 +129,7 @@ class ObjectStore:
 def _is_refusal(error: Exception) -> bool:
     return (
         isinstance(error, PermissionError)
-        or "Credentials" in type(error).__name__
+        or re.search("Credentials|ProfileNotFound", type(error).__name__) is not None
         or str(error).startswith("Forbidden")  # gcsfs's 403
         or getattr(error, "code", None) == 401
     )

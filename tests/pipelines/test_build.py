@@ -108,6 +108,13 @@ def test_the_same_build_again_does_nothing(corpus, copy):
         build_shards(config)
 
 
+def test_the_cache_of_a_finished_build_can_still_be_removed(source, tmp_path, out):
+    build(source, out)
+    assert (tmp_path / ".shardmill-cache").exists()
+    build(source, out, remove_cache=True)
+    assert not (tmp_path / ".shardmill-cache").exists()
+
+
 def test_an_edit_that_keeps_the_size_is_not_taken_for_the_same_build(tmp_path, out):
     build(write(tmp_path / "a.txt", b"one"), out)
     with pytest.raises(BuildError, match="--overwrite"):

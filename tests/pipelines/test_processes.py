@@ -134,3 +134,20 @@ def test_a_build_finishes_when_nobody_reads_its_progress(source, texts, out):
         finally:
             launcher.kill()
     assert read_texts(out) == texts
+
+
+def test_a_second_signal_ends_a_cleaning_up_that_hangs(source, out):
+    script = (
+        "import time; from shardmill.pipelines import build, cli;"
+        "build._Launch._clean_up = lambda self: time.sleep(600); cli.main()"
+    )
+    command = [sys.executable, "-c", script, "build", source, "--out", out, "--tokenizer", "bytes"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as launcher:
+        try:
+            assert any(line.startswith("Engine") for line in launcher.stderr)
+            while launcher.poll() is None:
+                launcher.terminate()
+                time.sleep(0.5)
+            assert launcher.returncode == 130
+        finally:
+            launcher.kill()

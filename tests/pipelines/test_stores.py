@@ -95,7 +95,9 @@ def test_a_failed_upload_is_tried_again_and_then_reported(store, stages, tmp_pat
     assert store.snapshot("out") == snapshot(out)
 
 
-@pytest.mark.parametrize("url", ["https://host/x", "s3://key:hidden@bucket/x", "gs://bucket/x*", "s3://"])
+@pytest.mark.parametrize(
+    "url", ["https://host/x", "s3://key:hidden@bucket/x", "gs://bucket/x*", "s3://", "s3:/bucket/x"]
+)
 def test_an_output_that_cannot_work_is_refused(source, url):
     with pytest.raises(ConfigError) as error:
         build(source, url)

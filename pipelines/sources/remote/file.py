@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import io
 import os
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, Self
@@ -23,6 +24,12 @@ from shardmill.pipelines.sources.remote.download import (
 )
 from shardmill.pipelines.sources.remote.fetching import Fetching
 from shardmill.schemas.errors import SourceError
+
+# What S3, GCS, CloudFront and Azure sign a URL with. It changes while the file does not.
+_SIGNATURE = re.compile(
+    r"x-(amz|goog)-.*|signature|expires|(awsaccesskey|googleaccess|key-pair-)id|policy|sig|s[et]",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True)
@@ -46,10 +53,9 @@ class RemoteFile:
     def identity(self) -> str | None:
         if self.content_id:
             return f"{self.content_id} {self.size}"
-        # The query may be a signature, which changes while the file does not. Only an ETag is proof enough
-        # of that.
-        place = self.location if self.version.startswith('"') else fingerprint_of(self.address.url)
-        return f"{place} {self.size} {self.version}" if self.version else None
+        url, _, query = self.address.url.partition("?")
+        lasting = [each for each in query.split("&") if not _SIGNATURE.fullmatch(each.partition("=")[0])]
+        return fingerprint_of([url, lasting, self.size, self.version]) if self.version else None
 
     @property
     def fetching(self) -> Fetching:

@@ -12,7 +12,7 @@ import pytest
 from apache_beam.internal import pickler
 from apache_beam.metrics import MetricsFilter
 from apache_beam.portability.api import beam_runner_api_pb2
-from apache_beam.runners.dataflow.dataflow_runner import DataflowRunner
+from apache_beam.runners.dataflow.dataflow_runner import DataflowRunner, DataflowRuntimeException
 from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 
 from corpora import jsonl, make_texts, snapshot, write
@@ -24,7 +24,7 @@ from shardmill.pipelines.sources.files import FileSource, piece_for
 from shardmill.pipelines.sources.formats.piece import Reading
 from shardmill.pipelines.sources.remote.fetching import DEFAULT_FETCHING
 from shardmill.pipelines.sources.remote.objects import ObjectFile
-from shardmill.schemas import ConfigError, DataConfig
+from shardmill.schemas import BuildError, ConfigError, DataConfig
 from shardmill.schemas.errors import JobLeftRunningError
 from stages import force_merging
 
@@ -144,8 +144,8 @@ def test_a_signed_url_is_not_stored_with_a_job(site):
 
 @pytest.fixture
 def service(on_gcs, monkeypatch):
-    """Runs a submitted graph when it is waited for. Setting `interrupts` makes the waiting end first."""
-    service = SimpleNamespace(jobs=[], interrupts=False)
+    """Runs a submitted graph when it is waited for. With an `error`, the waiting raises that instead."""
+    service = SimpleNamespace(jobs=[], error=None)
 
     def submit(self, pipeline, options):
         graph = pipeline.to_runner_api(
@@ -154,8 +154,8 @@ def service(on_gcs, monkeypatch):
         job = SimpleNamespace(job_id=lambda: f"job-{len(service.jobs)}")
 
         def run():
-            if service.interrupts:
-                raise KeyboardInterrupt
+            if service.error:
+                raise service.error
             job.result = FnApiRunner().run_via_runner_api(
                 graph, beam.options.pipeline_options.PipelineOptions([])
             )
@@ -189,10 +189,10 @@ def test_the_job_commits_without_its_launcher(
 ):
     manifest = stages.run(tmp_path / "in", out, val_size=7).manifest
     force_merging(monkeypatch, 3)
-    service.interrupts = True
+    service.error = KeyboardInterrupt
     with pytest.raises(JobLeftRunningError, match=r"dataflow/jobs/us-central1/job-1\?project=my-project"):
         launch(**cloud_corpus, val_size=7, hub_token_secret=SECRET)
-    service.interrupts = False
+    service.error = None
     (job,) = service.jobs
     job.wait_until_finish()
     assert on_gcs.snapshot("out") == snapshot(out)
@@ -206,6 +206,23 @@ def test_the_job_commits_without_its_launcher(
     assert (counter("documents"), counter("tokens")) == (150, manifest.counts.tokens)
     assert counter("rows") == sum(split.rows for split in manifest.splits.values())
     assert launch(**cloud_corpus, val_size=7).already_built
+
+
+@pytest.mark.parametrize(
+    ("ending", "cause"),
+    [
+        ("CANCELLED, Error:\nNone", "State: CANCELLED\n"),
+        (
+            "FAILED, Error:\nTraceback\nshardmill.schemas.errors.SourceError: a, line 7\nmend it",
+            "finish: a, line 7\nmend",
+        ),
+    ],
+)
+def test_a_failed_job_is_reported_with_its_cause(service, cloud_corpus, on_gcs, ending, cause):
+    service.error = DataflowRuntimeException(f"Dataflow pipeline failed. State: {ending}", None)
+    with pytest.raises(BuildError, match=cause):
+        launch(**cloud_corpus)
+    assert on_gcs.names("out") == []
 
 
 def test_a_limit_takes_a_job_for_each_wave(service, cloud_corpus, on_gcs, stages, tmp_path, out):

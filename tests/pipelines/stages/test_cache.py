@@ -179,6 +179,14 @@ def test_a_cached_url_is_not_downloaded_again(stages, site, tmp_path, texts):
     assert [request.headers["Range"] for request in site.requests] == ["bytes=0-0"]
 
 
+def test_urls_that_differ_in_their_query_are_other_files(stages, site, tmp_path, monkeypatch):
+    monkeypatch.setattr("stand_in.etag", lambda data: '"v1"')
+    for language in ("en", "de"):
+        url = site.put("a.txt", language.encode())
+        stages.run(f"{url}?lang={language}", tmp_path / language, cache_dir=tmp_path / "cache")
+        assert read_texts(tmp_path / language) == [language]
+
+
 def test_skipped_records_in_the_cache_still_stop_a_strict_build(again, stages, tmp_path, texts, out):
     source = write(tmp_path / "a.jsonl", jsonl(texts) + b"{\n")
     again(source, on_error="skip")

@@ -33,7 +33,7 @@ Open this folder with `datasets.load_dataset`, or train on it with `shardmill.lo
 
 
 def make_card(manifest: Manifest) -> bytes:
-    files = [{"split": name, "path": f"{name}/*.arrow"} for name in manifest.splits]
+    files = _data_files(manifest)
     header = {
         "tags": ["shardmill", "tokenized"],
         "configs": [{"config_name": "default", "data_files": files}],
@@ -56,6 +56,30 @@ def make_card(manifest: Manifest) -> bytes:
         fingerprint=manifest.fingerprint,
     )
     return _sealed(body.encode())
+
+
+def _data_files(manifest: Manifest) -> list[dict[str, object]]:
+    """The patterns pass over the shards of an earlier build with another count."""
+    return [
+        {
+            "split": name,
+            "path": [
+                f"{name}/shard-*-of-{split.num_shards:05d}.arrow",
+                *(tail.path for tail in split.files[split.num_shards :]),
+            ],
+        }
+        for name, split in manifest.splits.items()
+    ]
+
+
+def is_current(card: bytes, manifest: Manifest) -> bool:
+    """Whether an edited card still leads to this dataset's files."""
+    try:
+        return bool(
+            yaml.safe_load(card.split(b"---")[1])["configs"][0]["data_files"] == _data_files(manifest)
+        )
+    except (yaml.YAMLError, LookupError, TypeError):
+        return False
 
 
 def is_unedited(card: bytes) -> bool:

@@ -78,14 +78,13 @@ class OutputFolder:
                 return f"{folder}/{file.path} has {present[file.path]:,} bytes, not {file.size:,}"
         return None
 
-    def has_edited_card(self) -> bool:
-        """Whether a README.md is here that is somebody's own work."""
+    def edited_card(self) -> bytes | None:
+        """The README.md that is here, if it is somebody's own work."""
         try:
-            return not is_unedited(self._storage.read(f"{self.location}/{CARD_FILE}"))
+            card = self._storage.read(f"{self.location}/{CARD_FILE}")
         except FileNotFoundError:
-            return False
-        except IsADirectoryError:
-            return True
+            return None
+        return None if is_unedited(card) else card
 
     def is_published(self) -> bool:
         """By this very build."""
@@ -107,7 +106,7 @@ class OutputFolder:
         self._refuse_foreign(new & self._present(self.location).keys(), old)
         text = manifest.model_dump_json(indent=1) + "\n"
         self._storage.write(f"{workspace.draft}/{MANIFEST_FILE}", [text.encode()])
-        if not self.has_edited_card():
+        if self.edited_card() is None:
             self._storage.write(f"{workspace.draft}/{CARD_FILE}", [make_card(manifest)])
             new.add(CARD_FILE)
         workspace.add_to_journal(new | _files_of(old))
@@ -166,7 +165,7 @@ class OutputFolder:
 
     def _delete(self, paths: Iterable[str]) -> None:
         locations = [
-            f"{self.location}/{path}" for path in paths if path != CARD_FILE or not self.has_edited_card()
+            f"{self.location}/{path}" for path in paths if path != CARD_FILE or self.edited_card() is None
         ]
         self._storage.delete(locations)
         self._storage.prune(sorted(set(map(posixpath.dirname, locations)) - {self.location}, reverse=True))

@@ -78,8 +78,8 @@ class LengthBin(BaseModel):
 
 
 class Split(BaseModel):
-    documents: NonNegativeInt
-    tokens: NonNegativeInt
+    documents: PositiveInt
+    tokens: PositiveInt
     padding: NonNegativeInt
     rows: PositiveInt
     rows_per_shard: PositiveInt
@@ -125,13 +125,20 @@ class TokenizerIdentity(BaseModel):
     def dtype(self) -> Literal["uint16", "uint32"]:
         return "uint16" if self.vocab_size <= 2**16 else "uint32"
 
+    def definition(self) -> StoredFile:
+        """The entry of tokenizer.json."""
+        for file in self.files:
+            if file.path == f"{TOKENIZER_FOLDER}/tokenizer.json":
+                return file
+        raise DatasetError("the manifest lists no tokenizer.json, so it is damaged; copy it again")
+
 
 class Counts(BaseModel):
     """`records` is `documents` plus everything in `skipped`."""
 
-    records: NonNegativeInt
-    documents: NonNegativeInt
-    tokens: NonNegativeInt
+    records: PositiveInt
+    documents: PositiveInt
+    tokens: PositiveInt
     skipped: dict[str, int]
     repaired: NonNegativeInt
     """Stored documents in which U+FFFD stands for a lone surrogate."""

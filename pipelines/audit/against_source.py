@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from shardmill.loader.permute import permute
 from shardmill.pipelines.audit.dataset import Dataset
 from shardmill.pipelines.audit.verify import Problem, Stretch
 from shardmill.pipelines.flags import make_config
@@ -20,8 +21,8 @@ from shardmill.pipelines.sources.base import Skip
 from shardmill.pipelines.sources.registry import build_text_source, listing_of
 from shardmill.pipelines.stages.reading import SURROGATE
 from shardmill.schemas.config import DataConfig
-from shardmill.schemas.errors import ConfigError
-from shardmill.schemas.hashing import derive_key, mix
+from shardmill.schemas.errors import ConfigError, SourceError
+from shardmill.schemas.hashing import derive_key
 from shardmill.schemas.manifest import TOKENIZER_FOLDER
 
 # A record is found by reading its file up to it, so all those drawn lie within about this many.
@@ -45,15 +46,21 @@ class Sample:
     ) -> None:
         self._dataset, self.doc_ids = dataset, _draw(dataset, size, seed)
         self._config = _source_config(dataset, corpus, config_file)
-        self._source = build_text_source(self._config)
+        try:
+            self._source = build_text_source(self._config)
+        except SourceError as error:
+            raise SourceError(f"{error}\nIf the corpus has moved, name it after --source") from None
         self.compared = 0
 
     def compare(self, stretches: list[Stretch]) -> Iterator[Problem]:
         manifest, sources = self._dataset.manifest, self._dataset.sources
         if self._source.source_fingerprint() != manifest.source.fingerprint:
-            yield Problem(
-                "source", "the corpus has other files, sizes or settings than the one that was built"
+            message = (
+                "the corpus has other files, sizes or reading settings than the one that was built. Name all "
+                "of it, and without build.json give --config with the build's text_column and the like"
             )
+            yield Problem("source", message)
+            return
         stored: dict[int, list[int]] = collections.defaultdict(list)
         for doc_id, offset, ids in sorted(stretches):
             stored[doc_id] += ids if offset == len(stored[doc_id]) else [-1]
@@ -100,8 +107,7 @@ class Sample:
 
 def _draw(dataset: Dataset, size: int, seed: int) -> NDArray[np.uint64]:
     records, first_ids = dataset.manifest.counts.records, dataset.sources.first_doc_ids
-    numbers = np.arange(min(size, records), dtype=np.uint64)
-    ids = numbers if records <= size else mix(numbers ^ derive_key("sample", seed)) % np.uint64(records)
+    ids = permute(np.arange(min(size, records)), records, derive_key("sample", seed)).astype(np.uint64)
     if records > max(size, _MOST_RECORDS_READ):
         firsts = first_ids[first_ids.searchsorted(ids, "right") - 1]
         ids = firsts + (ids - firsts) % np.uint64(max(1, _MOST_RECORDS_READ // len(np.unique(firsts))))

@@ -114,6 +114,7 @@ def inspect(
     from shardmill.pipelines.audit.overview import count_lines, facts, overview
 
     dataset = _open(folder)
+    dataset.split(split)
     if row is None:
         lines = [
             *(f"{name}: {fact}" for name, fact in facts(dataset.manifest).items()),
@@ -163,8 +164,9 @@ def trace(
     )
     found = trace_step(folders, state, run, step, rank)
     epoch = "" if found.epoch is None else f", in epoch {found.epoch}"
-    ranks, lanes_used = plural(found.world_size, "rank"), plural(found.lanes, "lane")
-    lines = [f"Step {step:,}{epoch}: batches of {found.batch_size:,} on {ranks}, in {lanes_used}"]
+    ranks = plural(found.world_size, "rank")
+    order = f"{plural(found.lanes, 'lane')}, drop_last={found.drop_last}"
+    lines = [f"Step {step:,}{epoch}: batches of {found.batch_size:,} on {ranks}; {order}"]
     for each in found.rows:
         stored = f"row {each.row.row:,}, in {each.dataset}/{each.row.shard}"
         lines.append(f"Rank {each.rank}, batch row {each.place}: {stored}")
@@ -185,7 +187,7 @@ def report(
     from shardmill.pipelines.audit.overview import overview
     from shardmill.pipelines.audit.report import MARK, report_page
 
-    path, dataset = Path(out).expanduser(), _open(folder)
+    path, dataset = Path(os.path.expanduser(out)), _open(folder)
     if "://" in out:
         raise ConfigError("--out must be a local file")
     if path.is_file() and not overwrite:

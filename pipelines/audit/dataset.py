@@ -2,6 +2,7 @@
 
 import functools
 import json
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -65,6 +66,14 @@ class Dataset:
         if not self._last or self._last[0] is not layout.files[number]:
             self._last = layout.files[number], self.shard(layout.files[number])
         return *self._last, index - number * layout.rows_per_shard
+
+    def stray_shards(self) -> list[str]:
+        """Such as an earlier build's, under a copy of this one. Only a local folder is searched."""
+        paths = (
+            path for split in self.manifest.splits for path in Path(self.location).glob(f"{split}/*.arrow")
+        )
+        found = {f"{path.parent.name}/{path.name}" for path in paths}
+        return sorted(found - {file.path for file in self.manifest.files()})
 
     @functools.cached_property
     def sources(self) -> Sources:

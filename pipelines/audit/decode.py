@@ -2,12 +2,12 @@
 
 import itertools
 import json
+import sys
 from dataclasses import dataclass
 from typing import Any
 
 from shardmill.pipelines.audit.dataset import Dataset
 from shardmill.schemas.errors import ConfigError
-from shardmill.schemas.manifest import TOKENIZER_FOLDER
 from shardmill.schemas.quantities import plural
 
 
@@ -49,8 +49,7 @@ class Decoder:
         except ImportError:
             raise ConfigError("showing text needs the tokenizers library; pip install tokenizers") from None
         self._dataset, identity = dataset, dataset.manifest.tokenizer
-        (file,) = (file for file in identity.files if file.path == f"{TOKENIZER_FOLDER}/tokenizer.json")
-        definition = dataset.read(file).to_pybytes().decode()
+        definition = dataset.read(identity.definition()).to_pybytes().decode()
         tokenizer: Any = tokenizers.Tokenizer.from_str(definition)
         self._tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # 1.x, or 0.23
         self._special = {each["id"] for each in json.loads(definition)["added_tokens"] if each["special"]}
@@ -87,12 +86,14 @@ def row_lines(row: Row, most_characters: int | None = None) -> list[str]:
     lines = []
     for segment in row.segments:
         lines.append(f"  {segment.heading()}")
-        for span in segment.spans:
-            if span.special_id is None:
-                text = span.text[:most_characters]
-                lines += [f"    | {line}" for line in text.split("\n")]
-                if rest := len(span.text) - len(text):
-                    lines.append(f"    and {plural(rest, 'more character')}")
-            else:
+        left = most_characters or sys.maxsize
+        for at, span in enumerate(segment.spans):
+            text = span.text[:left]
+            if span.special_id is not None and (left > 0 or at == len(segment.spans) - 1):
                 lines.append(f"    special token {span.special_id}: {span.text}")
+            elif left > 0:
+                lines += [f"    | {line}" for line in text.split("\n")]
+            if 0 < left <= len(span.text) and (text != span.text or segment.spans[at + 2 :]):
+                lines.append("    ...")
+            left = max(0, left - len(span.text))
     return [*lines, f"  padding: {plural(row.padding, 'token')}"]

@@ -25,9 +25,9 @@ def export_megatron(dataset: Dataset, split: str, prefix: str, overwrite: bool) 
     """Each document is one sequence, with its BOS and EOS, in the stored order."""
     layout, (dtype, code) = dataset.split(split), _TYPES[dataset.manifest.dtype]
     _require_concat(dataset)
-    if "://" in prefix or not os.path.basename(prefix):
+    if "://" in prefix or os.path.basename(prefix) in ("", ".", ".."):
         raise ConfigError("--out is the start of two local files' names, such as data/arxiv")
-    paths = [Path(f"{prefix}.{suffix}").expanduser() for suffix in ("bin", "idx")]
+    paths = [Path(os.path.expanduser(f"{prefix}.{suffix}")) for suffix in ("bin", "idx")]
     for path in paths:
         if os.path.lexists(path) and not overwrite:
             raise ConfigError(f"{path} exists; pass --overwrite to replace it, or choose another --out")
@@ -60,7 +60,7 @@ def export_megatron(dataset: Dataset, split: str, prefix: str, overwrite: bool) 
 def _require_concat(dataset: Dataset) -> None:
     packing = dataset.manifest.settings.packing
     if packing != "concat":
-        cache = dataset.report().get("cache", "its cache")
+        cache = dataset.report().get("cache", "that build's cache")
         raise ConfigError(
             f"{dataset.location} is packed by {packing}, and only concat keeps whole documents in order. "
             f"Run its build again with `--packing concat`, another --out, and --cache-dir set to {cache}; "

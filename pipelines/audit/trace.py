@@ -13,6 +13,8 @@ from shardmill.pipelines.audit.dataset import Dataset
 from shardmill.pipelines.audit.decode import Decoder, Row
 from shardmill.schemas.errors import ConfigError, StateError
 
+_MOST_ROWS = 2**17
+
 
 @dataclass(frozen=True)
 class Run:
@@ -47,6 +49,7 @@ class Trace:
     batch_size: int
     world_size: int
     lanes: int
+    drop_last: bool
     rows: list[Delivered]
 
 
@@ -54,6 +57,8 @@ def trace_step(folders: list[str], state_file: str | None, run: Run, step: int, 
     """Step 0 is the first that the loader delivers: from its start, or after loading the state."""
     state, readers = _from_state(folders, state_file, run) if state_file else _from_start(folders, run)
     batch_size, world_size = run.batch_size or state.run, run.world_size or 1
+    if batch_size * (world_size if rank is None else 1) > _MOST_ROWS:
+        raise ConfigError(f"a trace shows at most {_MOST_ROWS:,} rows; choose one --rank")
     rows = []
     for each in range(world_size) if rank is None else [rank]:
         options = Options.decide(state.split, None, run.drop_last, 1, 0, each, world_size)
@@ -69,7 +74,15 @@ def trace_step(folders: list[str], state_file: str | None, run: Run, step: int, 
             Delivered(each, place, datasets[source].location, decoders[source].row(state.split, index))
         )
     delivered.sort(key=lambda row: (row.rank, row.place))
-    return Trace(step, None if state.weights else epoch, batch_size, world_size, state.lanes, delivered)
+    return Trace(
+        step,
+        None if state.weights else epoch,
+        batch_size,
+        world_size,
+        state.lanes,
+        options.drop_last,
+        delivered,
+    )
 
 
 def _from_start(folders: list[str], run: Run) -> tuple[State, list[ShardReader]]:
@@ -110,7 +123,7 @@ def _from_state(folders: list[str], state_file: str, run: Run) -> tuple[State, l
             )
     if run.weights:
         raise ConfigError("the state has the weights; leave out --weight")
-    if state.lanes > 1 and not run.world_size:
+    if not run.world_size:
         raise ConfigError("a state does not say how many ranks took its steps; give --world-size")
     readers = [ShardReader(folder, state.split) for folder in folders]
     identities = {reader.folder.location: Identity.of(reader) for reader in readers}

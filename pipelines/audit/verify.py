@@ -61,9 +61,13 @@ def scan_dataset(dataset: Dataset, workers: int, wanted: NDArray[np.uint64]) -> 
             whole.problems.append(
                 Problem(MANIFEST_FILE, f"{MANIFEST_FILE} gives {what} as {listed:,}, but {basis} {actual:,}")
             )
-    if not whole.problems and dataset.sources.seal not in (None, manifest.seal()):
+    for path in dataset.stray_shards():
+        whole.problems.append(
+            Problem(path, f"{path} is not in the manifest, and other tools may read it; remove it")
+        )
+    if manifest.source.index.path not in bad and dataset.sources.seal not in (None, manifest.seal()):
         message = f"{MANIFEST_FILE} has other counts or settings than the build wrote; copy it again"
-        whole.problems.append(Problem(MANIFEST_FILE, message))
+        whole.problems.insert(0, Problem(MANIFEST_FILE, message))
     return whole
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 import pyarrow as pa
 
-from shardmill.pipelines.card import CARD_FILE
+from shardmill.pipelines.card import CARD_FILE, is_current
 from shardmill.pipelines.sources.base import Fate
 from shardmill.pipelines.stages.corpus import SPLITS, Corpus
 from shardmill.pipelines.stages.plan import Layout, Plan
@@ -38,7 +38,7 @@ def commit(recipe: Recipe, plan: Plan, written: Iterable[Written]) -> None:
         if not output.is_published():
             workspace.require_ticket()
             manifest = _describe(recipe, plan, list(written))
-            _finish_report(recipe, plan)
+            _finish_report(recipe, plan, manifest)
             workspace.storage.delete_folder(workspace.scratch)
             output.publish(manifest)
     except (BuildError, FileNotFoundError):
@@ -51,7 +51,7 @@ def commit(recipe: Recipe, plan: Plan, written: Iterable[Written]) -> None:
     output.clean_up()
 
 
-def _finish_report(recipe: Recipe, plan: Plan) -> None:
+def _finish_report(recipe: Recipe, plan: Plan, manifest: Manifest) -> None:
     """The launcher has begun build.json."""
     storage, location = recipe.workspace.storage, f"{recipe.workspace.draft}/{BUILD_FILE}"
     report = json.loads(storage.read(location))
@@ -60,7 +60,7 @@ def _finish_report(recipe: Recipe, plan: Plan) -> None:
         "seconds": round(elapsed.total_seconds(), 2),
         "reused_documents": plan.corpus.reused_documents,
         "merge_rounds": plan.rounds,
-        "warnings": _warnings(recipe, plan.corpus),
+        "warnings": _warnings(recipe, plan.corpus, manifest),
     }
     storage.write(location, [json.dumps(report, indent=2).encode(), b"\n"])
 
@@ -156,7 +156,7 @@ def _require_equal(what: str, found: int, planned: int) -> None:
         )
 
 
-def _warnings(recipe: Recipe, corpus: Corpus) -> list[str]:
+def _warnings(recipe: Recipe, corpus: Corpus, manifest: Manifest) -> list[str]:
     warnings, findings = [], corpus.findings
     if empty := [name for name, count in findings.records.items() if not count]:
         warnings.append(f"{plural(len(empty), 'file')} had no record at all, such as {empty[0]}")
@@ -168,8 +168,9 @@ def _warnings(recipe: Recipe, corpus: Corpus) -> list[str]:
             f"{spelling:,} of {sampled:,} sampled documents spell a special token, which was encoded as "
             "ordinary text. If this is chat-formatted data, build with --special-tokens parse"
         )
-    if recipe.output.has_edited_card():
+    if (card := recipe.output.edited_card()) is not None and not is_current(card, manifest):
         warnings.append(
-            f"{CARD_FILE} was left as it is; delete it, and build with --overwrite, for a new card"
+            f"{CARD_FILE} was left as it is, but it does not list this dataset's files, so `load_dataset` "
+            "will fail or miss some. For a new card, move it away and build with --overwrite"
         )
     return warnings

@@ -11,7 +11,7 @@ from shardmill.pipelines.tokenizer.engines import ENGINES, Encoded, Engine, Giga
 from shardmill.pipelines.tokenizer.frozen import FrozenTokenizer
 from shardmill.pipelines.tokenizer.probe import sweep
 from shardmill.schemas.errors import TokenizerError
-from shardmill.schemas.manifest import TOKENIZER_FOLDER, Checksum
+from shardmill.schemas.manifest import Checksum
 
 # The reference is about 70 times slower, so it sees one text in every few batches, and only its start.
 _BATCHES_PER_CHECK = 8
@@ -30,7 +30,7 @@ def _engine_for(tokenizer: FrozenTokenizer, dataset: str) -> Engine:
 
 
 def _load(tokenizer: FrozenTokenizer, dataset: str) -> Engine:
-    (file,) = (file for file in tokenizer.identity.files if file.path == f"{TOKENIZER_FOLDER}/tokenizer.json")
+    file = tokenizer.identity.definition()
     data = storage_for(dataset).read(f"{dataset}/{file.path}")
     if str(Checksum(data)) != file.checksum:
         raise TokenizerError(f"{dataset}/{file.path} changed during the build; build again")

@@ -51,7 +51,9 @@ def test_every_bad_file_is_named(command, copy):
     write(copy / SHARDS[2], fourth)
     write(copy / SHARDS[3], third)
     write(copy / "tokenizer/tokenizer.json", b"{}")
-    assert named(command("verify", copy, "--json")) == [*SHARDS, "tokenizer/tokenizer.json"]
+    stray = "train/shard-00000-of-00009.arrow"
+    write(copy / stray, third)
+    assert named(command("verify", copy, "--json")) == [*SHARDS, "tokenizer/tokenizer.json", stray]
 
 
 def numbers_in(values, path=()):

@@ -1,6 +1,6 @@
 # make shards [DATASET=…] [OUT=…] [TOKENIZER=…] [MAX_SEQ_LEN=…] [MAX_TOKENS=…] [RUNNER=…] [ARGS=…]
 #             [PROJECT=…] [REGION=…], for Dataflow
-# make test | test-integration | lint
+# make test | test-integration | lint | bench | worker
 
 PYTHON ?= python3
 BIN := .venv/bin
@@ -17,7 +17,7 @@ mentions = $(findstring $1,$(DATASET) $(OUT) $(RUNNER) $(ARGS))
 EXTRAS := $(if $(call mentions,gs://)$(call mentions,DataflowRunner),gcp) \
 	$(if $(call mentions,s3://),s3) $(if $(call mentions,DaskRunner),dask)
 
-.PHONY: shards test test-integration lint
+.PHONY: shards test test-integration lint bench worker
 
 # The default OUT is out/<DATASET>, less whatever would lead out of out/, look like a glob or hold a secret.
 shards: .venv/build.ready $(EXTRAS:%=.venv/%.ready)
@@ -42,6 +42,14 @@ lint: .venv/dev.ready
 	@mkdir -p build/links/shardmill
 	@for name in schemas loader pipelines; do ln -sfn ../../../$$name build/links/shardmill/$$name; done
 	$(BIN)/mypy
+
+bench: .venv/build.ready
+	$(BIN)/python benchmarks/bench.py $(ARGS)
+
+# For --worker-python. Without transformers, which holds it back, tokenizers is 1.x.
+worker: | $(BIN)/pip
+	$(BIN)/python -m venv .venv/worker
+	.venv/worker/bin/pip install --quiet --editable '.[worker,s3]' gcsfs
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("shardmill needs Python 3.11 or later; name one, as in: make PYTHON=python3.12")'

@@ -11,22 +11,25 @@ import tempfile
 import uuid
 from collections.abc import Iterator
 from importlib.metadata import version
+from multiprocessing.pool import ThreadPool
 from typing import Any
 
 from shardmill.pipelines.cache import TokenCache
+from shardmill.pipelines.code_version import code_fingerprint, require_same_code
 from shardmill.pipelines.events import Note
 from shardmill.pipelines.fingerprint import fingerprint_of
 from shardmill.pipelines.forecast import Forecast, make_forecast
 from shardmill.pipelines.job import run_job
 from shardmill.pipelines.locations import cache_location, output_location
 from shardmill.pipelines.output import OutputFolder
-from shardmill.pipelines.pool import Pool, available_cores
+from shardmill.pipelines.pool import Pool, available_cores, run_apart
 from shardmill.pipelines.progress import Display, open_display
-from shardmill.pipelines.runners.choose import cluster_runner, local_runner
+from shardmill.pipelines.runners.choose import cluster_runner, local_runner, worker_python
 from shardmill.pipelines.sources.files import FileSource
 from shardmill.pipelines.sources.registry import build_text_source, listing_of, source_kind
 from shardmill.pipelines.stages.recipe import Recipe
-from shardmill.pipelines.stages.tokenize import cache_key
+from shardmill.pipelines.stages.tokenize import cache_key, tokenize
+from shardmill.pipelines.tokenizer.checked import warm_up
 from shardmill.pipelines.tokenizer.frozen import FrozenTokenizer
 from shardmill.pipelines.tokenizer.remembered import obtain_tokenizer
 from shardmill.pipelines.workspace import Workspace
@@ -39,6 +42,12 @@ from shardmill.schemas.urls import absolute, is_object_url
 _LIBRARIES = ("shardmill", "apache-beam", "pyarrow", "transformers", "tokenizers", "gigatoken")
 # These hold credentials, or may.
 _UNREPORTED = {"data_files", "source_options", "beam_options", "hub_token_secret"}
+_BYTES_PER_EARLY_WORKER = 2**23
+_SLOW_PATH = (
+    "This is the slow path: transformers holds tokenizers at 0.23, which is tens of times slower than 1.x. "
+    "To leave it, install shardmill[worker] alone in another environment, as `make worker` does, and pass "
+    "--worker-python .venv/worker/bin/python"
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,6 +100,7 @@ class _Launch:
         self._output = OutputFolder(Workspace(location, uuid.uuid4().hex), config.overwrite)
         self._cache = TokenCache(cache_location(config, location), location)
         self._workers = config.workers or available_cores()
+        self._worker_python = worker_python(config)
         self.cluster = cluster_runner(config, location, self._cache.location)
         self._source = build_text_source(config)
         if self.cluster:
@@ -101,8 +111,8 @@ class _Launch:
 
     def rehearse(self) -> BuildResult:
         """Our dry run or Beam's. Neither touches the output or the cache."""
-        with tempfile.TemporaryDirectory() as folder, Pool(1, self._display.show) as freezer:
-            recipe = self._recipe(freezer.submit(obtain_tokenizer, self._config, folder).result())
+        with tempfile.TemporaryDirectory() as folder:
+            recipe = self._recipe(run_apart(obtain_tokenizer, self._config, folder))
             if self._config.dry_run:
                 return self._result(forecast=make_forecast(recipe, self._listing, folder))
             assert self.cluster
@@ -110,14 +120,18 @@ class _Launch:
             return self._result()
 
     def build(self) -> BuildResult:
-        output = self._output
-        with output.workspace.locked(), self._entered(), Pool(self._workers, self._display.show) as pool:
+        config, output, show = self._config, self._output, self._display.show
+        with (
+            output.workspace.locked(),
+            self._entered(),
+            Pool(self._workers, show, self._worker_python) as pool,
+        ):
             existing = output.inspect()
-            # Importing Beam and freezing a tokenizer each take seconds, so they run side by side.
-            with Pool(1, self._display.show) as freezer:
-                freezing = freezer.submit(obtain_tokenizer, self._config, output.workspace.draft)
-                runner = self.cluster or local_runner(self._config, pool)
-                recipe = self._recipe(freezing.result())
+            # Importing Beam takes seconds, so the workers get ready meanwhile.
+            with ThreadPool(1) as thread:
+                preparing = thread.apply_async(self._prepare, (pool, not existing or output.overwrite))
+                runner = self.cluster or local_runner(config, pool)
+                recipe = preparing.get()
             report = self._begin_report(recipe)
             is_built = existing is not None and not output.overwrite
             if existing and is_built:
@@ -126,8 +140,8 @@ class _Launch:
             else:
                 text = json.dumps(report).encode()
                 output.workspace.storage.write(f"{output.workspace.draft}/{BUILD_FILE}", [text])
-                tokenizer = recipe.tokenizer
-                self._display.show(Note(f"Engine: {tokenizer.engine} ({tokenizer.engine_reason})"))
+                for note in self._engine_notes(recipe.tokenizer):
+                    show(note)
                 self._display.begin(self._listing.size, recipe.settings)
                 run_job(runner, recipe, self._listing)
             manifest, report = output.manifest(), output.report()
@@ -136,6 +150,27 @@ class _Launch:
         return self._result(
             _manifest=manifest, report=report, already_built=is_built, cache_bytes=self._cache.size()
         )
+
+    def _prepare(self, pool: Pool, will_build: bool) -> Recipe:
+        config, draft = self._config, self._output.workspace.draft
+        # A small corpus leaves some workers unstarted.
+        early = min(self._workers, 1 + (self._listing.size or 0) // _BYTES_PER_EARLY_WORKER)
+        early = early if will_build and not self.cluster else 0
+        if self._worker_python:  # It has no transformers to freeze with.
+            pool.submit(require_same_code, code_fingerprint()).result()
+        with Pool(1, self._display.show) as apart:
+            freezing = (apart if self._worker_python else pool).submit(obtain_tokenizer, config, draft)
+            for _ in range(early - 1):
+                pool.submit(bool, tokenize)  # Receiving a function imports its modules.
+            recipe = self._recipe(freezing.result())
+        for _ in range(early):
+            pool.submit(warm_up, recipe.tokenizer, draft)
+        return recipe
+
+    def _engine_notes(self, tokenizer: FrozenTokenizer) -> Iterator[Note]:
+        yield Note(f"Engine: {tokenizer.engine} ({tokenizer.engine_reason})")
+        if tokenizer.engine == "tokenizers" and not self._config.has_foreign_workers:
+            yield Note(_SLOW_PATH)
 
     def _leave_as_built(self, recipe: Recipe) -> None:
         self._output.remove_litter()

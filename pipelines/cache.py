@@ -100,7 +100,7 @@ class TokenCache:
             (self.part_location(key, receipt), part),
             (self._receipt_location(key, receipt.first), [f"{checksum}\n".encode(), data]),
         ):
-            self._storage.write(location, chunks, durable=False, staging=self._staging)
+            self._storage.write(location, chunks, staging=self._staging)
 
     def remove(self, keys: Iterable[str]) -> None:
         folder = f"{self.location}/parts"

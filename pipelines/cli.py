@@ -49,6 +49,9 @@ def build(
         raise BuildError(
             "building needs more than the base install; install shardmill with its [build] extra"
         )
+    if settings.runner == "DirectRunner":
+        # Beam imports its connectors to Google's services if it can. They take seconds, and we use none.
+        sys.modules.setdefault("apache_beam.io.gcp.bigquery", None)  # type: ignore[arg-type]
     from shardmill.pipelines.build import build_shards
     from shardmill.pipelines.summary import summary_json, summary_text
 

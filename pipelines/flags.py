@@ -14,6 +14,7 @@ _FLAGS = {field: f"--{flag}" for field in DataConfig.model_fields if (flag := Da
 _METAVARS = {
     "output_dir": "DIR",
     "cache_dir": "DIR",
+    "worker_python": "PATH",
     "tokenizer_path": "NAME|DIR|bytes",
     "shard_size": "SIZE",
     "block_size": "SIZE",

@@ -11,7 +11,7 @@ from shardmill.pipelines.stages.merge import count_ranges, count_rounds, fan_in,
 from shardmill.pipelines.stages.parts import ENTRY
 from shardmill.pipelines.stages.plan import lay_out
 from shardmill.pipelines.stages.recipe import Recipe
-from shardmill.pipelines.stages.write import WRITER_TOKENS
+from shardmill.pipelines.stages.write import files_per_writer
 from shardmill.pipelines.tokenizer.checked import CheckedEncoder
 from shardmill.schemas.config import Settings
 from shardmill.schemas.errors import SourceError
@@ -91,7 +91,7 @@ def estimate(
         reads += 2 * ranges * per_range + merges
         writes += merges
         per_range = -(-per_range // size)
-    writers = -(-layout.num_shards // max(1, WRITER_TOKENS // (layout.rows_per_shard * settings.max_seq_len)))
+    writers = -(-layout.num_shards // files_per_writer(layout, settings.max_seq_len))
     # Two writers read a bucket that lies across their border. A read takes entries first, then tokens.
     reads += writers + 2 * (buckets + writers) * (per_range if settings.shuffle else -(-parts // buckets) + 1)
     reads += buckets * (per_range + 1) * (settings.packing != "concat")

@@ -41,7 +41,7 @@ def run_job(runner: Runner, recipe: Recipe, listing: Listing) -> None:
         corpus = number_parts(recipe, done)
         runner.run(recipe, _stages(recipe, len(corpus.parts))[1:], corpus)
     else:
-        tasks = [TokenizeTask(*numbered) for numbered in enumerate(listing.tasks)]
+        tasks = [TokenizeTask.of(*numbered) for numbered in enumerate(listing.tasks)]
         runner.run(recipe, _stages(recipe, _most_parts(listing, len(tasks))), tasks)
 
 

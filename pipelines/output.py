@@ -109,6 +109,7 @@ class OutputFolder:
         if self.edited_card() is None:
             self._storage.write(f"{workspace.draft}/{CARD_FILE}", [make_card(manifest)])
             new.add(CARD_FILE)
+        self._storage.flush([f"{workspace.draft}/{path}" for path in (*new, MANIFEST_FILE)])
         workspace.add_to_journal(new | _files_of(old))
 
         workspace.require_ticket()

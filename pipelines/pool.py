@@ -50,18 +50,20 @@ def _death(pid: int, status: int) -> BuildError:
 
 
 class _Worker:
-    def __init__(self, listener: Listener, on_death: Callable[[BaseException], None]) -> None:
+    def __init__(
+        self, python: str | None, listener: Listener, on_death: Callable[[BaseException], None]
+    ) -> None:
         self._connection, theirs = Pipe()
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "shardmill.pipelines.worker", str(theirs.fileno())],
+                [python or sys.executable, "-P", "-m", "shardmill.pipelines.worker", str(theirs.fileno())],
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=2,  # stdout is for results, whatever a library prints.
                 env=os.environ | ONE_THREAD,
                 process_group=0,  # Ctrl-C is for the launcher, which then ends its workers.
             )
-        self._connection.send(sys.path)
+        self._connection.send(None if python else sys.path)
         self._replies: queue.SimpleQueue[tuple[str, Any]] = queue.SimpleQueue()
         self._listening = threading.Thread(target=self._listen, args=(listener, on_death), daemon=True)
         self._listening.start()
@@ -102,14 +104,16 @@ class _Worker:
 class Pool:
     """Up to `size` processes, started as needed. The first failure ends them all and is kept.
 
+    `python` is the interpreter of another environment, whose libraries the processes then use.
     Beam pickles what a transform refers to, so within this process a pickled pool stands for itself.
     """
 
-    def __init__(self, size: int, listener: Listener) -> None:
+    def __init__(self, size: int, listener: Listener, python: str | None = None) -> None:
         self.failure: BaseException | None = None
+        self.start: Any = None
         self.last_result: Any = None
-        """Of `run_here`. Beam itself hands nothing back."""
-        self._listener = listener
+        """The way into a pipeline, and from `run_here` the way out. Beam itself hands nothing back."""
+        self._listener, self._python = listener, python
         self._lock = threading.Lock()
         self._running_here = threading.Lock()
         self._workers: list[_Worker] = []
@@ -148,6 +152,8 @@ class Pool:
             return function(*args)
         except Exception as error:
             self.fail(error)
+            if self.failure is not error:  # This one only follows from that.
+                raise self.failure or error from None
             raise
 
     def fail(self, error: BaseException) -> None:
@@ -160,7 +166,7 @@ class Pool:
         with self._lock:
             self._refuse_after_failure()
             if not hasattr(self._own, "worker"):
-                self._own.worker = _Worker(self._listener, self.fail)
+                self._own.worker = _Worker(self._python, self._listener, self.fail)
                 self._workers.append(self._own.worker)
         worker: _Worker = self._own.worker
         return worker.call(function, args)

@@ -35,7 +35,7 @@ def _portable(error: BaseException) -> Exception:
 
 def serve(launcher: Connection) -> None:
     gc.set_threshold(100_000)  # Imports make many objects and no garbage.
-    sys.path[:] = launcher.recv()
+    sys.path[:] = launcher.recv() or sys.path
     calls: queue.SimpleQueue[bytes] = queue.SimpleQueue()
     threading.Thread(target=_receive, args=(launcher, calls), daemon=True).start()
     sending = threading.Lock()  # Threads that fetch ahead send events too.

@@ -74,7 +74,7 @@ class Workspace:
             self.storage.prune([self._root, *created])
 
     def enter(self) -> None:
-        self.storage.write(f"{self.folder}/ticket", [b"\n"], durable=False)
+        self.storage.write(f"{self.folder}/ticket", [b"\n"])
 
     def require_ticket(self) -> None:
         if self.storage.size(f"{self.folder}/ticket") is None:
@@ -115,6 +115,7 @@ class Workspace:
     def add_to_journal(self, paths: Iterable[str]) -> None:
         listed = sorted(self.journal().union(paths))
         self.storage.write(f"{self.folder}/journal", [_PATHS.dump_json(listed)])
+        self.storage.flush([f"{self.folder}/journal"])
 
     def _builds(self) -> set["Workspace"]:
         names = {path.partition("/")[0] for path in self.storage.sizes(self._root) if "/" in path}

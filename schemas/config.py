@@ -139,6 +139,8 @@ class DataConfig(Settings):
     """The Beam runner."""
     workers: int | None = Field(default=None, gt=0, le=1024)
     """Worker processes on this machine. By default one for each core."""
+    worker_python: Location | None = None
+    """The Python of another environment for this machine's workers, such as one with tokenizers 1.x."""
     hub_token_secret: str | None = None
     """On Dataflow, the Secret Manager version that holds the Hub's token."""
     block_size: Annotated[Size, Field(le=2**30)] = 8_000_000
@@ -201,7 +203,7 @@ class DataConfig(Settings):
     @property
     def has_foreign_workers(self) -> bool:
         """Whether tasks run in another environment than the launcher's."""
-        return self.runner != "DirectRunner"
+        return self.runner != "DirectRunner" or self.worker_python is not None
 
     def settings(self) -> Settings:
         """Only the fields of `Settings`."""

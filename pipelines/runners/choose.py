@@ -1,7 +1,10 @@
 """From --runner to a runner. Each is imported only when chosen, since Beam takes seconds to load."""
 
 import importlib.util
+import os
 import re
+import shutil
+import subprocess
 from typing import Protocol
 
 from shardmill.pipelines.job import Runner
@@ -26,6 +29,21 @@ def local_runner(config: DataConfig, pool: Pool) -> Runner:
     from shardmill.pipelines.runners.local import LocalRunner
 
     return LocalRunner(pool, config.beam_options)
+
+
+def worker_python(config: DataConfig) -> str | None:
+    """The interpreter that --worker-python names, once it is seen to have what a worker needs."""
+    if not config.worker_python:
+        return None
+    if config.runner != "DirectRunner":
+        raise ConfigError("--worker-python is for the DirectRunner; a cluster's workers have their own")
+    python = shutil.which(os.path.expanduser(config.worker_python))
+    probe = "import importlib.util as u, sys; sys.exit(not all(map(u.find_spec, ('shardmill', 'gigatoken'))))"
+    if not python or subprocess.run([python, "-P", "-c", probe], capture_output=True).returncode:
+        raise ConfigError(
+            f"--worker-python {config.worker_python} is no Python with shardmill[worker]; see `make worker`"
+        )
+    return os.path.abspath(python)
 
 
 def cluster_runner(config: DataConfig, output: str, cache: str) -> Cluster | None:

@@ -34,7 +34,10 @@ class LocalRunner:
     def _pipeline(self, recipe: Recipe, stages: Sequence[Stage], start: Any) -> beam.Pipeline:
         # The DirectRunner's Python engine, by name: plain `DirectRunner` would try to download Prism.
         pipeline = beam.Pipeline(FnApiRunner(), PipelineOptions(self._flags, pipeline_type_check=False))
-        state = pipeline | "Start" >> beam.Create([start], reshuffle=False)
+        # `Create` would write the start into the graph, which is slow for a long list of files.
+        pool = self._pool
+        pool.start = start
+        state = pipeline | beam.Impulse() | "Start" >> beam.Map(lambda _: pool.start)
         for stage in stages:
             results = state | stage.name >> beam.ParDo(_InPool(self._pool, stage, recipe))
             state = state | f"{stage.name}: join" >> beam.ParDo(

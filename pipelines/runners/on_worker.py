@@ -10,11 +10,10 @@ from apache_beam.metrics import Metrics
 from apache_beam.utils.secret import GcpSecret
 
 from shardmill.pipelines import events
+from shardmill.pipelines.code_version import code_fingerprint, require_same_code
 from shardmill.pipelines.pool import ONE_THREAD
-from shardmill.pipelines.runners.wheel import code_fingerprint
 from shardmill.pipelines.stages.recipe import Recipe
 from shardmill.pipelines.stages.stage import Stage
-from shardmill.schemas.errors import BuildError
 
 
 class RunTask(beam.DoFn):  # type: ignore[misc]
@@ -25,10 +24,7 @@ class RunTask(beam.DoFn):  # type: ignore[misc]
         self._code = code_fingerprint()
 
     def setup(self) -> None:
-        if code_fingerprint() != self._code:
-            raise BuildError(
-                "a worker has another version of shardmill than the launcher; install the same on both"
-            )
+        require_same_code(self._code)
         _prepare_process(self._hub_token_secret)
 
     def process(self, numbered: tuple[int, Any]) -> Iterator[tuple[int, Any]]:

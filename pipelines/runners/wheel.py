@@ -1,9 +1,7 @@
 """The running copy of shardmill as a wheel, for workers. It is the same from a checkout, a wheel or git."""
 
 import base64
-import functools
 import hashlib
-import importlib
 import zipfile
 from collections.abc import Collection
 from importlib import metadata
@@ -11,25 +9,11 @@ from pathlib import Path
 
 from packaging.requirements import Requirement
 
-from shardmill.pipelines.fingerprint import fingerprint_of
+from shardmill.pipelines.code_version import source_files
 
 # Beam needs its own version on workers, pyarrow lays out the bytes, and the probe vouches for one gigatoken.
 _PINNED = ("apache-beam", "gigatoken", "pyarrow")
 _WHEEL = b"Wheel-Version: 1.0\nGenerator: shardmill\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
-
-
-def _source_files() -> dict[str, bytes]:
-    files = {}
-    for name in ("schemas", "loader", "pipelines"):
-        folder = Path(importlib.import_module(f"shardmill.{name}").__path__[0])
-        for path in sorted(folder.rglob("*.py")):
-            files[f"shardmill/{name}/{path.relative_to(folder).as_posix()}"] = path.read_bytes()
-    return files
-
-
-@functools.cache
-def code_fingerprint() -> str:
-    return fingerprint_of({path: _digest(data) for path, data in _source_files().items()})
 
 
 def build_wheel(folder: Path, extras: Collection[str]) -> Path:
@@ -38,7 +22,7 @@ def build_wheel(folder: Path, extras: Collection[str]) -> Path:
     fields = ["Metadata-Version: 2.1", "Name: shardmill", f"Version: {version}"]
     fields += [f"Requires-Dist: {requirement}" for requirement in _requirements(extras)]
     about = f"shardmill-{version}.dist-info"
-    files = _source_files() | {
+    files = source_files() | {
         f"{about}/METADATA": "\n".join([*fields, ""]).encode(),
         f"{about}/WHEEL": _WHEEL,
     }

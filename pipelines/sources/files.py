@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import os
 from collections.abc import Iterator, Sequence
 from multiprocessing.pool import ThreadPool
 
@@ -13,7 +12,7 @@ from shardmill.pipelines.sources.formats.delimited import Csv, Tsv
 from shardmill.pipelines.sources.formats.json_files import Json, JsonLines
 from shardmill.pipelines.sources.formats.lines import TextLines, WholeText
 from shardmill.pipelines.sources.formats.piece import FilePiece, Reading
-from shardmill.pipelines.sources.formats.streams import DECOMPRESSORS
+from shardmill.pipelines.sources.formats.streams import DECOMPRESSORS, compression_of, suffix_of
 from shardmill.pipelines.sources.tasks import cut_into_tasks
 from shardmill.schemas.errors import SourceError
 from shardmill.schemas.quantities import format_size, plural
@@ -38,8 +37,8 @@ KNOWN_FORMATS = (
 
 def format_of(name: str, text_unit: str) -> type[FilePiece] | None:
     """The reader for a file, by the last suffix before that of its compression."""
-    stem, suffix = os.path.splitext(name.lower())
-    reader = FORMATS.get(os.path.splitext(stem)[1] if suffix in DECOMPRESSORS else suffix)
+    compression = compression_of(name) or ""
+    reader = FORMATS.get(suffix_of(name[: len(name) - len(compression)]))
     return WholeText if text_unit == "file" and reader in (None, TextLines) else reader
 
 
@@ -82,7 +81,7 @@ class FileSource:
         found = " and ".join(plural(count, f"{kind} file") for kind, count in kinds.items())
         notes = [f"Reading {found}" + (f", {format_size(size)}" if size else ""), *self._notes]
         for piece in files:
-            if piece.file.size is not None and not piece.identity:
+            if piece.file.size is not None and not piece.file.identity:
                 notes.append(
                     f"{piece.file.location} comes with no ETag or date, so its tokens cannot be cached"
                 )

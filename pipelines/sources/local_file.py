@@ -1,11 +1,9 @@
 """A file on this machine."""
 
-import contextlib
 import functools
 import io
 import os
 import stat
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -20,24 +18,26 @@ class LocalFile:
     location: str
     size: int
     version: str
-    _path: str
+    path: str
     """Absolute, since a cluster's workers start elsewhere."""
 
     is_remote = False
 
     @classmethod
-    def at(cls, name: str, location: str) -> Self:
-        with _explained(location):
+    def at(cls, name: str, location: str, path: str | None = None) -> Self:
+        try:
             status = os.stat(location)
+        except OSError as error:
+            raise _unreadable(location, error) from None
         if not stat.S_ISREG(status.st_mode):
             raise SourceError(f"{location} is a pipe or a device; save its content to a file first")
         # A name is stored as UTF-8, whatever bytes the file system holds.
         name = os.fsencode(name).decode("utf-8", "backslashreplace")
-        return cls(name, location, status.st_size, _version(status), os.path.abspath(location))
+        return cls(name, location, status.st_size, _version(status), path or os.path.realpath(location))
 
     @property
     def identity(self) -> str:
-        return f"{self._path} {self.version}"
+        return f"{self.path} {self.version}"
 
     def measured(self) -> Self:
         return self
@@ -45,18 +45,52 @@ class LocalFile:
     def can_seek(self) -> bool:
         return True
 
-    @contextlib.contextmanager
-    def open(self) -> Iterator[RawFile]:
-        with _explained(self.location):
-            file = io.FileIO(self._path)
-        with file:
-            self._refuse_change(file)
-            yield _Open(file, self.location)
-            self._refuse_change(file)
+    def open(self) -> "_Open":
+        return _Open(self)
 
-    def _refuse_change(self, file: io.FileIO) -> None:
-        if _version(os.fstat(file.fileno())) != self.version:
-            raise SourceError(f"{self.location} changed during the build; build again once it is complete")
+
+class _Open(RawFile):
+    """It looks for a change after every read, so that no changed byte is passed on."""
+
+    def __init__(self, file: LocalFile) -> None:
+        super().__init__()
+        self._file, self._position, self._descriptor = file, 0, -1
+        try:
+            self._descriptor = os.open(file.path, os.O_RDONLY)
+        except OSError as error:
+            raise _unreadable(file.location, error) from None
+
+    def tell(self) -> int:
+        return self._position
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        position = offset + (0, self._position, self._file.size)[whence]
+        if position < 0:
+            raise io.UnsupportedOperation("negative position")
+        self._position = position
+        return position
+
+    def readinto(self, buffer: Any) -> int:
+        if self._position >= self._file.size > 0:
+            return 0
+        try:
+            count = os.preadv(self._descriptor, [buffer], self._position)
+            version = _version(os.fstat(self._descriptor))
+        except OSError as error:
+            raise _unreadable(self._file.location, error) from None
+        if version != self._file.version:
+            raise SourceError(
+                f"{self._file.location} changed during the build; build again once it is complete"
+            )
+        self._position += count
+        self.advance(count)
+        return count
+
+    def close(self) -> None:
+        if self._descriptor >= 0:
+            os.close(self._descriptor)
+            self._descriptor = -1
+        super().close()
 
 
 class LocalTree:
@@ -64,43 +98,33 @@ class LocalTree:
 
     def __init__(self) -> None:
         self._real_folder = functools.cache(os.path.realpath)
+        self._plain_files: set[str] = set()  # A listing tells this for free.
 
     def exists(self, location: str) -> bool:
         return os.path.lexists(location)
 
     def is_folder(self, location: str) -> bool:
-        return os.path.isdir(location)
+        return location not in self._plain_files and os.path.isdir(location)
 
     def file(self, name: str, location: str) -> LocalFile:
-        return LocalFile.at(name, location)
+        return LocalFile.at(name, location, self.resolve(location))
 
     def names(self, folder: str) -> list[str]:
-        with _explained(folder):
-            return os.listdir(folder)
+        try:
+            entries = list(os.scandir(folder))
+        except OSError as error:
+            raise _unreadable(folder, error) from None
+        self._plain_files.update(entry.path for entry in entries if entry.is_file(follow_symlinks=False))
+        return [entry.name for entry in entries]
 
     def read(self, location: str) -> bytes:
         return Path(location).read_bytes()
 
     def resolve(self, location: str) -> str:
-        folder, name = os.path.split(location)
-        if os.path.islink(location) or name in ("", ".", ".."):
+        if location not in self._plain_files:
             return os.path.realpath(location)
-        return os.path.join(self._real_folder(folder), name)
-
-
-class _Open(RawFile):
-    def __init__(self, file: io.FileIO, location: str) -> None:
-        super().__init__()
-        self._file, self._location = file, location
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        return self._file.seek(offset, whence)
-
-    def readinto(self, buffer: Any) -> int:
-        with _explained(self._location):
-            count = self._file.readinto(buffer) or 0
-        self.advance(count)
-        return count
+        folder, slash, name = location.rpartition("/")
+        return f"{self._real_folder(folder + slash).rstrip('/')}/{name}"
 
 
 def _version(status: os.stat_result) -> str:
@@ -108,9 +132,5 @@ def _version(status: os.stat_result) -> str:
     return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
-@contextlib.contextmanager
-def _explained(location: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise SourceError(f"cannot read {location}: {error.strerror or error}") from None
+def _unreadable(location: str, error: OSError) -> SourceError:
+    return SourceError(f"cannot read {location}: {error.strerror or error}")

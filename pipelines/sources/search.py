@@ -129,8 +129,9 @@ class Search:
     ) -> Iterator[tuple[str, str]]:
         """Globs are matched on the way, since `glob.glob` follows looping links and enters any folder."""
         ancestors |= {tree.resolve(folder)}
+        above = os.path.join(folder, "")
         for name in self._entries(tree, folder):
-            location = os.path.join(folder, name)
+            location = above + name
             rests = list({rest for pattern in patterns for rest in _after(pattern, name)})
             is_folder = tree.is_folder(location)
             if not (rests if is_folder else () in rests):

@@ -24,7 +24,7 @@ _OPENING_BYTES, _REMOTE_OPENING_BYTES = 2**12, 2**18
 def piece_size(file: SourceFile) -> int:
     """Growing as the root gives a modest file several tasks, and a large one large parts."""
     least = MIN_REMOTE_PIECE_BYTES if file.is_remote else 1
-    return min(max(math.isqrt((file.size or 0) * 2**21), least), MAX_PIECE_BYTES)
+    return min(max(math.isqrt((file.size or 0) * 2**22), least), MAX_PIECE_BYTES)
 
 
 def cut_into_tasks(files: Iterable[FilePiece], count: int) -> Iterator[Task]:

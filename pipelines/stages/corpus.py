@@ -85,6 +85,7 @@ def number_parts(recipe: Recipe, tasks: list[Tokenized]) -> Corpus:
         if not prefix.is_complete:
             prefix.extend(task)
             findings.add(task.findings)
+    findings.files_with_text &= findings.missing.keys()  # The rest need not travel on.
     if prefix.is_complete:
         findings.records = _first_records(findings.records, prefix.records)
 

@@ -105,7 +105,7 @@ def lay_out_part(entries: Entries, tokens: Tokens, dtype: np.dtype[Any]) -> list
 
 def copy_to_part(location: str, documents: Documents, dtype: np.dtype[Any], low: int, high: int) -> Part:
     chunks = lay_out_part(documents.entries, read_tokens(documents, dtype), dtype)
-    storage_for(location).write(location, chunks, durable=False)
+    storage_for(location).write(location, chunks)
     return Part(location, len(documents.entries), int(documents.entries["length"].sum()), low, high)
 
 

@@ -78,7 +78,7 @@ def tokenize_in_waves(
     while not prefix.is_complete:
         wave, goal = [], read + wanted
         while read < goal and (task := next(numbered, None)):
-            wave.append(TokenizeTask(*task, prefix.budget))
+            wave.append(TokenizeTask.of(*task, prefix.budget))
             read += 1 + wave[-1].size
         if not wave:
             break

@@ -15,7 +15,8 @@ from shardmill.pipelines.stages.parts import ENTRY, Entries
 from shardmill.schemas.errors import SourceError
 from shardmill.schemas.hashing import derive_key, mix
 
-BATCH_CHARACTERS = 2**20
+# The parser and the tokenizer each keep the CPU's caches for longer in a large batch.
+BATCH_CHARACTERS = 2**22
 
 # What a record weighs in a batch besides its text, so that a batch of empty records ends too.
 _RECORD_CHARACTERS = 32
@@ -50,7 +51,8 @@ class _Pending:
 class TaskReader:
     """It opens nothing until a batch is asked for."""
 
-    def __init__(self, task: Task, skips_errors: bool) -> None:
+    def __init__(self, task: Task, skips_errors: bool, may_stop_early: bool) -> None:
+        self._batch_characters = BATCH_CHARACTERS // (8 if may_stop_early else 1)
         self._pieces, self._skips_errors = list(reversed(task)), skips_errors
         self._records: Iterator[Record] | None = None
         self._index = self._bytes_left = 0  # in the piece that is open
@@ -99,7 +101,7 @@ class TaskReader:
                     fates.append(Fate.EMPTY)
                 seeds.append(salt ^ position)
                 pending.characters += _RECORD_CHARACTERS
-                if pending.characters >= BATCH_CHARACTERS or len(seeds) >= most_records:
+                if pending.characters >= self._batch_characters or len(seeds) >= most_records:
                     return False
         finally:
             self._index += len(seeds) - first

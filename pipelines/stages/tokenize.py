@@ -1,5 +1,6 @@
 """Tokenize: turn one task's records into parts, taking from the cache whatever is there."""
 
+import pickle
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -20,13 +21,15 @@ from shardmill.schemas.manifest import Checksum
 
 class TokenizeTask(NamedTuple):
     number: int
-    pieces: Task
-    budget: Budget | None = None
+    size: int
+    pickled: bytes
+    """Its pieces. They may be thousands, and every hand that passes the task on would pickle them anew."""
+    budget: Budget | None
     """Under a limit: stop soon after this is spent, and leave it to the launcher whether an error matters."""
 
-    @property
-    def size(self) -> int:
-        return sum(piece.size for piece in self.pieces)
+    @classmethod
+    def of(cls, number: int, pieces: Task, budget: Budget | None = None) -> "TokenizeTask":
+        return cls(number, sum(piece.size for piece in pieces), pickle.dumps(pieces), budget)
 
 
 class Stored(NamedTuple):
@@ -71,8 +74,9 @@ def tokenize(recipe: Recipe, task: TokenizeTask) -> Tokenized:
 class _Run:
     def __init__(self, recipe: Recipe, task: TokenizeTask, reuse: bool) -> None:
         self._recipe, self._budget = recipe, task.budget
-        self._reader = TaskReader(task.pieces, recipe.settings.on_error == "skip")
-        key, is_lasting = cache_key(recipe, task.pieces), True
+        pieces = pickle.loads(task.pickled)
+        self._reader = TaskReader(pieces, recipe.settings.on_error == "skip", task.budget is not None)
+        key, is_lasting = cache_key(recipe, pieces), True
         if key is None:
             key, is_lasting = fingerprint_of([recipe.output.location, task.number]), False
         self._result = Tokenized(task.number, key, is_lasting)

@@ -11,14 +11,15 @@ from shardmill.pipelines import events
 from shardmill.pipelines.stages.buckets import Bucket
 from shardmill.pipelines.stages.pack import Segments, pack_concat
 from shardmill.pipelines.stages.parts import Documents, read_tokens
-from shardmill.pipelines.stages.plan import Plan
+from shardmill.pipelines.stages.plan import Layout, Plan
 from shardmill.pipelines.stages.recipe import Recipe
 from shardmill.pipelines.storage.arrow import store_batch
 from shardmill.schemas.arrow import shard_schema
 from shardmill.schemas.hashing import derive_key, mix
 from shardmill.schemas.manifest import ShardFile
 
-WRITER_TOKENS = 2**24
+WRITER_TOKENS = 2**25
+_FEWEST_WRITERS = 8
 
 
 class WriteTask(NamedTuple):
@@ -43,6 +44,12 @@ class Written(NamedTuple):
     cut_documents: int
 
 
+def files_per_writer(layout: Layout, max_seq_len: int) -> int:
+    """Small shards share a writer, since each writer reads from every part that has its buckets."""
+    fitting = WRITER_TOKENS // (layout.rows_per_shard * max_seq_len)
+    return max(1, min(fitting, max(layout.num_shards // _FEWEST_WRITERS, fitting // _FEWEST_WRITERS)))
+
+
 def list_writers(recipe: Recipe, plan: Plan) -> Iterator[WriteTask]:
     """The seed orders the buckets, and prefix sums over their tokens tell each writer which are its own."""
     settings, layouts = recipe.settings, plan.layouts(recipe)
@@ -53,7 +60,7 @@ def list_writers(recipe: Recipe, plan: Plan) -> Iterator[WriteTask]:
         if settings.shuffle:
             order = order[np.argsort(mix(order.astype(np.uint64) ^ derive_key("buckets", settings.seed)))]
         bounds = np.append(0, np.cumsum(sizes[order]))
-        files_per_task = max(1, WRITER_TOKENS // (layout.rows_per_shard * settings.max_seq_len))
+        files_per_task = files_per_writer(layout, settings.max_seq_len)
         start = 0
         for number in range(0, len(files), files_per_task):
             group = files[number : number + files_per_task]

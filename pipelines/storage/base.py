@@ -19,12 +19,16 @@ class Storage(Protocol):
         """For each (location, start, stop), those bytes, or fewer if the file is shorter."""
 
     def write(
-        self, location: str, chunks: Iterable[Chunk], durable: bool = True, staging: str | None = None
+        self, location: str, chunks: Iterable[Chunk], durable: bool = False, staging: str | None = None
     ) -> None:
         """The file appears whole or not at all, even if two tasks write it at once.
 
-        On a disk it grows in the folder `staging`, by default its own.
+        On a disk it grows in the folder `staging`, by default its own, and if it is to be `durable`,
+        starts on its way out of memory.
         """
+
+    def flush(self, locations: Sequence[str]) -> None:
+        """Wait until these would outlast a power cut."""
 
     def size(self, location: str) -> int | None:
         """None if it is absent."""
@@ -53,6 +57,6 @@ def storage_for(location: str) -> Storage:
 
 def store_file(dataset: str, path: str, chunks: Sequence[Chunk]) -> StoredFile:
     """Write a file of the dataset at `dataset`, and return its entry for the manifest."""
-    storage_for(dataset).write(f"{dataset}/{path}", chunks)
+    storage_for(dataset).write(f"{dataset}/{path}", chunks, durable=True)
     size = sum(memoryview(chunk).nbytes for chunk in chunks)
     return StoredFile(path=path, size=size, checksum=str(Checksum(*chunks)))

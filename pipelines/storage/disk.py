@@ -22,7 +22,7 @@ class Disk:
         self,
         location: str,
         chunks: Iterable[bytes | memoryview],
-        durable: bool = True,
+        durable: bool = False,
         staging: str | None = None,
     ) -> None:
         path = Path(location)
@@ -32,9 +32,10 @@ class Disk:
                 folder.mkdir(parents=True, exist_ok=True)
             with open(partial, "wb") as file:
                 file.writelines(chunks)
-                if durable:
+                if durable and hasattr(os, "posix_fadvise"):
+                    # This starts the writing without waiting for it, and drops no page that is still dirty.
                     file.flush()
-                    os.fsync(file.fileno())
+                    os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
             partial.replace(path)
         except OSError as error:
             raise BuildError(
@@ -44,6 +45,11 @@ class Disk:
         finally:
             with contextlib.suppress(OSError):
                 partial.unlink()
+
+    def flush(self, locations: Sequence[str]) -> None:
+        for location in locations:
+            with open(location, "rb") as file:
+                os.fsync(file.fileno())
 
     def size(self, location: str) -> int | None:
         try:

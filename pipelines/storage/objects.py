@@ -53,7 +53,7 @@ class ObjectStore:
         self,
         location: str,
         chunks: Iterable[bytes | memoryview],
-        durable: bool = True,
+        durable: bool = False,
         staging: str | None = None,
     ) -> None:
         # In one call, because an open file would publish what it has when an exception closes it.
@@ -61,6 +61,9 @@ class ObjectStore:
             self._ask(self._files.pipe_file, location, b"".join(chunks))
         except FileNotFoundError:
             raise BuildError(f"cannot write {location}: its bucket does not exist; create it") from None
+
+    def flush(self, locations: Sequence[str]) -> None:
+        """An object is durable once it is written."""
 
     def describe(self, location: str) -> Object | None:
         try:

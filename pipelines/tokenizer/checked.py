@@ -14,9 +14,9 @@ from shardmill.schemas.errors import TokenizerError
 from shardmill.schemas.manifest import Checksum
 
 # The reference is about 70 times slower, so it sees one text in every few batches, and only its start.
-_BATCHES_PER_CHECK = 8
+_BATCHES_PER_CHECK = 2
 _CHECKED_CHARACTERS = 4096
-_SEARCHED_PER_BATCH = 8
+_SEARCHED_PER_BATCH = 32
 
 
 # Tasks share an engine: it is slow to load, and gigatoken speeds up as it learns the words. Threads do not.
@@ -29,6 +29,11 @@ def _engine_for(tokenizer: FrozenTokenizer, dataset: str) -> Engine:
     return cast(Engine, _loaded.engine)
 
 
+def warm_up(tokenizer: FrozenTokenizer, dataset: str) -> None:
+    """Load the engine, and what it imports on its first text."""
+    _engine_for(tokenizer, dataset).encode(["\u4e2d"])
+
+
 def _load(tokenizer: FrozenTokenizer, dataset: str) -> Engine:
     file = tokenizer.identity.definition()
     data = storage_for(dataset).read(f"{dataset}/{file.path}")
@@ -39,7 +44,7 @@ def _load(tokenizer: FrozenTokenizer, dataset: str) -> Engine:
         raise TokenizerError(
             f"a worker's {tokenizer.engine} does not give the reference's ids for {tokenizer.identity.name}; "
             f"it has tokenizers {version('tokenizers')}, so install 'tokenizers<0.24' and the launcher's "
-            "gigatoken on the workers"
+            "gigatoken on the workers, or leave out --worker-python"
         )
     return engine
 

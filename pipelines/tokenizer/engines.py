@@ -10,7 +10,7 @@ import tokenizers
 from numpy.typing import NDArray
 
 from shardmill.pipelines.tokenizer.old_forms import OldForm
-from shardmill.pipelines.tokenizer.unicode import has_recent_character
+from shardmill.pipelines.tokenizer.unicode import with_recent_characters
 
 EngineName = Literal["gigatoken", "tokenizers"]
 
@@ -104,7 +104,7 @@ class GigatokenEngine:
 def _redo_recent(
     texts: Sequence[str], encoded: Encoded, exactly: Callable[[Sequence[str]], Encoded]
 ) -> Encoded:
-    recent = [index for index, text in enumerate(texts) if has_recent_character(text)]
+    recent = with_recent_characters(texts)
     if not recent:
         return encoded
     documents = encoded.documents()

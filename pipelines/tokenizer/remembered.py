@@ -9,6 +9,7 @@ from pathlib import Path
 import platformdirs
 
 from shardmill.pipelines.fingerprint import fingerprint_of
+from shardmill.pipelines.pool import run_apart
 from shardmill.pipelines.storage.base import storage_for
 from shardmill.pipelines.storage.disk import Disk
 from shardmill.pipelines.tokenizer.freeze import freeze
@@ -21,7 +22,7 @@ _QUIET = {"TRANSFORMERS_VERBOSITY": "error", "HF_HUB_VERBOSITY": "error", "HF_HU
 
 
 def obtain_tokenizer(config: DataConfig, dataset: str) -> FrozenTokenizer:
-    """Put the frozen tokenizer into the folder `dataset`. Call it in a throw-away process."""
+    """Put the frozen tokenizer into the folder `dataset`. Call it in a worker, since it sets variables."""
     os.environ |= _QUIET
     location = "bytes" if config.tokenizer_type == "bytes" else os.path.expanduser(config.tokenizer_path)
     name, revision = location, None
@@ -43,11 +44,11 @@ def obtain_tokenizer(config: DataConfig, dataset: str) -> FrozenTokenizer:
             FrozenTokenizer.model_validate_json((entry / "frozen.json").read_bytes()), entry, dataset
         )
     with tempfile.TemporaryDirectory() as folder:
-        frozen = freeze(name, location, revision, config, Path(folder))
+        frozen = run_apart(freeze, name, location, revision, config, Path(folder))
         if state is not None:
             with contextlib.suppress(BuildError):  # A read-only home only costs time.
                 _copy(frozen, Path(folder), str(entry))
-                Disk().write(f"{entry}/frozen.json", [frozen.model_dump_json().encode()], durable=False)
+                Disk().write(f"{entry}/frozen.json", [frozen.model_dump_json().encode()])
         return _copy(frozen, Path(folder), dataset)
 
 

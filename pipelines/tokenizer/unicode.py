@@ -6,6 +6,7 @@ change a document's ids, far too rarely for a sample to notice. Such documents g
 """
 
 import functools
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -90,8 +91,14 @@ def recent_code_points() -> NDArray[np.bool_]:
     return recent
 
 
-def has_recent_character(text: str) -> bool:
-    if text.isascii():
-        return False
+def with_recent_characters(texts: Sequence[str]) -> list[int]:
+    """The indexes of those that have any. Most batches have none, so all are searched at once first."""
+    suspects = [index for index, text in enumerate(texts) if not text.isascii()]
+    if not _has_recent("".join([texts[index] for index in suspects])):
+        return []
+    return [index for index in suspects if _has_recent(texts[index])]
+
+
+def _has_recent(text: str) -> bool:
     codes = np.frombuffer(text.encode("utf-32-le"), np.uint32)
     return bool(recent_code_points().take(codes[codes >= _RECLASSIFIED]).any())

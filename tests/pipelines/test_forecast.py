@@ -53,7 +53,6 @@ def test_a_dry_run_prints_the_plan_and_writes_nothing(tmp_path, texts):
 
 def test_the_estimates_are_near_what_a_build_does(stages, tmp_path, out, monkeypatch):
     shrink(monkeypatch, 10**4, 4 * 10**4, 1)
-    monkeypatch.setattr("shardmill.pipelines.forecast.WRITER_TOKENS", 1)
     monkeypatch.setattr(corpus, "BUCKET_TOKENS", 10**4)
     force_merging(monkeypatch, 10)
     source = write(tmp_path / "a.jsonl", jsonl(make_texts(3000)))

@@ -57,9 +57,9 @@ class Stages:
         workspace = Workspace(str(out), f"build{self._builds}")
         workspace.enter()
         for path in self.folder.glob("tokenizer/*"):
-            workspace.storage.write(f"{workspace.draft}/tokenizer/{path.name}", [path.read_bytes()], False)
+            workspace.storage.write(f"{workspace.draft}/tokenizer/{path.name}", [path.read_bytes()])
         report = {"build_id": workspace.build_id, "started": "2026-01-01T00:00Z"}
-        workspace.storage.write(f"{workspace.draft}/build.json", [json.dumps(report).encode()], False)
+        workspace.storage.write(f"{workspace.draft}/build.json", [json.dumps(report).encode()])
         source = build_text_source(config)
         recipe = Recipe(
             self.tokenizer.decide_markers(config.settings()),

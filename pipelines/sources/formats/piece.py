@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar, Self
@@ -18,6 +19,10 @@ class Reading:
     column: str = "text"
     text_unit: str = "line"
     encoding: str = "utf-8"
+
+    @functools.cached_property
+    def identity(self) -> str:
+        return repr(self)
 
 
 @dataclass(frozen=True)
@@ -46,8 +51,8 @@ class FilePiece(abc.ABC):
 
     @property
     def identity(self) -> str | None:
-        settings = {name: value for name, value in vars(self).items() if name != "file"}
-        return self.file.identity and f"{self.file.identity} {self.name} {type(self).__name__} {settings}"
+        identity, cut = self.file.identity, (self.format_name, self.start, self.stop)
+        return identity and f"{identity} {self.file.name} {cut} {self.reading.identity}"
 
     def cut(self, task_bytes: int) -> Iterator[Self]:
         """The whole file in pieces of about `task_bytes`, where the format and the file allow."""

@@ -5,7 +5,6 @@ import codecs
 import contextlib
 import io
 import lzma
-import os
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any, cast
@@ -74,8 +73,13 @@ _CORRUPTION: tuple[Any, ...] = (OSError, isal_zlib.error, zstd.ZstdError, lzma.L
 codecs.register_error("shardmill.mark", lambda error: ("\udcff", cast(UnicodeDecodeError, error).end))
 
 
+def suffix_of(name: str) -> str:
+    """In lower case, with its dot."""
+    return name[name.rfind(".") :].lower()
+
+
 def compression_of(name: str) -> str | None:
-    suffix = os.path.splitext(name)[1].lower()
+    suffix = suffix_of(name)
     return suffix if suffix in DECOMPRESSORS else None
 
 
@@ -101,7 +105,7 @@ def open_content(
         raw.advance = advance
         if span:
             raw.expect([span])
-        stream: Any = io.BufferedReader(raw, BUFFER_BYTES)
+        stream: Any = io.BufferedReader(raw, min(BUFFER_BYTES, file.size or BUFFER_BYTES))
         content = stream
         compression = compression_of(file.name) if file.size != 0 else None
         try:

@@ -48,6 +48,10 @@ class DatasetsPiece(FilePiece):
     builder: str = ""
     builder_options: dict[str, Any] = field(default_factory=dict)
 
+    @property
+    def identity(self) -> str | None:
+        return super().identity and f"{super().identity} {self.builder} {self.builder_options}"
+
     def _read(self, advance: Advance) -> Iterator[Record]:
         assert isinstance(self.file, RemoteFile)
         _register_file_system()

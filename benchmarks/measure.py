@@ -1,0 +1,81 @@
+"""Run whole processes in turn, and give each contender an environment of its own."""
+
+import contextlib
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+ROOT = Path(__file__).parents[1]
+
+_TORCH = "torch==2.13.0"
+_ENVIRONMENTS = {
+    "ours": ["--editable", f"{ROOT}[build]", _TORCH],
+    "worker": ["--editable", f"{ROOT}[worker]"],
+    "peers": [_TORCH, "datatrove[io]", "datasets", "transformers", "gigatoken>=0.10,<0.11", "litdata"],
+    "mosaic": [_TORCH, "mosaicml-streaming"],
+}
+# No contender should wait on a host that has no part in the job.
+_QUIET = {"HF_UPDATE_DOWNLOAD_COUNTS": "0", "LITDATA_DISABLE_VERSION_CHECK": "1"}
+
+
+def python_of(name: str, work: Path) -> Path:
+    """The environment's interpreter. It is installed on first use."""
+    folder = work / "environments" / name
+    if not (folder / "ready").exists():
+        print(f"Installing the environment {name}", file=sys.stderr)
+        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+        subprocess.run([folder / "bin/pip", "install", "--quiet", *_ENVIRONMENTS[name]], check=True)
+        # Nothing here uses it, and it fails to import beside a build of torch other than its own.
+        subprocess.run(
+            [folder / "bin/pip", "uninstall", "--yes", "torchvision"], check=True, capture_output=True
+        )
+        (folder / "ready").touch()
+    return folder / "bin/python"
+
+
+@dataclass(frozen=True)
+class Finished:
+    seconds: float
+    stdout: str
+    peak_bytes: int
+    """The most private memory that any one of its processes had. Mapped files do not count."""
+
+
+def run(*command: object, watch_memory: bool = False) -> Finished:
+    with tempfile.TemporaryFile("w+") as stdout, tempfile.TemporaryFile("w+") as stderr:
+        os.sync()  # So that nobody pays for the writes of the one before.
+        started, peak = time.perf_counter(), 0
+        process = psutil.Popen(list(map(str, command)), stdout=stdout, stderr=stderr, env=os.environ | _QUIET)
+        while watch_memory and process.poll() is None:
+            with contextlib.suppress(psutil.Error):
+                memories = (each.memory_info() for each in (process, *process.children(recursive=True)))
+                peak = max(peak, *(memory.rss - memory.shared for memory in memories))
+            time.sleep(0.05)
+        process.communicate()
+        seconds = time.perf_counter() - started
+        stdout.seek(0)
+        stderr.seek(0)
+        if process.returncode:
+            raise SystemExit(f"{' '.join(map(str, command))} failed:\n{stderr.read()[-3000:]}")
+        return Finished(seconds, stdout.read(), peak)
+
+
+def in_turn(
+    contenders: Mapping[str, Callable[[], float]], rounds: int, fewer: Mapping[str, int] = {}
+) -> dict[str, float]:
+    """Each one's median. Times drift, so every round has them all, but for those with `fewer` rounds."""
+    results: dict[str, list[float]] = {name: [] for name in contenders}
+    for number in range(rounds):
+        for name, contender in contenders.items():
+            if number < fewer.get(name, rounds):
+                results[name].append(contender())
+                print(f"  round {number + 1}, {name}: {results[name][-1]:,.2f}", file=sys.stderr)
+    return {name: statistics.median(values) for name, values in results.items() if values}

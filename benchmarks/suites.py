@@ -1,0 +1,221 @@
+"""What is measured, and against which target."""
+
+import json
+import operator
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from corpus import Corpus
+from measure import Finished, in_turn, python_of, run
+from shardmill.loader import ShardReader
+
+HERE = Path(__file__).parent
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+class Ratio(NamedTuple):
+    what: str
+    top: float
+    bottom: float
+    unit: str
+    target: str = ""
+    """Such as `at most 2`."""
+
+    @property
+    def value(self) -> float:
+        return self.top / self.bottom
+
+    @property
+    def verdict(self) -> str:
+        if not self.target:
+            return ""
+        compare = operator.le if self.target.startswith("at most") else operator.ge
+        return "met" if compare(self.value, float(self.target.split()[-1])) else "MISSED"
+
+
+def _read_all(corpus: Path) -> None:
+    """So that every contender finds it in the page cache."""
+    for path in filter(Path.is_file, corpus.rglob("*")):
+        with path.open("rb") as file:
+            while file.read(2**22):
+                pass
+
+
+@dataclass(frozen=True)
+class Bench:
+    work: Path
+    rounds: int
+    slow_rounds: int
+
+    def _build(self, layout: str, *options: object, out: Path | None = None, watch: bool = False) -> Finished:
+        """With an empty token cache."""
+        corpus, scratch = Corpus(self.work / "corpus")[layout], self._scratch()
+        _read_all(corpus)
+        command = [python_of("ours", self.work).with_name("shardmill"), "build", corpus, *options]
+        return run(
+            *command, "--out", out or scratch / "out", "--cache-dir", scratch / "cache", watch_memory=watch
+        )
+
+    def _ours(self, layout: str, *options: object) -> Callable[[], float]:
+        Corpus(self.work / "corpus")[layout]
+        return lambda: self._build(layout, *options).seconds
+
+    def _peer(self, name: str, layout: str) -> Callable[[], float]:
+        python, corpus = python_of("peers", self.work), Corpus(self.work / "corpus")[layout]
+
+        def seconds() -> float:
+            _read_all(corpus)
+            return run(python, HERE / "peer_build.py", name, corpus, self._scratch() / "out").seconds
+
+        return seconds
+
+    def _scratch(self) -> Path:
+        shutil.rmtree(self.work / "scratch", ignore_errors=True)
+        return self.work / "scratch"
+
+    def build(self) -> Iterator[Ratio]:
+        fast_workers = ("--tokenizer", SMOLLM2, "--worker-python", python_of("worker", self.work))
+        contenders = {
+            "bare": self._peer("bare", "jsonl"),
+            "jsonl": self._ours("jsonl"),
+            "bare, quarter": self._peer("bare", "quarter"),
+            "quarter": self._ours("quarter"),
+            "one worker": self._ours("jsonl", "--workers=1"),
+            "one worker, quarter": self._ours("quarter", "--workers=1"),
+            **{
+                layout: self._ours(layout) for layout in ("gzip", "zstd", "parquet", "one-file", "tiny-files")
+            },
+            "best-fit": self._ours("jsonl", "--packing=best-fit"),
+            "SmolLM2": self._ours("jsonl", *fast_workers),
+            "datatrove": self._peer("datatrove", "jsonl"),
+            "datasets": self._peer("datasets", "jsonl"),
+        }
+        for options in ((), fast_workers):  # Downloads and freezes the tokenizers.
+            self._build("quarter", *options)
+        took = in_turn(contenders, self.rounds, dict.fromkeys(("datatrove", "datasets"), self.slow_rounds))
+        ours, added = took["jsonl"], took["jsonl"] - took["quarter"]
+        yield Ratio("Build: shardmill / bare script", ours, took["bare"], "s", "at most 2")
+        for peer in sorted(took.keys() & {"datatrove", "datasets"}):
+            yield Ratio(f"Build: {peer} / shardmill", took[peer], ours, "s", "at least 25")
+        yield Ratio(
+            "Added time: shardmill / bare script",
+            added,
+            took["bare"] - took["bare, quarter"],
+            "s",
+            "at most 1.4",
+        )
+        yield Ratio(
+            "Added time: one worker / all",
+            took["one worker"] - took["one worker, quarter"],
+            added,
+            "s",
+            "at least 1.8",
+        )
+        for layout in ("gzip", "zstd", "parquet", "one-file"):
+            yield Ratio(f"Build: {layout} / jsonl", took[layout], ours, "s", "at most 1.25")
+        yield Ratio("Build: 100,000 files / 16", took["tiny-files"], ours, "s", "at most 3")
+        yield Ratio("Build: best-fit / concat", took["best-fit"], ours, "s", "at most 1.25")
+        yield Ratio("Build: SmolLM2 on tokenizers 1.x / GPT-2", took["SmolLM2"], ours, "s", "at most 2")
+
+    def scale(self) -> Iterator[Ratio]:
+        """One round, since these take minutes."""
+        self._build("quarter")
+        done = {
+            name: self._build(name, watch=True)
+            for name in ("jsonl", "tenfold", "one-gzip", "tenfold-gzip", "words")
+        }
+        peaks = {name: each.peak_bytes / 1e6 for name, each in done.items()}
+        yield Ratio(
+            "Build: ten times the text / once",
+            done["tenfold"].seconds,
+            done["jsonl"].seconds,
+            "s",
+            "at most 11",
+        )
+        yield Ratio("Peak memory: the largest below / 1 GB", max(peaks.values()), 1000, "MB", "at most 1")
+        yield Ratio("Peak memory: ten times the text / once", peaks["tenfold"], peaks["jsonl"], "MB")
+        yield Ratio("Peak memory: the same in one gzip file", peaks["tenfold-gzip"], peaks["one-gzip"], "MB")
+        yield Ratio(
+            "Peak memory: 30 million distinct words / the corpus", peaks["words"], peaks["jsonl"], "MB"
+        )
+
+    def loader(self) -> Iterator[Ratio]:
+        folder = self._rows()
+        pythons = dict.fromkeys(("shardmill", "isolating", "bare"), python_of("ours", self.work))
+        peers = dict.fromkeys(("datasets", "litdata", "datatrove"), python_of("peers", self.work))
+        try:
+            peers["mosaic"] = python_of("mosaic", self.work)
+        except subprocess.CalledProcessError:
+            print("Mosaic does not install here, and is left out.", file=sys.stderr)
+
+        def speed(python: Path, name: str, workers: int) -> float:
+            return float(run(python, HERE / "load.py", name, folder, workers).stdout.split()[-1]) / 1e6
+
+        for workers in (0, 2):
+            entrants = {
+                name: python for name, python in (pythons | peers).items() if name != "bare" or not workers
+            }
+            rates = in_turn(
+                {name: partial(speed, python, name, workers) for name, python in entrants.items()},
+                self.rounds,
+            )
+            how, unit = f"Loader, {workers} workers", "M tokens/s"
+            if not workers:
+                yield Ratio(
+                    f"{how}: shardmill / bare gather", rates["shardmill"], rates["bare"], unit, "at least 0.7"
+                )
+            for peer in peers:
+                yield Ratio(
+                    f"{how}: shardmill / {peer}",
+                    rates["shardmill"],
+                    rates[peer],
+                    unit,
+                    f"at least {1 if workers else 3}",
+                )
+            best = max(rates[peer] for peer in peers)
+            yield Ratio(
+                f"{how}: isolate_documents / fastest peer", rates["isolating"], best, unit, "at least 1"
+            )
+
+    def _rows(self) -> Path:
+        folder = self.work / "rows"
+        if not (folder / "rows.npy").exists():
+            self._build("jsonl", "--overwrite", out=folder / "shardmill")
+            np.save(
+                folder / "rows.npy", np.stack([row["input_ids"] for row in ShardReader(folder / "shardmill")])
+            )
+        return folder
+
+    def start(self) -> Iterator[Ratio]:
+        dataset, python = self.work / "many-shards", python_of("ours", self.work)
+        if not (dataset / "manifest.json").exists():
+            self._build("quarter", "--num-shards=100000", "--max-seq-len=128", out=dataset)
+        opening = f"from shardmill.loader import ShardLoader; loader = ShardLoader({str(dataset)!r}, 32)"
+        state = json.loads(
+            run(
+                python,
+                "-c",
+                f"{opening}; loader.skip(10**9); import json; print(json.dumps(loader.state_dict()))",
+            ).stdout
+        )
+        scripts = {
+            "import torch": "import torch",
+            "first batch": f"{opening}; next(iter(loader))",
+            "resume": f"{opening}; loader.load_state_dict({state}); next(iter(loader))",
+        }
+        took = in_turn(
+            {name: lambda code=code: run(python, "-c", code).seconds for name, code in scripts.items()},
+            self.rounds,
+        )
+        for name in ("first batch", "resume"):
+            yield Ratio(
+                f"100,000 shards: {name} / import torch", took[name], took["import torch"], "s", "at most 3"
+            )

@@ -4,6 +4,7 @@ FOLDER has our dataset in `shardmill`, and its rows in `rows.npy`. A peer's copy
 shardmill and the bare gather give three int64 tensors. Peers give only the ids, in whatever type they like.
 """
 
+import itertools
 import shutil
 import sys
 import time
@@ -134,12 +135,17 @@ def mosaic(folder: Path, workers: int) -> Epoch:
 
 
 def tokens_per_second(epoch: Epoch) -> float:
-    """The first epoch warms up. Short ones are then repeated for a second."""
+    """Over two seconds, after a first epoch to warm up. A slow loader's is cut short after four."""
+    started = time.perf_counter()
     for _ in epoch():
-        pass
+        if time.perf_counter() > started + 4:
+            break
+    batches = itertools.chain.from_iterable(epoch() for _ in itertools.count())
+    next(batches)
     started, tokens = time.perf_counter(), 0
-    while (seconds := time.perf_counter() - started) < 1:
-        tokens += sum(ids.shape[0] * ids.shape[1] for ids in epoch())
+    while (seconds := time.perf_counter() - started) < 2:
+        ids = next(batches)
+        tokens += ids.shape[0] * ids.shape[1]
     return tokens / seconds
 
 

@@ -41,9 +41,9 @@ class Ratio(NamedTuple):
         return "met" if compare(self.value, float(self.target.split()[-1])) else "MISSED"
 
 
-def _read_all(corpus: Path) -> None:
+def _read_all(data: Path) -> None:
     """So that every contender finds it in the page cache."""
-    for path in filter(Path.is_file, corpus.rglob("*")):
+    for path in filter(Path.is_file, [data, *data.rglob("*")]):
         with path.open("rb") as file:
             while file.read(2**22):
                 pass
@@ -157,6 +157,7 @@ class Bench:
             print("Mosaic does not install here, and is left out.", file=sys.stderr)
 
         def speed(python: Path, name: str, workers: int) -> float:
+            _read_all(folder / {"isolating": "shardmill", "bare": "rows.npy"}.get(name, name))
             return float(run(python, HERE / "load.py", name, folder, workers).stdout.split()[-1]) / 1e6
 
         for workers in (0, 2):

@@ -1,5 +1,6 @@
 """From stored rows to the tensors that a model takes, on the CPU or on a GPU."""
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Self
@@ -35,6 +36,10 @@ class Widener:
             raise ConfigError(f"device is {device}, but torch finds no CUDA device; leave device out")
         return cls(shift, device, pin_memory and torch.accelerator.is_available())
 
+    @functools.cached_property
+    def _is_cpu(self) -> bool:
+        return self.device.type == "cpu"
+
     def batches(self, fetched: Iterator[Rows]) -> Iterator[Batch]:
         return self._a_step_ahead(fetched) if self.device.type == "cuda" else map(self.widen, fetched)
 
@@ -42,8 +47,8 @@ class Widener:
         input_ids = self._send(rows.input_ids).long()
         labels = input_ids.clone()
         length = input_ids.shape[1]
-        is_padding = None
-        if rows.filled.min() < length:
+        is_padding, extras = None, {}
+        if min(rows.filled.data) < length:
             is_padding = torch.arange(length, device=self.device) >= self._send(rows.filled)[:, None]
             labels.masked_fill_(is_padding, IGNORED_LABEL)
         if rows.segment_ends is None:
@@ -52,9 +57,11 @@ class Widener:
             }
         else:
             # No attention_mask: transformers tells documents apart by position_ids only without one.
-            starts = self._send(np.append(0, rows.segment_ends[:-1]))
+            bounds = np.concatenate(([0], rows.segment_ends))
+            starts = self._send(bounds[:-1])
             labels.view(-1).index_fill_(0, starts, IGNORED_LABEL)
-            batch = {"position_ids": _positions(starts, labels)}
+            batch = {"position_ids": self._positions(bounds, starts, labels)}
+            extras = self._variable_lengths(bounds, length)
         batch = {"input_ids": input_ids, **batch, "labels": labels}
         if self.shift:
             # Not called labels, which a Hugging Face model would shift again.
@@ -62,17 +69,21 @@ class Widener:
             batch = {name: tensor[:, :-1].contiguous() for name, tensor in batch.items()} | {
                 "targets": targets
             }
-        if self.pin_memory and self.device.type == "cpu":
+        if self.pin_memory and self._is_cpu:
             batch = {name: tensor.pin_memory() for name, tensor in batch.items()}
-        return (
-            batch if rows.segment_ends is None else batch | self._variable_lengths(rows.segment_ends, length)
-        )
+        return batch | extras
 
-    def _variable_lengths(self, ends: NDArray[np.int64], length: int) -> Batch:
+    def _positions(self, bounds: NDArray[np.int64], starts: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+        """Count up by one, and at each segment's start step back by the length of the one before."""
+        back = np.concatenate(([0], 1 + bounds[:-2] - bounds[1:-1]))
+        steps = torch.ones_like(like)
+        steps.view(-1).index_copy_(0, starts, self._send(back)).cumsum_(0)
+        return steps
+
+    def _variable_lengths(self, bounds: NDArray[np.int64], length: int) -> Batch:
         if self.shift:
-            ends = ends - ends // length  # Each row has lost its last token.
-        bounds = np.unique(np.append(0, ends))
-        cumulative, longest = self._send(bounds.astype(np.int32)), int(np.diff(bounds).max())
+            bounds = np.unique(bounds - bounds // length)  # Each row has lost its last token.
+        cumulative, longest = self._send(bounds.astype(np.int32)), int((bounds[1:] - bounds[:-1]).max())
         return {
             "cu_seq_lens_q": cumulative,
             "cu_seq_lens_k": cumulative,
@@ -83,6 +94,8 @@ class Widener:
 
     def _send(self, array: NDArray[Any]) -> torch.Tensor:
         tensor = torch.from_numpy(array)
+        if self._is_cpu:
+            return tensor
         if self.device.type == "cuda":
             return tensor.pin_memory().to(self.device, non_blocking=True)
         return tensor.to(self.device)
@@ -104,10 +117,3 @@ class Widener:
             for tensor in filter(torch.is_tensor, batch.values()):
                 tensor.record_stream(trainer)  # Or its memory could be reused while the trainer reads it.
             yield batch
-
-
-def _positions(starts: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
-    """Count up by one, and at each segment's start step back by the length of the one before."""
-    steps = torch.ones(like.numel(), dtype=torch.int64, device=like.device)
-    steps.index_copy_(0, starts, 1 - torch.diff(starts, prepend=starts[:1] - 1))
-    return steps.cumsum_(0).view_as(like)

@@ -13,7 +13,7 @@ from shardmill.loader.permute import permute
 from shardmill.schemas.hashing import derive_key, mix
 
 # NumPy needs this many positions at a time to be quick.
-_CHUNK_ROWS = 4096
+_CHUNK_ROWS = 8192
 
 RowsAt = Callable[[int, NDArray[np.int64]], NDArray[np.int64]]
 
@@ -137,7 +137,9 @@ class Share:
         chunk = max(1, _CHUNK_ROWS // self.batch_size)
         for first in range(0, len(steps), chunk):
             spans = [self.positions(step) for step in steps[first : first + chunk]]
-            positions = np.array([position for span in spans for position in span], np.int64)
+            sizes = np.array([len(span) for span in spans])
+            shifts = np.array([span.start for span in spans]) - (np.cumsum(sizes) - sizes)
+            positions = np.arange(sizes.sum()) + np.repeat(shifts, sizes)
             rows = rows_at(epoch, positions).tolist()
             at = 0
             for span in spans:

@@ -42,7 +42,9 @@ class ShardReader:
     def __getitem__(self, index: int) -> dict[str, NDArray[Any]]:
         if not -len(self) <= operator.index(index) < len(self):
             raise IndexError(f"there is no row {index:,}; the split has {len(self):,}")
-        shard, row = self.locate(operator.index(index) % len(self))
+        index = operator.index(index) % len(self)
+        number = self.file_number(index)
+        shard, row = self.shard(number), index - number * self.split.rows_per_shard
         columns = [shard.input_ids[row], *shard.segments(row)]
         return dict(zip(("input_ids", "doc_lengths", "doc_ids", "doc_offsets"), columns, strict=True))
 
@@ -55,12 +57,10 @@ class ShardReader:
     def is_open(self, number: int) -> bool:
         return number in self._open
 
-    def locate(self, index: int) -> tuple[Shard, int]:
-        """The shard that holds a row, and the row's place in it."""
-        number = self.file_number(index)
+    def shard(self, number: int) -> Shard:
         known = self._open.pop(number, None)
         shard = self._open[number] = known or self._map(number)
-        return shard, index - number * self.split.rows_per_shard
+        return shard
 
     def _map(self, number: int) -> Shard:
         tail = self.split.num_shards  # It is small and everybody's, so it stays.

@@ -2,13 +2,16 @@
 
 import bisect
 import itertools
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shardmill.loader.reader import ShardReader
+from shardmill.loader.shard import Shard
+
+Indices = NDArray[np.int64]
 
 
 class Rows(NamedTuple):
@@ -19,6 +22,13 @@ class Rows(NamedTuple):
     """Each row's tokens, padding aside."""
     segment_ends: NDArray[np.int64] | None
     """Counted through the whole batch. A row's padding is a segment too."""
+
+    def between(self, start: int, stop: int) -> "Rows":
+        ends, length = self.segment_ends, self.input_ids.shape[1]
+        if ends is not None:
+            first, last = ends.searchsorted((start * length, stop * length), "right")
+            ends = ends[first:last] - start * length
+        return Rows(self.input_ids[start:stop], self.filled[start:stop], ends)
 
 
 class Sources:
@@ -34,18 +44,39 @@ class Sources:
         source = bisect.bisect_right(self.starts, index) - 1
         return source, index - self.starts[source]
 
-    def gather(self, indices: list[int]) -> Rows:
+    def gather(self, indices: list[int], into: NDArray[Any] | None = None) -> Rows:
         """A copy of these rows. No indices give one row of padding, so that a rank always has a batch."""
         first = self.readers[0]
-        input_ids = np.empty((len(indices) or 1, first.max_seq_len), first.manifest.dtype)
-        filled = np.zeros(len(input_ids), np.int64)
-        lengths: list[int] = []
-        for at, (source, index) in enumerate(map(self.find, indices)):
-            shard, row = self.readers[source].locate(index)
-            input_ids[at], filled[at] = shard.input_ids[row], shard.filled[row]
-            if self._isolate_documents:
-                lengths += [*shard.lengths(row).tolist(), first.max_seq_len - filled[at]]
+        count, length = len(indices) or 1, first.max_seq_len
+        input_ids = np.empty((count, length), first.manifest.dtype) if into is None else into[:count]
+        filled = np.zeros(count, np.int64)
         if not indices:
-            input_ids[:], lengths = first.manifest.tokenizer.pad_id, [first.max_seq_len]
-        ends = np.cumsum([length for length in lengths if length]) if self._isolate_documents else None
-        return Rows(input_ids, filled, ends)
+            input_ids[:] = first.manifest.tokenizer.pad_id
+        output = input_ids.reshape(-1).data
+        ends = [np.arange(1, count + 1) * length]
+        for shard, rows, targets in self._by_shard(np.array(indices, np.int64)):
+            # Indexing with arrays on both sides would copy twice.
+            source = shard.input_ids.reshape(-1).data
+            for row, target in zip((rows * length).tolist(), (targets * length).tolist(), strict=True):
+                output[target : target + length] = source[row : row + length]
+            filled[targets] = shard.filled[rows]
+            if self._isolate_documents:
+                ends.append(shard.segment_ends(rows, targets * length))
+        if not self._isolate_documents:
+            return Rows(input_ids, filled, None)
+        ordered = np.sort(np.concatenate(ends))
+        return Rows(input_ids, filled, ordered[np.diff(ordered, prepend=0) > 0])
+
+    def _by_shard(self, indices: Indices) -> Iterator[tuple[Shard, Indices, Indices]]:
+        """Each shard that has some of these rows, their places in it, and their places in `indices`."""
+        targets = indices.argsort()
+        indices = indices[targets]
+        start = 0
+        while start < len(indices):
+            source, index = self.find(indices.item(start))
+            reader = self.readers[source]
+            number = reader.file_number(index)
+            first_row = self.starts[source] + number * reader.split.rows_per_shard
+            stop = int(indices.searchsorted(first_row + reader.split.files[number].rows))
+            yield reader.shard(number), indices[start:stop] - first_row, targets[start:stop]
+            start = stop

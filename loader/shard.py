@@ -32,13 +32,13 @@ class Shard:
 
         ids, *lists = batch.columns
         self.input_ids = array_view(ids.values).reshape(file.rows, -1)
-        self._bounds = [array_view(column.offsets) for column in lists]
+        self._bounds, *other_bounds = (array_view(column.offsets) for column in lists)
         self.columns = [array_view(column.values) for column in lists]
         """doc_lengths, doc_ids and doc_offsets, of all rows end to end."""
-        if not all(np.array_equal(each, self._bounds[0]) for each in self._bounds):
+        if not all(np.array_equal(each, self._bounds) for each in other_bounds):
             raise DatasetError(f"{path} is damaged (its columns disagree on the segments); copy it again")
-        ends = np.concatenate([[0], np.cumsum(self.columns[0], dtype=np.int64)])
-        self.filled: NDArray[np.int64] = np.diff(ends[self._bounds[0]])
+        self._tokens_before = np.concatenate([[0], np.cumsum(self.columns[0], dtype=np.int64)])
+        self.filled: NDArray[np.int64] = np.diff(self._tokens_before[self._bounds])
         """Each row's tokens, padding aside."""
         if self.filled.max() > self.input_ids.shape[1]:
             raise DatasetError(f"{path} is damaged (a row's segments overflow it); copy it again")
@@ -48,18 +48,21 @@ class Shard:
         lengths = self.columns[0].astype(np.int64)
         padding = self.input_ids.shape[1] - self.filled
         return np.asarray(
-            np.cumsum(lengths) - lengths + np.repeat(np.cumsum(padding) - padding, np.diff(self._bounds[0]))
+            np.cumsum(lengths) - lengths + np.repeat(np.cumsum(padding) - padding, np.diff(self._bounds))
         )
 
-    def lengths(self, row: int) -> NDArray[Any]:
-        return self.columns[0][self._bounds[0][row] : self._bounds[0][row + 1]]
+    def segment_ends(self, rows: NDArray[np.int64], origins: NDArray[np.int64]) -> NDArray[np.int64]:
+        """Where the segments of these rows end, if each row starts at its origin."""
+        firsts = self._bounds[rows]
+        counts = self._bounds[rows + 1] - firsts
+        segments = np.arange(counts.sum()) + (firsts - counts.cumsum() + counts).repeat(counts)
+        return np.asarray(
+            self._tokens_before[segments + 1] + (origins - self._tokens_before[firsts]).repeat(counts)
+        )
 
     def segments(self, row: int) -> list[NDArray[Any]]:
         """The row's doc_lengths, doc_ids and doc_offsets."""
-        return [
-            values[bounds[row] : bounds[row + 1]]
-            for bounds, values in zip(self._bounds, self.columns, strict=True)
-        ]
+        return [values[self._bounds[row] : self._bounds[row + 1]] for values in self.columns]
 
 
 def _check_identity(path: str, found: dict[bytes, bytes], expected: dict[bytes, bytes]) -> None:

@@ -4,7 +4,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from shardmill.pipelines.build import BuildResult, build_shards
+    from shardmill.pipelines.build import build_shards
+    from shardmill.pipelines.result import BuildResult
     from shardmill.pipelines.sources.base import TextSource
     from shardmill.pipelines.sources.paths import LocalLineTextSource
     from shardmill.pipelines.sources.registry import (
@@ -26,7 +27,7 @@ __all__ = [
 ]
 
 _MODULES = {
-    "BuildResult": "build",
+    "BuildResult": "result",
     "HFStreamTextSource": "sources.remote.hub",
     "source_fingerprint_from_config": "sources.registry",
     "build_shards": "build",

@@ -1,10 +1,8 @@
 """The launcher: resolve the source, freeze the tokenizer, and see the job through."""
 
 import contextlib
-import dataclasses
 import datetime
 import json
-import logging
 import os
 import platform
 import tempfile
@@ -18,12 +16,13 @@ from shardmill.pipelines.cache import TokenCache
 from shardmill.pipelines.code_version import code_fingerprint, require_same_code
 from shardmill.pipelines.events import Note
 from shardmill.pipelines.fingerprint import fingerprint_of
-from shardmill.pipelines.forecast import Forecast, make_forecast
+from shardmill.pipelines.forecast import make_forecast
 from shardmill.pipelines.job import run_job
 from shardmill.pipelines.locations import cache_location, output_location
 from shardmill.pipelines.output import OutputFolder
 from shardmill.pipelines.pool import Pool, available_cores, run_apart
-from shardmill.pipelines.progress import Display, open_display
+from shardmill.pipelines.progress import Display, open_display, quiet_libraries
+from shardmill.pipelines.result import BuildResult
 from shardmill.pipelines.runners.choose import cluster_runner, local_runner, worker_python
 from shardmill.pipelines.sources.files import FileSource
 from shardmill.pipelines.sources.registry import build_text_source, listing_of, source_kind
@@ -50,37 +49,12 @@ _SLOW_PATH = (
 )
 
 
-@dataclasses.dataclass(frozen=True)
-class BuildResult:
-    output_dir: str
-    cache_dir: str
-    cache_bytes: int = 0
-    """All that is in the cache now, other builds' tokens included."""
-    report: dict[str, Any] = dataclasses.field(default_factory=dict)
-    """The content of build.json."""
-    already_built: bool = False
-    """Whether the folder held this very dataset, so that nothing was done."""
-    forecast: Forecast | None = None
-    """Of `dry_run`."""
-    _manifest: Manifest | None = None
-
-    @property
-    def is_dry_run(self) -> bool:
-        return self._manifest is None
-
-    @property
-    def manifest(self) -> Manifest:
-        if self._manifest is None:
-            raise BuildError("a dry run builds nothing, so there is no manifest")
-        return self._manifest
-
-
 def build_shards(config: DataConfig, *, progress: bool = False) -> BuildResult:
     """Build the dataset that `config` describes, or raise a `ShardmillError` that says why not.
 
     Notes and warnings go to the logger `shardmill`; with `progress`, to stderr with a live display.
     """
-    with open_display(progress) as display, _quiet_libraries():
+    with open_display(progress) as display, quiet_libraries():
         launch = _Launch(config, display)
         if config.dry_run or (launch.cluster and not launch.cluster.submits):
             return launch.rehearse()
@@ -156,9 +130,10 @@ class _Launch:
         # A small corpus leaves some workers unstarted.
         early = min(self._workers, 1 + (self._listing.size or 0) // _BYTES_PER_EARLY_WORKER)
         early = early if will_build and not self.cluster else 0
-        if self._worker_python:  # It has no transformers to freeze with.
+        if self._worker_python:
             pool.submit(require_same_code, code_fingerprint()).result()
         with Pool(1, self._display.show) as apart:
+            # Another environment has no transformers to freeze with.
             freezing = (apart if self._worker_python else pool).submit(obtain_tokenizer, config, draft)
             for _ in range(early - 1):
                 pool.submit(bool, tokenize)  # Receiving a function imports its modules.
@@ -255,20 +230,3 @@ def _require_same(existing: Manifest, output: OutputFolder, inputs: str) -> None
         )
     if flaw := output.first_flaw(existing, output.location):
         raise BuildError(f"{flaw}; copy it again, or pass --overwrite to build it again")
-
-
-@contextlib.contextmanager
-def _quiet_libraries() -> Iterator[None]:
-    """Silence Beam's noise, and httpx, which logs signed URLs."""
-    loggers = {logger: logger.level for logger in map(logging.getLogger, ("apache_beam", "httpx2"))}
-    # Beam also logs to the root logger, and would give it a handler if it had none.
-    root, handler = logging.getLogger(), logging.NullHandler()
-    root.addHandler(handler)
-    for logger in loggers:
-        logger.setLevel(logging.CRITICAL + 1)
-    try:
-        yield
-    finally:
-        for logger, level in loggers.items():
-            logger.setLevel(level)
-        root.removeHandler(handler)

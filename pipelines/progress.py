@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import logging
 import os
 import threading
 import time
@@ -111,3 +112,20 @@ def open_display(progress: bool) -> Iterator[Display]:
         listeners.append(display.show)
         stack.callback(listeners.remove, display.show)
         yield display
+
+
+@contextlib.contextmanager
+def quiet_libraries() -> Iterator[None]:
+    """Silence Beam's noise, and httpx, which logs signed URLs."""
+    loggers = {logger: logger.level for logger in map(logging.getLogger, ("apache_beam", "httpx2"))}
+    # Beam also logs to the root logger, and would give it a handler if it had none.
+    root, handler = logging.getLogger(), logging.NullHandler()
+    root.addHandler(handler)
+    for logger in loggers:
+        logger.setLevel(logging.CRITICAL + 1)
+    try:
+        yield
+    finally:
+        for logger, level in loggers.items():
+            logger.setLevel(level)
+        root.removeHandler(handler)

@@ -60,7 +60,7 @@ def plan_cache(sources: Sources, state: State, share: Share, num_workers: int) -
     firsts = (share.start + worker * step + share.rank * size for worker in range(workers))
     each = max(_lanes_read(state, first, size, workers * step) for first in firsts)
 
-    needed, open_files, largest, window = 0, {}, 0, 1
+    needed, open_files, largest, rows_ahead = 0, {}, 0, 1
     for number, reader in remote.items():
         split = reader.split
         window = min(state.buffer_size if state.shuffle else 1, -(-split.rows // state.lanes))
@@ -70,7 +70,7 @@ def plan_cache(sources: Sources, state: State, share: Share, num_workers: int) -
         tail = sum(file.size for file in split.files[split.num_shards :])
         needed += min(machine * per_lane * shard + tail, sum(file.size for file in split.files))
         largest += shard
-        window = max(window, split.rows_per_shard)
+        rows_ahead = max(rows_ahead, window, split.rows_per_shard)
     cache = reader.folder.cache.size
     if needed > cache:
         raise ConfigError(
@@ -81,7 +81,7 @@ def plan_cache(sources: Sources, state: State, share: Share, num_workers: int) -
     # Half of the rest stays for files that were let go a moment too early.
     spare = ((cache - needed) // (largest * ranks * workers) + 1) // 2
     limits = {number: (files, min(spare, max(2, files))) for number, files in open_files.items()}
-    return CachePlan(workers, -(-min(_MAX_ROWS_AHEAD, window * each) // size), limits)
+    return CachePlan(workers, -(-min(_MAX_ROWS_AHEAD, rows_ahead * each) // size), limits)
 
 
 def with_files_ahead(steps: Iterator[list[int]], sources: Sources, plan: CachePlan | None) -> Iterator[Step]:

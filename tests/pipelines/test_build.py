@@ -108,6 +108,12 @@ def test_the_same_build_again_does_nothing(corpus, copy):
         build_shards(config)
 
 
+def test_the_slow_path_says_how_to_leave_it(source, out, caplog):
+    with caplog.at_level("INFO", "shardmill"):
+        build(source, out, engine="tokenizers")
+    assert "--worker-python" in caplog.text
+
+
 def test_the_cache_of_a_finished_build_can_still_be_removed(source, tmp_path, out):
     build(source, out)
     assert (tmp_path / ".shardmill-cache").exists()
@@ -183,6 +189,7 @@ def test_build_json_records_the_run(built, corpus):
     [
         ({"beam_options": ["b.txt"]}, "put files and other words before it"),
         ({"data_source": "demo"}, "would ignore data_files"),
+        ({"worker_python": "/bin/false"}, "no Python with shardmill"),
         ({"shard_size": 100}, "from one row"),
         ({"beam_options": ["--no_such_option=1"]}, "no option --no_such_option"),
         ({"beam_options": ["--direct_running_mode=multi_processing"]}, "use --runner and --workers"),

@@ -15,10 +15,10 @@ from shardmill.schemas import BuildError
 
 @pytest.fixture(scope="module")
 def slow_corpus(tmp_path_factory):
-    """Minutes of work for the slow engine, from one small file under many names."""
+    """Far more work than a test waits for, from one small file under many names."""
     folder = tmp_path_factory.mktemp("slow")
-    first = write(folder / "0.jsonl", jsonl(make_texts(2000)))
-    for number in range(1, 400):
+    first = write(folder / "0.jsonl", jsonl(make_texts(300)))
+    for number in range(1, 250):
         os.link(first, folder / f"{number}.jsonl")
     return folder
 

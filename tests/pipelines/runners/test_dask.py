@@ -66,7 +66,7 @@ def cluster(worker_environment, on_s3, tmp_path_factory):
 
 @pytest.mark.integration
 @pytest.mark.timeout(900)
-def test_a_cluster_gives_the_local_bytes_or_refuses(cluster, on_s3, tmp_path):
+def test_other_workers_give_the_local_bytes_or_refuse(cluster, worker_environment, on_s3, tmp_path):
     runner, workers = cluster
     for number in range(24):
         data = jsonl([RECENT, *make_texts(200, number)])
@@ -74,6 +74,11 @@ def test_a_cluster_gives_the_local_bytes_or_refuses(cluster, on_s3, tmp_path):
         write(tmp_path / f"in/{number}.jsonl", data)
     options = ["--tokenizer=EleutherAI/pythia-70m", "--num-shards=5", "--val-size=20"]
     assert run_cli("build", tmp_path / "in", "--out", tmp_path / "out", *options).returncode == 0
+
+    fast = ["--engine=tokenizers", "--worker-python", worker_environment / "python"]
+    done = run_cli("build", tmp_path / "in", "--out", tmp_path / "fast", *options, *fast)
+    assert "slow path" not in done.stderr
+    assert snapshot(tmp_path / "fast") == snapshot(tmp_path / "out"), done.stderr
 
     words = ["build", f"{on_s3.url}/in", "--out", f"{on_s3.url}/out", *options]
     with subprocess.Popen([SHARDMILL, *words, *runner], stderr=subprocess.PIPE, text=True) as launcher:

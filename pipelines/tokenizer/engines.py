@@ -1,6 +1,7 @@
 """The two libraries that compute ids, behind one call: texts in, flat ids and lengths out."""
 
 import json
+import math
 from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
@@ -16,6 +17,8 @@ EngineName = Literal["gigatoken", "tokenizers"]
 
 # gigatoken remembers every distinct word that it has seen. A fresh instance forgets them.
 _MAX_GROWTH_BYTES = 450_000_000
+# Its table of words doubles when it is full. After a step this large, the next would take a gigabyte.
+_LAST_STEP_BYTES = 110_000_000
 # Memory can also stay high for other reasons, and must not cause a reload for every batch.
 _MIN_TOKENS_PER_LOAD = 2**24
 
@@ -87,17 +90,23 @@ class GigatokenEngine:
         import gigatoken
 
         self._tokenizer = gigatoken.Tokenizer.from_json(self._definition)
-        self._tokens = 0
+        self._tokens, self._last_token = 0, math.inf
 
     def encode(self, texts: Sequence[str]) -> Encoded:
         return _redo_recent(texts, self._encode(texts), self.reference.encode)
 
     def _encode(self, texts: Sequence[str]) -> Encoded:
-        if self._tokens > _MIN_TOKENS_PER_LOAD and self._process.memory_info().rss > self._memory_limit:
+        before = self._process.memory_info().rss
+        if self._tokens > self._last_token or (
+            self._tokens > _MIN_TOKENS_PER_LOAD and before > self._memory_limit
+        ):
             del self._tokenizer
             self._load()
         layout = self._tokenizer.encode_batch(list(texts), parallel=False).layout
         self._tokens += len(layout.content.data)
+        if self._process.memory_info().rss - before > _LAST_STEP_BYTES:
+            # That step needs twice the words so far, and so at least about twice the tokens.
+            self._last_token = min(self._last_token, 1.5 * self._tokens)
         return Encoded(layout.content.data, np.diff(layout.offsets.data))
 
 

@@ -79,3 +79,12 @@ def test_gigatoken_is_reloaded_once_it_has_grown(definition, monkeypatch):
     for _ in range(2):
         assert [ids.tolist() for ids in engine.encode(texts).documents()] == utf8(texts)
     assert engine._tokenizer is not first
+
+
+def test_gigatoken_is_reloaded_before_its_table_doubles_again(definition, monkeypatch):
+    monkeypatch.setattr(engines, "_LAST_STEP_BYTES", -(2**40))
+    engine, texts, instances = GigatokenEngine(definition, parse_special=False), make_texts(20), []
+    for _ in range(3):
+        engine.encode(texts)
+        instances.append(engine._tokenizer)
+    assert instances[0] is instances[1] is not instances[2]

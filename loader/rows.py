@@ -71,12 +71,15 @@ class Sources:
         """Each shard that has some of these rows, their places in it, and their places in `indices`."""
         targets = indices.argsort()
         indices = indices[targets]
-        start = 0
+        start, groups = 0, []
         while start < len(indices):
             source, index = self.find(indices.item(start))
             reader = self.readers[source]
             number = reader.file_number(index)
             first_row = self.starts[source] + number * reader.split.rows_per_shard
             stop = int(indices.searchsorted(first_row + reader.split.files[number].rows))
-            yield reader.shard(number), indices[start:stop] - first_row, targets[start:stop]
+            groups.append((reader, number, indices[start:stop] - first_row, targets[start:stop]))
             start = stop
+        # In the order of use, since a reader lets go of the shard that it has not been asked for longest.
+        for reader, number, rows, places in sorted(groups, key=lambda group: max(group[3].data)):
+            yield reader.shard(number), rows, places

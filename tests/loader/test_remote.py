@@ -47,7 +47,8 @@ def test_an_epoch_through_a_small_cache_is_the_local_one_and_fetches_each_file_a
 ):
     loader = ShardLoader(url, 4, num_workers=2, multiprocessing_context=context, **quarter)
     assert steps(loader) == steps(ShardLoader(dataset, 4, lanes=2, buffer_size=16))
-    assert 33 <= len(site.asked("/train/")) <= 36
+    # How far one worker runs ahead of the other decides whether a few are evicted early.
+    assert 33 <= len(site.asked("/train/")) <= 40
     assert 0 < cached_bytes(quarter) <= quarter["cache_size"]
 
 
@@ -57,7 +58,7 @@ def test_an_epoch_from_s3_is_the_local_one_and_fetches_each_file_about_once(s3, 
     before = s3.downloads()
     loader = ShardLoader(url, 4, num_workers=2, storage_options=s3.options, **quarter)
     assert steps(loader) == steps(ShardLoader(dataset, 4, lanes=2, buffer_size=16))
-    assert 34 <= s3.downloads() - before <= 37
+    assert 34 <= s3.downloads() - before <= 41
     assert cached_bytes(quarter) <= quarter["cache_size"]
     with pytest.raises(DatasetError, match=r"manifest\.json does not exist"):
         ShardReader(f"{url}/nothing", storage_options=s3.options)

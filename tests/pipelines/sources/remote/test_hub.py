@@ -90,7 +90,7 @@ def test_a_trial_of_c4_touches_few_of_its_files(hub, out, monkeypatch):
 def test_faults_change_no_byte_and_workers_make_no_listing_calls(hub, tmp_path, monkeypatch):
     paths = ["a.jsonl", "b.jsonl.gz", "c.jsonl.zst"]
     hub.repos["me/corpus"] = repo(paths, {"default": {"train": "*.jsonl*"}})
-    build([], tmp_path / "quiet", dataset_name="me/corpus")
+    build([], tmp_path / "quiet", dataset_name="me/corpus", remove_cache=True)
     listing_calls = len(hub.asked("^/api/datasets"))
 
     faults = [(429, {"RateLimit": '"api";r=0;t=0'}), (503, {}), "drop", "stall", "no-range drop", "no-range"]
@@ -104,7 +104,7 @@ def test_faults_change_no_byte_and_workers_make_no_listing_calls(hub, tmp_path, 
 
     monkeypatch.setenv("HF_HOME", str(tmp_path / "other"))
     hub.fault = fault
-    build([], tmp_path / "stormy", dataset_name="me/corpus", read_timeout=1)
+    build([], tmp_path / "stormy", dataset_name="me/corpus", read_timeout=1, remove_cache=True)
     assert snapshot(tmp_path / "stormy") == snapshot(tmp_path / "quiet")
     assert next(turns) > 2 * len(faults)
 

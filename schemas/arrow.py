@@ -1,6 +1,9 @@
 """The Arrow schemas of a shard and of sources.arrow."""
 
+from typing import Any
+
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from shardmill.schemas.manifest import FORMAT_VERSION
 
@@ -18,3 +21,14 @@ def shard_schema(dtype: str, max_seq_len: int, fingerprint: str, path: str) -> p
         ],
         metadata={"format_version": str(FORMAT_VERSION), "fingerprint": fingerprint, "path": path},
     )
+
+
+def count_segments(lengths: NDArray[Any], offsets: NDArray[Any], max_seq_len: int) -> dict[str, int]:
+    """What these `doc_lengths` and `doc_offsets` add to a split's counts in the manifest."""
+    return {
+        "documents": int((offsets == 0).sum()),
+        "tokens": int(lengths.sum()),
+        "segments": len(lengths),
+        # Of a document's later segments, only the second starts within a row's length.
+        "cut_documents": int(((offsets > 0) & (offsets <= max_seq_len)).sum()),
+    }

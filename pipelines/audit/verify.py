@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from shardmill.loader.shard import Shard
 from shardmill.pipelines.audit.dataset import Dataset
+from shardmill.schemas.arrow import count_segments
 from shardmill.schemas.errors import DatasetError
 from shardmill.schemas.manifest import MANIFEST_FILE, Manifest, ShardFile, StoredFile
 
@@ -75,15 +76,12 @@ def _scan_shard(manifest: Manifest, shard: Shard, path: str, wanted: NDArray[np.
     lengths, doc_ids, offsets = shard.columns
     starts, ids = shard.segment_starts(), shard.input_ids.reshape(-1)
     problems = [Problem(path, f"{path} {flaw}") for flaw in _flaws(manifest, shard, starts)]
-    # Of a document's later segments, only the second starts within a row's length.
-    seconds = (offsets > 0) & (offsets <= manifest.settings.max_seq_len)
-    counts = {"documents": offsets == 0, "tokens": lengths, "cut_documents": seconds}
+    counts = count_segments(lengths, offsets, manifest.settings.max_seq_len)
     stretches = [
         Stretch(int(doc_ids[at]), int(offsets[at]), ids[starts[at] : starts[at] + lengths[at]].tolist())
         for at in np.flatnonzero(np.isin(doc_ids, wanted))
     ]
-    sums = {name: int(values.sum()) for name, values in counts.items()} | {"segments": len(lengths)}
-    return Scan(problems, collections.Counter(sums), stretches)
+    return Scan(problems, collections.Counter(counts), stretches)
 
 
 def _flaws(manifest: Manifest, shard: Shard, starts: NDArray[np.int64]) -> Iterator[str]:

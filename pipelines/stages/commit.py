@@ -1,6 +1,7 @@
 """Commit: check that everything read is accounted for, describe the dataset, and publish it."""
 
 import bisect
+import collections
 import datetime
 import itertools
 import json
@@ -131,8 +132,9 @@ def _split(recipe: Recipe, plan: Plan, name: str, layout: Layout, written: list[
     lengths = [LengthBin(up_to=edge, documents=count, tokens=total) for edge, count, total in bins if count]
     tokens -= _truncated(recipe, lengths)[1]
     files = {file.path: file for each in written for file in each.files}
-    _require_equal("documents", sum(each.documents for each in written), documents)
-    _require_equal("tokens", sum(each.tokens for each in written), tokens)
+    counts = sum((each.counts for each in written), collections.Counter[str]())
+    _require_equal("documents", counts["documents"], documents)
+    _require_equal("tokens", counts["tokens"], tokens)
     _require_equal("rows", sum(file.rows for file in files.values()), layout.rows)
     return Split(
         documents=documents,
@@ -141,8 +143,8 @@ def _split(recipe: Recipe, plan: Plan, name: str, layout: Layout, written: list[
         rows=layout.rows,
         rows_per_shard=layout.rows_per_shard,
         num_shards=layout.num_shards,
-        segments=sum(each.segments for each in written),
-        cut_documents=sum(each.cut_documents for each in written),
+        segments=counts["segments"],
+        cut_documents=counts["cut_documents"],
         lengths=lengths,
         files=[files[path] for path, _ in layout.files(name)],
     )

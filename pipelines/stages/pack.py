@@ -21,6 +21,12 @@ class Segments(NamedTuple):
     start: NDArray[np.int64]
     """The token of the block at which the segment starts."""
 
+    def window(self, origin: int, size: int) -> "Segments":
+        """Those in another block of `size` tokens, in which this block starts at `origin`."""
+        first, stop = self.start.searchsorted([-origin, size - origin])
+        inside = Segments(*(column[first:stop] for column in self))
+        return inside._replace(start=inside.start + origin)
+
 
 def pack_concat(lengths: NDArray[np.int64], origin: int, size: int, max_seq_len: int) -> Segments:
     """Lay documents end to end from `origin`, and keep what is in the rows of a block of `size` tokens."""
@@ -39,12 +45,6 @@ class Packed(NamedTuple):
 
     segments: Segments
     rows: int
-
-    def window(self, origin: int, size: int) -> Segments:
-        """The segments in a block of `size` tokens, if the first row starts at `origin`."""
-        first, stop = self.segments.start.searchsorted([-origin, size - origin])
-        inside = Segments(*(column[first:stop] for column in self.segments))
-        return inside._replace(start=inside.start + origin)
 
 
 def pack_pad(lengths: NDArray[np.int64], max_seq_len: int) -> Packed:

@@ -1,6 +1,8 @@
 """Write: gather one stretch of the shuffled token stream from the parts, and store it as shards."""
 
+import collections
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,17 +11,18 @@ from numpy.typing import NDArray
 
 from shardmill.pipelines import events
 from shardmill.pipelines.stages.buckets import Bucket
-from shardmill.pipelines.stages.pack import Segments, pack_concat
-from shardmill.pipelines.stages.parts import Documents, read_tokens
+from shardmill.pipelines.stages.fill import Filled, fill_shards
 from shardmill.pipelines.stages.plan import Layout, Plan
 from shardmill.pipelines.stages.recipe import Recipe
 from shardmill.pipelines.storage.arrow import store_batch
-from shardmill.schemas.arrow import shard_schema
+from shardmill.schemas.arrow import count_segments, shard_schema
 from shardmill.schemas.hashing import derive_key, mix
 from shardmill.schemas.manifest import ShardFile
 
 WRITER_TOKENS = 2**25
 _FEWEST_WRITERS = 8
+# Smaller shards wait for Commit, since each flush holds up the making of new files.
+_FLUSHED_BYTES = 2**19
 
 
 class WriteTask(NamedTuple):
@@ -35,13 +38,9 @@ class WriteTask(NamedTuple):
 class Written(NamedTuple):
     split: str
     files: list[ShardFile]
-    documents: int
-    """Those that start in these files."""
+    counts: collections.Counter[str]
     digest: int
-    """Of the same."""
-    tokens: int
-    segments: int
-    cut_documents: int
+    """Of the documents that start in these files."""
 
 
 def files_per_writer(layout: Layout, max_seq_len: int) -> int:
@@ -74,72 +73,41 @@ def list_writers(recipe: Recipe, plan: Plan) -> Iterator[WriteTask]:
 
 
 def write(recipe: Recipe, task: WriteTask) -> Written:
-    settings, row_length = recipe.settings, recipe.settings.max_seq_len
-    block = np.full(
-        sum(rows for _, rows in task.files) * row_length, recipe.tokenizer.identity.pad_id, recipe.dtype
-    )
-    found, digest, cut = [], 0, 0
-    for bucket, origin in task.buckets:
-        documents, lengths = bucket.read(recipe)
-        if settings.packing == "concat":
-            segments = pack_concat(lengths, origin, len(block), row_length)
-        else:
-            segments = bucket.pack(recipe, lengths).window(origin, len(block))
-        _fill(block, recipe, documents, segments)
-        digest += bucket.sieve.digest(task.split, documents.entries[segments.document[segments.offset == 0]])
-        cut += int(((segments.offset > 0) & (segments.offset <= row_length)).sum())  # second segments
-        ids = documents.entries["doc_id"][segments.document]
-        found.append((segments.start, segments.length, ids, segments.offset))
-    starts, lengths, ids, offsets = map(np.concatenate, zip(*found, strict=True))
-
-    files, start = [], 0
-    for path, rows in task.files:
-        stop = start + rows * row_length
-        bounds = starts.searchsorted(np.arange(start, stop + 1, row_length))
-        schema = shard_schema(recipe.dtype.name, row_length, task.fingerprint, path)
-        batch = _record_batch(schema, block[start:stop], bounds, (lengths, ids, offsets))
-        files.append(ShardFile(**store_batch(recipe.workspace.draft, path, batch).model_dump(), rows=rows))
-        events.emit(events.Written(rows, task.total_rows))
-        start = stop
-    return Written(
-        task.split, files, int((offsets == 0).sum()), digest, int(lengths.sum()), len(lengths), cut
-    )
+    row_length, workspace = recipe.settings.max_seq_len, recipe.workspace
+    shards = fill_shards(recipe, task.buckets, [rows for _, rows in task.files])
+    sieve = task.buckets[0][0].sieve
+    files, flushes, counts, digest = [], [], collections.Counter[str](), 0
+    # A shard goes out to the disk while the next is filled, which leaves Commit nothing to wait for.
+    with ThreadPoolExecutor(1) as behind:
+        for (path, rows), shard in zip(task.files, shards, strict=True):
+            schema = shard_schema(recipe.dtype.name, row_length, task.fingerprint, path)
+            stored = store_batch(workspace.draft, path, _record_batch(schema, shard, row_length))
+            if stored.size >= _FLUSHED_BYTES:
+                flushes.append(behind.submit(workspace.storage.flush, [f"{workspace.draft}/{path}"]))
+            files.append(ShardFile(**stored.model_dump(), rows=rows))
+            counts.update(count_segments(shard.lengths, shard.offsets, row_length))
+            digest += sieve.digest(task.split, shard.begun)
+            events.emit(events.Written(rows, task.total_rows))
+    for flush in flushes:
+        flush.result()  # The kernel reports a failed write only once, so Commit would not see it.
+    return Written(task.split, files, counts, digest)
 
 
-def _fill(block: NDArray[Any], recipe: Recipe, documents: Documents, segments: Segments) -> None:
-    """Copy each segment from its part to its place in `block`, and add the markers."""
-    identity, bos = recipe.tokenizer.identity, int(bool(recipe.settings.bos))
-    length = documents.entries["length"][segments.document].astype(np.int64)
-    if bos:
-        block[segments.start[segments.offset == 0]] = identity.bos_id
-    if recipe.settings.eos:
-        closes = segments.offset + segments.length == length + recipe.markers
-        block[(segments.start + segments.length - 1)[closes]] = identity.eos_id
-
-    first = np.clip(segments.offset - bos, 0, length)
-    size = np.clip(segments.offset + segments.length - bos, 0, length) - first
-    needed, which = np.unique(segments.document, return_inverse=True)
-    tokens = read_tokens(documents.take(needed), recipe.dtype)
-    tokens.copy(which, first, size, block, segments.start + bos * (segments.offset == 0))
-
-
-def _record_batch(
-    schema: pa.Schema,
-    tokens: NDArray[np.unsignedinteger],
-    bounds: NDArray[np.intp],
-    columns: tuple[NDArray[Any], ...],
-) -> pa.RecordBatch:
-    """`bounds` are the rows' first segments. `pa.array` is avoided because it imports pandas."""
+def _record_batch(schema: pa.Schema, shard: Filled, row_length: int) -> pa.RecordBatch:
+    """`pa.array` is avoided because it imports pandas."""
 
     def flat(values: NDArray[Any], kind: pa.DataType) -> pa.Array:
         values = np.ascontiguousarray(values, str(kind))
         return pa.Array.from_buffers(kind, len(values), [None, pa.py_buffer(values)])
 
     ids_type, *list_types = schema.types
-    rows = len(bounds) - 1
-    offsets = pa.py_buffer((bounds - bounds[0]).astype(np.int32))
-    arrays = [pa.Array.from_buffers(ids_type, rows, [None], children=[flat(tokens, ids_type.value_type)])]
-    for kind, column in zip(list_types, columns, strict=True):
-        values = flat(column[bounds[0] : bounds[-1]], kind.value_type)
-        arrays.append(pa.Array.from_buffers(kind, rows, [None, offsets], children=[values]))
+    rows = len(shard.tokens) // row_length
+    bounds = pa.py_buffer(shard.starts.searchsorted(np.arange(rows + 1) * row_length).astype(np.int32))
+    arrays = [
+        pa.Array.from_buffers(ids_type, rows, [None], children=[flat(shard.tokens, ids_type.value_type)])
+    ]
+    for kind, column in zip(list_types, (shard.lengths, shard.doc_ids, shard.offsets), strict=True):
+        arrays.append(
+            pa.Array.from_buffers(kind, rows, [None, bounds], children=[flat(column, kind.value_type)])
+        )
     return pa.RecordBatch.from_arrays(arrays, schema=schema)

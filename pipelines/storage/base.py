@@ -18,13 +18,10 @@ class Storage(Protocol):
     def read_spans(self, spans: Sequence[tuple[str, int, int]]) -> list[memoryview]:
         """For each (location, start, stop), those bytes, or fewer if the file is shorter."""
 
-    def write(
-        self, location: str, chunks: Iterable[Chunk], durable: bool = False, staging: str | None = None
-    ) -> None:
+    def write(self, location: str, chunks: Iterable[Chunk], staging: str | None = None) -> None:
         """The file appears whole or not at all, even if two tasks write it at once.
 
-        On a disk it grows in the folder `staging`, by default its own, and if it is to be `durable`,
-        starts on its way out of memory.
+        On a disk it grows in the folder `staging`, by default its own.
         """
 
     def flush(self, locations: Sequence[str]) -> None:
@@ -57,6 +54,6 @@ def storage_for(location: str) -> Storage:
 
 def store_file(dataset: str, path: str, chunks: Sequence[Chunk]) -> StoredFile:
     """Write a file of the dataset at `dataset`, and return its entry for the manifest."""
-    storage_for(dataset).write(f"{dataset}/{path}", chunks, durable=True)
+    storage_for(dataset).write(f"{dataset}/{path}", chunks)
     size = sum(memoryview(chunk).nbytes for chunk in chunks)
     return StoredFile(path=path, size=size, checksum=str(Checksum(*chunks)))

@@ -18,13 +18,7 @@ class Disk:
     def read_spans(self, spans: Sequence[tuple[str, int, int]]) -> list[memoryview]:
         return [memoryview(map_file(Path(location))).cast("B")[start:stop] for location, start, stop in spans]
 
-    def write(
-        self,
-        location: str,
-        chunks: Iterable[bytes | memoryview],
-        durable: bool = False,
-        staging: str | None = None,
-    ) -> None:
+    def write(self, location: str, chunks: Iterable[bytes | memoryview], staging: str | None = None) -> None:
         path = Path(location)
         partial = Path(staging or path.parent, f"{uuid.uuid4().hex}.partial")
         try:
@@ -32,10 +26,6 @@ class Disk:
                 folder.mkdir(parents=True, exist_ok=True)
             with open(partial, "wb") as file:
                 file.writelines(chunks)
-                if durable and hasattr(os, "posix_fadvise"):
-                    # This starts the writing without waiting for it, and drops no page that is still dirty.
-                    file.flush()
-                    os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
             partial.replace(path)
         except OSError as error:
             raise BuildError(

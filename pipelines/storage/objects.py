@@ -49,13 +49,7 @@ class ObjectStore:
     def read_spans(self, spans: Sequence[tuple[str, int, int]]) -> list[memoryview]:
         return _side_by_side(lambda span: memoryview(self.read_span(*span)), spans)
 
-    def write(
-        self,
-        location: str,
-        chunks: Iterable[bytes | memoryview],
-        durable: bool = False,
-        staging: str | None = None,
-    ) -> None:
+    def write(self, location: str, chunks: Iterable[bytes | memoryview], staging: str | None = None) -> None:
         # In one call, because an open file would publish what it has when an exception closes it.
         try:
             self._ask(self._files.pipe_file, location, b"".join(chunks))

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from corpora import ROOT, build, jsonl, make_texts, read_manifest, run_cli, snapshot, write
-from shardmill.pipelines.stages import write as writing
+from shardmill.pipelines.stages import fill
 
 SHARDS = [f"train/shard-0000{n}-of-00004.arrow" for n in range(4)]
 
@@ -88,8 +88,8 @@ def test_an_edit_of_any_number_in_the_manifest_is_caught(command, built, copy):
 def test_wrong_tokens_under_a_right_checksum_are_caught(
     command, stages, tmp_path, out, monkeypatch, at, value, cause
 ):
-    fill = writing._fill
-    monkeypatch.setattr(writing, "_fill", lambda block, *rest: (fill(block, *rest), block.put(at, value)))
+    copy = fill._copy
+    monkeypatch.setattr(fill, "_copy", lambda *given: (copy(*given), given[-1].put(at, value))[0])
     stages.run(write(tmp_path / "a.txt", b"eleven long"), out, bos=True)
     assert cause in command("verify", out).text
 

@@ -1,0 +1,87 @@
+"""Fill shards' rows with their buckets' tokens, one shard at a time."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardmill.pipelines.stages.buckets import Bucket
+from shardmill.pipelines.stages.pack import Segments, pack_concat
+from shardmill.pipelines.stages.parts import Entries, Tokens, read_tokens
+from shardmill.pipelines.stages.recipe import Recipe
+
+
+class Filled(NamedTuple):
+    """One shard's rows end to end, and the segments in them."""
+
+    tokens: NDArray[np.unsignedinteger]
+    starts: NDArray[np.int64]
+    lengths: NDArray[np.int64]
+    doc_ids: NDArray[np.uint64]
+    offsets: NDArray[np.int64]
+    begun: Entries
+    """The documents whose first segment is here."""
+
+
+class _Placed(NamedTuple):
+    """What these shards hold of one bucket."""
+
+    segments: Segments
+    entries: Entries
+    tokens: Tokens
+
+    def between(self, start: int, stop: int) -> "_Placed":
+        return self._replace(segments=self.segments.window(-start, stop - start))
+
+
+def fill_shards(
+    recipe: Recipe, buckets: Iterable[tuple[Bucket, int]], rows: Sequence[int]
+) -> Iterator[Filled]:
+    """Shards of so many `rows`, from buckets that start at these tokens of the first shard.
+
+    A shard's tokens last only until the next is asked for: fresh memory costs as much as the copying.
+    """
+    row_length = recipe.settings.max_seq_len
+    buffer = np.empty(max(rows) * row_length, recipe.dtype)
+    coming = (_place(recipe, bucket, origin, sum(rows) * row_length) for bucket, origin in buckets)
+    placed, stop = next(coming, None), 0
+    for count in rows:
+        start, stop = stop, stop + count * row_length
+        block, found = buffer[: stop - start], []
+        block.fill(recipe.tokenizer.identity.pad_id)
+        while placed:
+            found.append(_copy(recipe, placed.between(start, stop), block))
+            if placed.segments.start[-1] >= stop:
+                break
+            placed = None  # Its tokens go before the next bucket's come.
+            placed = next(coming, None)
+        yield Filled(block, *map(np.concatenate, zip(*found, strict=True)))
+
+
+def _place(recipe: Recipe, bucket: Bucket, origin: int, size: int) -> _Placed:
+    documents, lengths = bucket.read(recipe)
+    if recipe.settings.packing == "concat":
+        segments = pack_concat(lengths, origin, size, recipe.settings.max_seq_len)
+    else:
+        segments = bucket.pack(recipe, lengths).segments.window(origin, size)
+    needed, which = np.unique(segments.document, return_inverse=True)
+    documents = documents.take(needed)
+    return _Placed(segments._replace(document=which), documents.entries, read_tokens(documents, recipe.dtype))
+
+
+def _copy(recipe: Recipe, placed: _Placed, block: NDArray[Any]) -> tuple[NDArray[Any], ...]:
+    """Put each segment in its place, with the markers. Gives the rest of a `Filled`."""
+    (document, offset, length, start), entries = placed.segments, placed.entries
+    identity, bos = recipe.tokenizer.identity, int(bool(recipe.settings.bos))
+    whole, opens = entries["length"][document].astype(np.int64), offset == 0
+    if bos:
+        block[start[opens]] = identity.bos_id
+    if recipe.settings.eos:
+        closes = offset + length == whole + recipe.markers
+        block[(start + length - 1)[closes]] = identity.eos_id
+
+    first = np.clip(offset - bos, 0, whole)
+    size = np.clip(offset + length - bos, 0, whole) - first
+    placed.tokens.copy(document, first, size, block, start + bos * opens)
+    return start, length, entries["doc_id"][document], offset, entries[document[opens]]

@@ -54,8 +54,10 @@ def bare(folder: Path, workers: int) -> Epoch:
     def epoch() -> Iterator[torch.Tensor]:
         order = np.random.default_rng().permutation(len(rows))
         for start in range(0, len(rows), BATCH_SIZE):
-            ids = rows[order[start : start + BATCH_SIZE]].astype(np.int64)
-            tensors = [torch.from_numpy(each) for each in (ids, np.ones_like(ids), ids.copy())]
+            ids = rows[order[start : start + BATCH_SIZE]]
+            ones = np.empty(ids.shape, np.int64)
+            ones.fill(1)
+            tensors = [torch.from_numpy(each) for each in (ids.astype(np.int64), ids.astype(np.int64), ones)]
             yield tensors[0]
 
     return epoch

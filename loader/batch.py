@@ -44,41 +44,48 @@ class Widener:
         return self._a_step_ahead(fetched) if self.device.type == "cuda" else map(self.widen, fetched)
 
     def widen(self, rows: Rows) -> Batch:
-        input_ids = self._send(rows.input_ids).long()
-        labels = input_ids.clone()
-        length = input_ids.shape[1]
+        input_ids, labels, ones = self._wide_tensors(rows.input_ids)
+        length = rows.input_ids.shape[1]
         is_padding, extras = None, {}
-        if min(rows.filled.data) < length:
-            is_padding = torch.arange(length, device=self.device) >= self._send(rows.filled)[:, None]
+        if min(rows.filled) < length:
+            filled = self._send(np.array(rows.filled))
+            is_padding = torch.arange(length, device=self.device) >= filled[:, None]
             labels.masked_fill_(is_padding, IGNORED_LABEL)
         if rows.segment_ends is None:
-            batch = {
-                "attention_mask": torch.ones_like(labels) if is_padding is None else (~is_padding).long()
-            }
+            mask = ones if is_padding is None else ones.masked_fill_(is_padding, 0)
+            batch = {"input_ids": input_ids, "attention_mask": mask, "labels": labels}
         else:
             # No attention_mask: transformers tells documents apart by position_ids only without one.
             bounds = np.concatenate(([0], rows.segment_ends))
             starts = self._send(bounds[:-1])
             labels.view(-1).index_fill_(0, starts, IGNORED_LABEL)
-            batch = {"position_ids": self._positions(bounds, starts, labels)}
+            positions = self._positions(bounds, starts, ones)
+            batch = {"input_ids": input_ids, "position_ids": positions, "labels": labels}
             extras = self._variable_lengths(bounds, length)
-        batch = {"input_ids": input_ids, **batch, "labels": labels}
         if self.shift:
             # Not called labels, which a Hugging Face model would shift again.
             targets = batch.pop("labels")[:, 1:].contiguous()
-            batch = {name: tensor[:, :-1].contiguous() for name, tensor in batch.items()} | {
-                "targets": targets
-            }
+            batch = {name: tensor[:, :-1].contiguous() for name, tensor in batch.items()}
+            batch["targets"] = targets
         if self.pin_memory and self._is_cpu:
             batch = {name: tensor.pin_memory() for name, tensor in batch.items()}
-        return batch | extras
+        batch.update(extras)
+        return batch
 
-    def _positions(self, bounds: NDArray[np.int64], starts: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    def _wide_tensors(self, ids: NDArray[Any]) -> Iterator[torch.Tensor]:
+        """The ids twice, and ones."""
+        if self._is_cpu:  # torch would wake its threads for each, and often wait for a core.
+            ones = np.empty(ids.shape, np.int64)
+            ones.fill(1)
+            return map(torch.from_numpy, (ids.astype(np.int64), ids.astype(np.int64), ones))
+        wide = self._send(ids).long()
+        return iter((wide, wide.clone(), torch.ones_like(wide)))
+
+    def _positions(self, bounds: NDArray[np.int64], starts: torch.Tensor, ones: torch.Tensor) -> torch.Tensor:
         """Count up by one, and at each segment's start step back by the length of the one before."""
         back = np.concatenate(([0], 1 + bounds[:-2] - bounds[1:-1]))
-        steps = torch.ones_like(like)
-        steps.view(-1).index_copy_(0, starts, self._send(back)).cumsum_(0)
-        return steps
+        ones.view(-1).index_copy_(0, starts, self._send(back)).cumsum_(0)
+        return ones
 
     def _variable_lengths(self, bounds: NDArray[np.int64], length: int) -> Batch:
         if self.shift:

@@ -120,7 +120,7 @@ class _WorkerRows(Iterator[Batch]):
     def __next__(self) -> Batch:
         step = next(self._coming)
         fetch_ahead(self._sources, step)
-        batch = self._widener.widen(self._sources.gather(step.rows))
+        batch = self._widener.widen(next(self._sources.gather([step.rows])))
         self._state.position += 1
         return {name: rows[0] for name, rows in batch.items()}
 

@@ -1,10 +1,12 @@
-"""The `DataLoader` inside `ShardLoader`: this process says which rows, and its workers gather them."""
+"""The `DataLoader` inside `ShardLoader`: this process says which rows, and its workers gather them.
+
+Steps are fetched in *bundles*, which share the cost of visiting each shard and of each message.
+"""
 
 import itertools
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
@@ -12,27 +14,35 @@ from shardmill.loader.remote.ahead import Step, fetch_ahead
 from shardmill.loader.rows import Rows, Sources
 from shardmill.schemas.errors import ConfigError
 
-# As many as stay in a CPU's cache until they are widened.
-_TOKENS_AT_ONCE, _ROWS_AT_ONCE = 2**20, 512
+_BUNDLE_ROWS = 1024
+# What waits in the DataLoader's queue is a copy, and not a view.
+_MESSAGE_TOKENS = 2**20
+
+Bundle = list[Step]
 
 
-class _Steps:
-    """The sampler. A `DataLoader` deals its steps to the workers in turn, which keeps each in its lane."""
+class _Bundles:
+    """The sampler. A `DataLoader` deals its bundles to the workers in turn, which keeps each in its lane."""
 
     def __init__(self) -> None:
-        self.coming: Iterator[Step] = iter(())
+        self.coming: Iterator[Bundle] = iter(())
 
-    def __iter__(self) -> Iterator[Step]:
+    def __iter__(self) -> Iterator[Bundle]:
         return self.coming
 
 
-class _Gather(Dataset[Rows]):
+class _Gather(Dataset[list[Rows]]):
     def __init__(self, sources: Sources) -> None:
         self._sources = sources
 
-    def __getitem__(self, step: Step) -> Rows:
-        fetch_ahead(self._sources, step)
-        return self._sources.gather(step.rows)
+    def __getitem__(self, bundle: Bundle) -> list[Rows]:
+        return list(_gather(self._sources, bundle))
+
+
+def _gather(sources: Sources, bundle: Bundle) -> Iterator[Rows]:
+    for step in bundle:
+        fetch_ahead(sources, step)
+    return sources.gather([step.rows for step in bundle])
 
 
 def _unchanged(rows: Any) -> Any:
@@ -40,7 +50,7 @@ def _unchanged(rows: Any) -> Any:
 
 
 class Fetcher:
-    def __init__(self, sources: Sources, num_workers: int, options: dict[str, Any]) -> None:
+    def __init__(self, sources: Sources, batch_size: int, num_workers: int, options: dict[str, Any]) -> None:
         for name in ("sampler", "batch_sampler", "collate_fn"):
             if options.pop(name, None) is not None:
                 raise ConfigError(
@@ -50,39 +60,44 @@ class Fetcher:
             raise ConfigError("in_order=False would break the order, and with it the position; leave it out")
         # Without a generator of its own, starting an iteration would draw from the trainer's.
         options.setdefault("generator", torch.Generator())
-        self._sources, self._steps = sources, _Steps()
+        self._sources, self._batch_size, self._bundles = sources, batch_size, _Bundles()
         self._dataloader = DataLoader(
             _Gather(sources),
             None,
-            sampler=self._steps,
+            sampler=self._bundles,
             num_workers=num_workers,
             collate_fn=_unchanged,
             **options,
         )
 
-    def fetch(self, steps: Iterator[Step]) -> Iterator[Rows]:
-        if not self._dataloader.num_workers:  # Its bookkeeping would take longer than the gathering.
-            return self._in_process(steps)
-        self._steps.coming = steps
-        return iter(self._dataloader)
+    def fetch(self, steps: Iterator[Step], is_remote: bool) -> Iterator[Rows]:
+        length, workers = self._sources.readers[0].max_seq_len, self._dataloader.num_workers
+        rows = min(_BUNDLE_ROWS, _MESSAGE_TOKENS // length) if workers else _BUNDLE_ROWS
+        # A remote source's cache is planned for a step at a time.
+        size = 1 if is_remote else max(1, rows // self._batch_size)
+        bundles = _deal(steps, size, max(1, workers))
+        if workers:
+            self._bundles.coming = bundles
+            return _in_step_order(iter(self._dataloader), workers)
+        # The DataLoader's bookkeeping would take as long as the gathering.
+        return itertools.chain.from_iterable(_gather(self._sources, bundle) for bundle in bundles)
 
-    def _in_process(self, steps: Iterator[Step]) -> Iterator[Rows]:
-        """Several steps' rows are gathered at once, which shares the cost of visiting each shard.
 
-        Each `Rows` lasts only until the next is asked for, since fresh memory costs as much as the copying.
-        """
-        first = self._sources.readers[0]
-        length = first.max_seq_len
-        at_once = min(_ROWS_AT_ONCE, _TOKENS_AT_ONCE // length)
-        buffer = np.empty((0, length), first.manifest.dtype)
-        for step in steps:
-            fetch_ahead(self._sources, step)
-            # A remote source's cache is planned for a step at a time.
-            more = 0 if step.plan or not step.rows else at_once // len(step.rows)
-            batches = [step.rows, *(later.rows for later in itertools.islice(steps, more))]
-            indices = list(itertools.chain(*batches))
-            if len(buffer) < max(1, len(indices)):
-                buffer = np.empty((max(1, len(indices)), length), first.manifest.dtype)
-            rows, start = self._sources.gather(indices, buffer), 0
-            for batch in batches:
-                yield rows.between(start, start := start + len(batch)) if batch else self._sources.gather([])
+def _deal(steps: Iterator[Step], size: int, workers: int) -> Iterator[Bundle]:
+    """Rounds of a bundle for each worker, in which the workers take the steps in turn."""
+    while taken := list(itertools.islice(steps, size * workers)):
+        yield from filter(None, (taken[worker::workers] for worker in range(workers)))
+
+
+def _in_step_order(gathered: Iterator[list[Rows]], workers: int) -> Iterator[Rows]:
+    """Undoes `_deal`, and waits for a bundle only when its first step is due.
+
+    A last round that has fewer bundles than workers has only one step in each.
+    """
+    later = []
+    for number, (first, *rest) in enumerate(gathered, 1):
+        yield first
+        later.append(rest)
+        if number % workers == 0:
+            yield from filter(None, itertools.chain(*itertools.zip_longest(*later)))
+            later.clear()

@@ -68,7 +68,7 @@ class ShardLoader:
         self.endless = endless or bool(weights)
         self._sources = Sources(readers, isolate_documents)
         self._widener = Widener.make(shift, device, pin_memory, self.reader.max_seq_len)
-        self._fetcher = Fetcher(self._sources, self.num_workers, dataloader_options)
+        self._fetcher = Fetcher(self._sources, self.batch_size, self.num_workers, dataloader_options)
         lanes = options.lanes(None if weights else len(self.reader), self.batch_size, num_workers, lanes)
         self._adopt(options.new_state(split, readers, weights, lanes, self.batch_size))
 
@@ -181,7 +181,8 @@ class ShardLoader:
             for epoch, share in self._epochs()
             for rows in share.batches(rows_at, epoch, range(len(share)))
         )
-        return self._fetcher.fetch(with_files_ahead(steps, self._sources, self._cache_plan))
+        plan = self._cache_plan
+        return self._fetcher.fetch(with_files_ahead(steps, self._sources, plan), is_remote=plan is not None)
 
     def _adopt(self, state: State) -> None:
         course = Course(state, self._options, self.batch_size)

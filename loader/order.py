@@ -3,6 +3,7 @@
 Everything here is arithmetic on positions: nothing is buffered, so nothing is lost at a checkpoint.
 """
 
+import bisect
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -134,14 +135,12 @@ class Share:
 
     def batches(self, rows_at: RowsAt, epoch: int, steps: range) -> Iterator[list[int]]:
         """The stored indices of the rows of each of these steps."""
-        chunk = max(1, _CHUNK_ROWS // self.batch_size)
-        for first in range(0, len(steps), chunk):
-            spans = [self.positions(step) for step in steps[first : first + chunk]]
-            sizes = np.array([len(span) for span in spans])
-            shifts = np.array([span.start for span in spans]) - (np.cumsum(sizes) - sizes)
-            positions = np.arange(sizes.sum()) + np.repeat(shifts, sizes)
-            rows = rows_at(epoch, positions).tolist()
-            at = 0
-            for span in spans:
-                yield rows[at : at + len(span)]
-                at += len(span)
+        size, stride = self.batch_size, self.world_size * self.batch_size
+        whole = steps[: bisect.bisect_left(steps, (self.stop - self.start) // stride)]
+        chunk = max(1, _CHUNK_ROWS // size)
+        for first in range(0, len(whole), chunk):
+            starts = self.start + self.rank * size + stride * np.array(whole[first : first + chunk])
+            positions = starts[:, None] + np.arange(size)
+            yield from rows_at(epoch, positions.reshape(-1)).reshape(-1, size).tolist()
+        for step in steps[len(whole) :]:
+            yield rows_at(epoch, np.array(self.positions(step), np.int64)).tolist()

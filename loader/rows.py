@@ -18,17 +18,10 @@ class Rows(NamedTuple):
     """Narrow, and so cheap to send between processes and over the bus."""
 
     input_ids: NDArray[np.unsignedinteger]
-    filled: NDArray[np.int64]
+    filled: list[int]
     """Each row's tokens, padding aside."""
     segment_ends: NDArray[np.int64] | None
     """Counted through the whole batch. A row's padding is a segment too."""
-
-    def between(self, start: int, stop: int) -> "Rows":
-        ends, length = self.segment_ends, self.input_ids.shape[1]
-        if ends is not None:
-            first, last = ends.searchsorted((start * length, stop * length), "right")
-            ends = ends[first:last] - start * length
-        return Rows(self.input_ids[start:stop], self.filled[start:stop], ends)
 
 
 class Sources:
@@ -44,28 +37,43 @@ class Sources:
         source = bisect.bisect_right(self.starts, index) - 1
         return source, index - self.starts[source]
 
-    def gather(self, indices: list[int], into: NDArray[Any] | None = None) -> Rows:
-        """A copy of these rows. No indices give one row of padding, so that a rank always has a batch."""
-        first = self.readers[0]
-        count, length = len(indices) or 1, first.max_seq_len
-        input_ids = np.empty((count, length), first.manifest.dtype) if into is None else into[:count]
-        filled = np.zeros(count, np.int64)
-        if not indices:
-            input_ids[:] = first.manifest.tokenizer.pad_id
-        output = input_ids.reshape(-1).data
-        ends = [np.arange(1, count + 1) * length]
-        for shard, rows, targets in self._by_shard(np.array(indices, np.int64)):
-            # Indexing with arrays on both sides would copy twice.
-            source = shard.input_ids.reshape(-1).data
-            for row, target in zip((rows * length).tolist(), (targets * length).tolist(), strict=True):
-                output[target : target + length] = source[row : row + length]
+    def gather(self, batches: Sequence[list[int]]) -> Iterator[Rows]:
+        """A copy of each batch's rows. Finding them all at once shares the cost of visiting each shard.
+
+        An empty batch gives one row of padding, so that a rank always has a batch.
+        """
+        manifest, length = self.readers[0].manifest, self.readers[0].max_seq_len
+        views, filled, ends = self._locate(np.fromiter(itertools.chain(*batches), np.int64))
+        for start, stop in itertools.pairwise(itertools.accumulate(map(len, batches), initial=0)):
+            if start == stop:
+                padding = np.full((1, length), manifest.tokenizer.pad_id, manifest.dtype)
+                yield Rows(padding, [0], None if ends is None else np.array([length]))
+                continue
+            input_ids = np.ndarray(
+                (stop - start, length), manifest.dtype, bytearray().join(views[start:stop])
+            )
+            if ends is None:
+                yield Rows(input_ids, filled[start:stop], None)
+            else:
+                first, last = ends.searchsorted((start * length, stop * length), "right")
+                yield Rows(input_ids, filled[start:stop], ends[first:last] - start * length)
+
+    def _locate(self, indices: Indices) -> tuple[list[Any], list[int], Indices | None]:
+        """The fields of these rows' `Rows`, but with a view of each row in place of a copy."""
+        length = self.readers[0].max_seq_len
+        views: list[Any] = [None] * len(indices)
+        filled, ends = np.zeros(len(indices), np.int64), [np.arange(1, len(indices) + 1) * length]
+        for shard, rows, targets in self._by_shard(indices):
+            tokens = shard.input_ids.reshape(-1).data
+            for start, target in zip((rows * length).tolist(), targets.tolist(), strict=True):
+                views[target] = tokens[start : start + length]
             filled[targets] = shard.filled[rows]
             if self._isolate_documents:
                 ends.append(shard.segment_ends(rows, targets * length))
         if not self._isolate_documents:
-            return Rows(input_ids, filled, None)
+            return views, filled.tolist(), None
         ordered = np.sort(np.concatenate(ends))
-        return Rows(input_ids, filled, ordered[np.diff(ordered, prepend=0) > 0])
+        return views, filled.tolist(), ordered[np.diff(ordered, prepend=0) > 0]
 
     def _by_shard(self, indices: Indices) -> Iterator[tuple[Shard, Indices, Indices]]:
         """Each shard that has some of these rows, their places in it, and their places in `indices`."""

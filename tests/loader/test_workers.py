@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from batches import LAST, MASKED, flatten, global_steps, numbers, on_ranks, steps
-from shardmill.loader import ShardLoader
+from shardmill.loader import ShardLoader, fetch
 from shardmill.schemas import DatasetError, StateError
 
 
@@ -79,12 +79,24 @@ def test_a_thousand_shards_keep_few_maps_and_batches_stay_valid(make_dataset, wo
     assert len(set(flatten(map(numbers, [*held, *batches])))) == 1000
 
 
-def test_a_shard_damaged_after_opening_is_an_error_and_no_batch(make_dataset, workers, tmp_path):
+def test_a_shard_damaged_after_opening_is_an_error_and_no_batch(make_dataset, workers, tmp_path, monkeypatch):
+    monkeypatch.setattr(fetch, "_BUNDLE_ROWS", 8)
     dataset = shutil.copytree(make_dataset(40, 2), tmp_path / "copy")
     loader = ShardLoader(dataset, 4, shuffle=False, **workers(1))
     (dataset / "train/shard-00001-of-00002.arrow").write_bytes(b"short")
     batches = iter(loader)
-    assert flatten(steps(itertools.islice(batches, 5))) == list(range(20))
+    assert flatten(steps(itertools.islice(batches, 4))) == list(range(16))
     with pytest.raises(DatasetError, match="has 5 bytes"):
-        next(batches)
-    assert loader.state_dict()["position"] == 20
+        next(batches)  # Its bundle reaches into the damaged shard.
+    assert loader.state_dict()["position"] == 16
+
+
+@pytest.mark.parametrize("rows", [13, 18, 19, 22, 45])
+def test_bundles_change_no_batch_wherever_the_epoch_ends(make_dataset, monkeypatch, rows):
+    options = {"drop_last": False, "lanes": 3, "isolate_documents": True, "rank": 1, "world_size": 2}
+    dataset = make_dataset(rows, 3)
+    monkeypatch.setattr(fetch, "_BUNDLE_ROWS", 1)
+    singly = list(ShardLoader(dataset, 1, **options))
+    monkeypatch.setattr(fetch, "_BUNDLE_ROWS", 3)
+    for more in ({}, {"num_workers": 3}):
+        torch.testing.assert_close(list(ShardLoader(dataset, 1, **options, **more)), singly)

@@ -27,7 +27,7 @@ from shardmill.pipelines.runners.choose import cluster_runner, local_runner, wor
 from shardmill.pipelines.sources.files import FileSource
 from shardmill.pipelines.sources.registry import build_text_source, listing_of, source_kind
 from shardmill.pipelines.stages.recipe import Recipe
-from shardmill.pipelines.stages.tokenize import cache_key, tokenize
+from shardmill.pipelines.stages.tokenize import cache_key, preload
 from shardmill.pipelines.tokenizer.checked import warm_up
 from shardmill.pipelines.tokenizer.frozen import FrozenTokenizer
 from shardmill.pipelines.tokenizer.remembered import obtain_tokenizer
@@ -136,7 +136,7 @@ class _Launch:
             # Another environment has no transformers to freeze with.
             freezing = (apart if self._worker_python else pool).submit(obtain_tokenizer, config, draft)
             for _ in range(early - 1):
-                pool.submit(bool, tokenize)  # Receiving a function imports its modules.
+                pool.submit(preload)
             recipe = self._recipe(freezing.result())
         for _ in range(early):
             pool.submit(warm_up, recipe.tokenizer, draft)

@@ -29,7 +29,6 @@ T = TypeVar("T")
 ONE_THREAD = {"TOKENIZERS_PARALLELISM": "false"} | dict.fromkeys(
     ("RAYON_NUM_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1"
 )
-_open_pools: dict[int, "Pool"] = {}
 
 
 def available_cores() -> int:
@@ -105,14 +104,10 @@ class Pool:
     """Up to `size` processes, started as needed. The first failure ends them all and is kept.
 
     `python` is the interpreter of another environment, whose libraries the processes then use.
-    Beam pickles what a transform refers to, so within this process a pickled pool stands for itself.
     """
 
     def __init__(self, size: int, listener: Listener, python: str | None = None) -> None:
         self.failure: BaseException | None = None
-        self.start: Any = None
-        self.last_result: Any = None
-        """The way into a pipeline, and from `run_here` the way out. Beam itself hands nothing back."""
         self._listener, self._python = listener, python
         self._lock = threading.Lock()
         self._running_here = threading.Lock()
@@ -121,7 +116,6 @@ class Pool:
         self._own = threading.local()
 
     def __enter__(self) -> Self:
-        _open_pools[id(self)] = self
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -130,10 +124,7 @@ class Pool:
         for worker in self._workers:
             worker.close()
         with self._running_here:
-            del _open_pools[id(self)]
-
-    def __reduce__(self) -> tuple[Callable[[int], "Pool"], tuple[int]]:
-        return _open_pool, (id(self),)
+            pass  # Waits for `run_here`.
 
     def submit(self, function: Callable[..., T], *args: Any) -> Future[T]:
         """`function(*args)` in the next worker that is free."""
@@ -142,8 +133,7 @@ class Pool:
     def run_here(self, function: Callable[..., T], *args: Any) -> T:
         """`function(*args)` in this thread. Closing the pool waits for it, so a commit is never cut off."""
         with self._running_here:
-            result = self.last_result = self._guard(function, *args)
-            return result
+            return self._guard(function, *args)
 
     def _guard(self, function: Callable[..., T], *args: Any) -> T:
         """A failure is kept as it was, before Beam rewords it."""
@@ -180,7 +170,3 @@ def run_apart(function: Callable[..., T], *args: Any) -> T:
     """`function(*args)` in a process that ends with it."""
     with Pool(1, emit) as pool:
         return pool.submit(function, *args).result()
-
-
-def _open_pool(number: int) -> Pool:
-    return _open_pools[number]

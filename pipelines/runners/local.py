@@ -1,6 +1,7 @@
 """Run the job on this machine: Beam in one thread, and its tasks in a pool of processes."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from multiprocessing.pool import ThreadPool
 from typing import Any
 
@@ -24,31 +25,49 @@ class LocalRunner:
 
     def run(self, recipe: Recipe, stages: Sequence[Stage], state: Any) -> Any:
         """Beam runs in another thread, so that Ctrl-C reaches this one. Closing the pool then ends it."""
+        job = _Job(self._pool, recipe, state)
         with ThreadPool(1) as thread:
             try:
-                thread.apply(lambda: self._pipeline(recipe, stages, state).run().wait_until_finish())
+                thread.apply(lambda: self._pipeline(job, stages).run().wait_until_finish())
             except Exception as error:
                 raise (self._pool.failure or error) from None
-        return self._pool.last_result
+        return job.state
 
-    def _pipeline(self, recipe: Recipe, stages: Sequence[Stage], start: Any) -> beam.Pipeline:
+    def _pipeline(self, job: "_Job", stages: Sequence[Stage]) -> beam.Pipeline:
         # The DirectRunner's Python engine, by name: plain `DirectRunner` would try to download Prism.
         pipeline = beam.Pipeline(FnApiRunner(), PipelineOptions(self._flags, pipeline_type_check=False))
         # `Create` would write the start into the graph, which is slow for a long list of files.
-        pool = self._pool
-        pool.start = start
-        state = pipeline | beam.Impulse() | "Start" >> beam.Map(lambda _: pool.start)
+        state = pipeline | beam.Impulse() | "Start" >> beam.Map(lambda _: job.state)
         for stage in stages:
-            results = state | stage.name >> beam.ParDo(_InPool(self._pool, stage, recipe))
-            state = state | f"{stage.name}: join" >> beam.ParDo(
-                _Join(self._pool, stage, recipe), AsIter(results)
-            )
+            results = state | stage.name >> beam.ParDo(_InPool(job, stage))
+            state = state | f"{stage.name}: join" >> beam.ParDo(_Join(job, stage), AsIter(results))
         return pipeline
 
 
+class _Job:
+    """One pipeline's way to the pool. It holds the latest state, since Beam itself hands nothing back.
+
+    Beam pickles what a transform refers to, so within this process a pickled job stands for itself.
+    """
+
+    def __init__(self, pool: Pool, recipe: Recipe, state: Any) -> None:
+        self.pool, self.recipe, self.state = pool, recipe, state
+        _jobs[id(self)] = self
+
+    def __reduce__(self) -> tuple[Callable[[int], "_Job"], tuple[int]]:
+        return _find_job, (id(self),)
+
+
+_jobs: weakref.WeakValueDictionary[int, _Job] = weakref.WeakValueDictionary()
+
+
+def _find_job(number: int) -> _Job:
+    return _jobs[number]
+
+
 class _Step(beam.DoFn):  # type: ignore[misc]
-    def __init__(self, pool: Pool, stage: Stage, recipe: Recipe) -> None:
-        self._pool, self._stage, self._recipe = pool, stage, recipe
+    def __init__(self, job: _Job, stage: Stage) -> None:
+        self._job, self._stage = job, stage
 
 
 class _InPool(_Step):
@@ -58,12 +77,15 @@ class _InPool(_Step):
     """
 
     def process(self, state: Any) -> Iterator[Any]:
-        tasks = self._pool.run_here(lambda: list(self._stage.split(self._recipe, state)))
-        futures = [self._pool.submit(self._stage.run_task, self._recipe, task) for task in tasks]
+        pool, recipe = self._job.pool, self._job.recipe
+        tasks = pool.run_here(lambda: list(self._stage.split(recipe, state)))
+        futures = [pool.submit(self._stage.run_task, recipe, task) for task in tasks]
         for future in futures:
             yield future.result()
 
 
 class _Join(_Step):
     def process(self, state: Any, results: Iterable[Any]) -> Iterator[Any]:
-        yield self._pool.run_here(self._stage.join, self._recipe, state, results)
+        job = self._job
+        job.state = job.pool.run_here(self._stage.join, job.recipe, state, results)
+        yield job.state

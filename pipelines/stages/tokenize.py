@@ -64,6 +64,10 @@ def cache_key(recipe: Recipe, pieces: Task) -> str | None:
     return None if None in identities else fingerprint_of([*shape, identities])
 
 
+def preload() -> None:
+    """A worker that is sent this has imported all that a task needs."""
+
+
 def tokenize(recipe: Recipe, task: TokenizeTask) -> Tokenized:
     try:
         return _Run(recipe, task, reuse=True).run()

@@ -42,17 +42,13 @@ class ShardReader:
     def __getitem__(self, index: int) -> dict[str, NDArray[Any]]:
         if not -len(self) <= operator.index(index) < len(self):
             raise IndexError(f"there is no row {index:,}; the split has {len(self):,}")
-        index = operator.index(index) % len(self)
-        number = self.file_number(index)
-        shard, row = self.shard(number), index - number * self.split.rows_per_shard
+        number, row = self.split.find_row(operator.index(index) % len(self))
+        shard = self.shard(number)
         columns = [shard.input_ids[row], *shard.segments(row)]
         return dict(zip(("input_ids", "doc_lengths", "doc_ids", "doc_offsets"), columns, strict=True))
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_open": {}}  # Pickling a map would copy the file.
-
-    def file_number(self, index: int) -> int:
-        return min(index // self.split.rows_per_shard, self.split.num_shards)
 
     def is_open(self, number: int) -> bool:
         return number in self._open

@@ -83,8 +83,8 @@ class Sources:
         while start < len(indices):
             source, index = self.find(indices.item(start))
             reader = self.readers[source]
-            number = reader.file_number(index)
-            first_row = self.starts[source] + number * reader.split.rows_per_shard
+            number, place = reader.split.find_row(index)
+            first_row = indices.item(start) - place
             stop = int(indices.searchsorted(first_row + reader.split.files[number].rows))
             groups.append((reader, number, indices[start:stop] - first_row, targets[start:stop]))
             start = stop

@@ -54,8 +54,11 @@ class OutputFolder:
         except (OSError, ValueError, TypeError):
             return {}
 
-    def inspect(self) -> Manifest | None:
-        """The dataset that is here. Raises if something that no build wrote is in the way."""
+    def inspect(self, coming: Iterable[str] = ()) -> Manifest | None:
+        """The dataset that is here. Raises if something that no build wrote is in the way.
+
+        `coming` are paths that the new dataset has, besides those that any might.
+        """
         manifest = self.manifest()
         for folder in (f"{self.location}/{name}" for name in _FOLDERS):
             # Found out now, before the old dataset is deleted to make room for the new one.
@@ -65,7 +68,12 @@ class OutputFolder:
                     f"{self.location}; move it, or choose another --out"
                 )
         present = self._present(self.location)
-        self._refuse_foreign((path for name in _RESERVED for path in fnmatch.filter(present, name)), manifest)
+        needed = (present.keys() & coming).union(*(fnmatch.filter(present, name) for name in _RESERVED))
+        if foreign := needed - _files_of(manifest) - self.workspace.journals():
+            raise BuildError(
+                f"{self.location}/{min(foreign)} is in the way, and no manifest there lists it; "
+                "move it, or choose another --out"
+            )
         return manifest
 
     def first_flaw(self, manifest: Manifest, folder: str) -> str | None:
@@ -95,7 +103,8 @@ class OutputFolder:
 
         Beam may run this twice at once, so files are copied over the old ones, not after deleting them.
         """
-        workspace, new, old = self.workspace, _files_of(manifest), self.inspect()
+        workspace, new = self.workspace, _files_of(manifest)
+        old = self.inspect(new)
         workspace.require_ticket()
         if old and old != manifest and not self.overwrite:
             raise BuildError(
@@ -103,7 +112,6 @@ class OutputFolder:
             )
         if flaw := self.first_flaw(manifest, workspace.draft):
             raise BuildError(f"{flaw}, though it was written; check the storage, and run the command again")
-        self._refuse_foreign(new & self._present(self.location).keys(), old)
         text = manifest.model_dump_json(indent=1) + "\n"
         self._storage.write(f"{workspace.draft}/{MANIFEST_FILE}", [text.encode()])
         if self.edited_card() is None:
@@ -156,13 +164,6 @@ class OutputFolder:
             for name in _FOLDERS
             for path, size in self._storage.sizes(f"{folder}/{name}").items()
         }
-
-    def _refuse_foreign(self, present: Iterable[str], manifest: Manifest | None) -> None:
-        if foreign := set(present) - _files_of(manifest) - self.workspace.journals():
-            raise BuildError(
-                f"{self.location}/{min(foreign)} is in the way, and no manifest there lists it; "
-                "move it, or choose another --out"
-            )
 
     def _delete(self, paths: Iterable[str]) -> None:
         locations = [

@@ -102,6 +102,11 @@ class Split(BaseModel):
             raise ValueError("the files do not add up to rows, rows_per_shard and num_shards")
         return self
 
+    def find_row(self, index: int) -> tuple[int, int]:
+        """The number of the file that holds a row, and the row's place there."""
+        number = min(index // self.rows_per_shard, self.num_shards)
+        return number, index - number * self.rows_per_shard
+
 
 class SourceIdentity(BaseModel):
     kind: str

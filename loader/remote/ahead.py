@@ -100,7 +100,7 @@ def with_files_ahead(steps: Iterator[list[int]], sources: Sources, plan: CachePl
         files = []
         for at in range(0 if is_first else last, min(last + 1, len(queue)), plan.workers):
             for source, index in map(sources.find, queue[at]):
-                file = (source, sources.readers[source].file_number(index))
+                file = (source, sources.readers[source].split.find_row(index)[0])
                 if source in plan.limits and last_told.get(file, -math.inf) < number + at - last:
                     files.append(file)
                 last_told[file] = number + at

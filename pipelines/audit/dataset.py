@@ -62,10 +62,10 @@ class Dataset:
         layout = self.split(split)
         if not 0 <= index < layout.rows:
             raise DatasetError(f"there is no row {index:,}; those of {split} are 0 to {layout.rows - 1:,}")
-        number = min(index // layout.rows_per_shard, layout.num_shards)
+        number, place = layout.find_row(index)
         if not self._last or self._last[0] is not layout.files[number]:
             self._last = layout.files[number], self.shard(layout.files[number])
-        return *self._last, index - number * layout.rows_per_shard
+        return *self._last, place
 
     def stray_shards(self) -> list[str]:
         """Such as an earlier build's, under a copy of this one. Only a local folder is searched."""

@@ -28,10 +28,7 @@ class Disk:
                 file.writelines(chunks)
             partial.replace(path)
         except OSError as error:
-            raise BuildError(
-                f"cannot write {location}: {error.strerror}. Mend that, and the same command goes on from "
-                "what is finished; or choose another --out or --cache-dir"
-            ) from None
+            raise _unwritable(location, error) from None
         finally:
             with contextlib.suppress(OSError):
                 partial.unlink()
@@ -39,7 +36,10 @@ class Disk:
     def flush(self, locations: Sequence[str]) -> None:
         for location in locations:
             with open(location, "rb") as file:
-                os.fsync(file.fileno())
+                try:
+                    os.fsync(file.fileno())
+                except OSError as error:
+                    raise _unwritable(location, error) from None
 
     def size(self, location: str) -> int | None:
         try:
@@ -70,3 +70,10 @@ class Disk:
         for folder in folders:
             with contextlib.suppress(OSError):
                 os.rmdir(folder)
+
+
+def _unwritable(location: str, error: OSError) -> BuildError:
+    return BuildError(
+        f"cannot write {location}: {error.strerror}. Mend that, and the same command goes on from "
+        "what is finished; or choose another --out or --cache-dir"
+    )

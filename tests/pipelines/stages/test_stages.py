@@ -1,5 +1,7 @@
 """The stages together, with their limits made tiny so that a small corpus meets every boundary."""
 
+import errno
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -7,7 +9,7 @@ from hypothesis import strategies as st
 
 from corpora import BOS, EOS, jsonl, make_texts, read_documents, read_rows, read_texts, snapshot, write
 from shardmill.pipelines.stages import corpus
-from shardmill.schemas import SourceError
+from shardmill.schemas import BuildError, SourceError
 from stages import shrink
 
 
@@ -133,3 +135,17 @@ def test_an_error_gives_the_line_however_the_file_was_cut(
     source = write(tmp_path / "a.jsonl", jsonl(texts[:50]) + b'{"text": "cut\n' + jsonl(texts[50:]))
     with pytest.raises(SourceError, match=r"a.jsonl, line 51: .*mend or remove the line"):
         stages.run(source, out)
+
+
+def test_a_disk_that_fails_once_behind_a_writer_stops_the_build(stages, source, out, monkeypatch):
+    failures = [OSError(errno.EIO, "Input/output error")]
+
+    def fsync(descriptor):
+        if failures:
+            raise failures.pop()
+
+    monkeypatch.setattr("shardmill.pipelines.stages.write._FLUSHED_BYTES", 0)
+    monkeypatch.setattr("os.fsync", fsync)
+    with pytest.raises(BuildError, match=r"shard-00000.*Input/output error"):
+        stages.run(source, out)
+    assert not (out / "manifest.json").exists()

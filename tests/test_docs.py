@@ -1,10 +1,15 @@
+import json
 import re
+import shlex
 from types import SimpleNamespace
 
 import pytest
 import torch
+import typer
 
-from corpora import ROOT
+from corpora import ROOT, jsonl, run_cli, write
+from shardmill.loader import ShardLoader
+from shardmill.pipelines.cli import app
 from shardmill.schemas import DataConfig
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -18,6 +23,11 @@ def blocks(language):
     ]
 
 
+def commands():
+    lines = (line for block in blocks("sh") for line in block.values[0].splitlines())
+    return [line for line in lines if line.startswith("shardmill ")]
+
+
 def model(input_ids, attention_mask, labels):
     assert input_ids.shape == attention_mask.shape == labels.shape
     return SimpleNamespace(loss=torch.zeros((), requires_grad=True))
@@ -29,6 +39,27 @@ def test_the_python_examples_run(code, make_dataset, tmp_path, monkeypatch):
     (tmp_path / "out").mkdir()
     (tmp_path / "out/demo").symlink_to(make_dataset(40, 4))
     exec(code, {"model": model})
+
+
+@pytest.mark.parametrize("line", commands())
+def test_the_commands_name_only_flags_that_exist(line):
+    command = typer.main.get_command(app).commands[line.split()[1]]
+    known = {flag for option in command.params for flag in (*option.opts, *option.secondary_opts)}
+    assert set(re.findall(r"--[\w-]+", line.partition("-- ")[0])) <= known
+
+
+# The rest are patterns, or name somebody's bucket or repository.
+@pytest.mark.parametrize("line", [line for line in commands() if not re.search("DIR|://", line)])
+def test_the_local_commands_run(line, make_dataset, tmp_path):
+    write(tmp_path / "instructions.jsonl", jsonl(["What is a shard?", "A file of rows."]))
+    (tmp_path / "out").mkdir()
+    data = {tmp_path / "out/web": 3, tmp_path / "out/code": 1}
+    for path, first in zip(data, (0, 1000), strict=True):
+        path.symlink_to(make_dataset(300, 4, first))
+    state = ShardLoader(data, 8, rank=0, world_size=16).state_dict()
+    (tmp_path / "state.json").write_text(json.dumps(state))
+    done = run_cli(*shlex.split(line)[1:], cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
 
 
 @pytest.mark.parametrize("text", blocks("yaml"))

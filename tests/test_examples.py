@@ -50,9 +50,8 @@ def losses(printed):
 
 
 def test_the_example_learns_with_each_file_read_by_one_worker(make_dataset, tmp_path):
-    printed, batches, logs = torchrun(
-        tmp_path, 2, "train_gpt2.py", make_dataset(320, 8), "--steps=32", "--batch-size=4"
-    )
+    dataset = make_dataset(20_000, 8)  # So that the workers do not read ahead into the next epoch.
+    printed, batches, logs = torchrun(tmp_path, 2, "train_gpt2.py", dataset, "--steps=32", "--batch-size=4")
     assert losses(printed)[-1] < losses(printed)[0] / 2
     files = [set(log.read_text().split()) for log in logs.glob("files-*")]
     assert [len(each) for each in files] == [2, 2, 2, 2]

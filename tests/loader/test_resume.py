@@ -145,59 +145,21 @@ def test_the_order_is_pinned(datasets):
     """Stored checkpoints depend on these very numbers."""
     single = on_ranks(datasets(23, 4), 2, 2, buffer_size=5, seed=7)
     mixed = on_ranks({FIXTURES / "a": 2, FIXTURES / "b": 1}, 2, 3)
-    assert flatten(global_steps(single, 7)) == [
-        6,
-        5,
-        0,
-        2,
-        15,
-        9,
-        3,
-        4,
-        7,
-        8,
-        10,
-        1,
-        16,
-        -1,
-        12,
-        21,
-        18,
-        19,
-        13,
-        14,
-        1,
-        0,
-        15,
-        10,
-        3,
-        5,
-        16,
-        17,
-    ]
-    assert flatten(global_steps(mixed, 3)) == [
-        1000,
-        2006,
-        1003,
-        1024,
-        2002,
-        1002,
-        1005,
-        2001,
-        1022,
-        1004,
-        2003,
-        1007,
-        1006,
-        2005,
-        1020,
-        1021,
-        2004,
-        1018,
-    ]
+    assert " ".join(map(str, flatten(global_steps(single, 7)))) == (
+        "6 5 0 2 15 9 3 4 7 8 10 1 16 -1 12 21 18 19 13 14 1 0 15 10 3 5 16 17"
+    )
+    assert " ".join(map(str, flatten(global_steps(mixed, 3)))) == (
+        "1000 2006 1003 1024 2002 1002 1005 2001 1022 1004 2003 1007 1006 2005 1020 1021 2004 1018"
+    )
 
 
 def test_stored_version_1_datasets_and_states_go_on_where_they_were():
     for case in json.loads((FIXTURES / "states.json").read_bytes()):
         data = {FIXTURES / name: weight for name, weight in case["weights"].items()} or FIXTURES / "a"
         assert global_steps(on_ranks(data, 1, 4, case["state"]), 5) == case["next"]
+
+
+@pytest.mark.parametrize(("packing", "kept"), [("best-fit", 77), ("pad", 54)])
+def test_stored_version_1_packings_give_all_their_tokens(packing, kept):
+    batches = ShardLoader(FIXTURES / packing, 2, drop_last=False)
+    assert sum(int((batch["labels"] != -100).sum()) for batch in batches) == kept

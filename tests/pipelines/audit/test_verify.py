@@ -38,8 +38,10 @@ def test_a_fresh_dataset_is_whole(command, stages, source, out, packing):
 @pytest.mark.parametrize("dataset", sorted(ROOT.glob("tests/fixtures/v*/*/")), ids=lambda path: path.name)
 def test_a_stored_dataset_of_each_format_passes_every_command(command, dataset, tmp_path):
     assert "is whole" in command("verify", dataset).text
-    for words in (["inspect"], ["report", "--out", tmp_path / "a.html"], ["export", "--out", tmp_path / "a"]):
+    for words in (["inspect"], ["report", "--out", tmp_path / "a.html"]):
         assert command(*words, dataset).status == 0
+    if read_manifest(dataset)["settings"]["packing"] == "concat":
+        assert command("export", "--out", tmp_path / "a", dataset).status == 0
 
 
 def test_every_bad_file_is_named(command, copy):

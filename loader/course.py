@@ -1,22 +1,12 @@
-"""The order that a state describes, and how a state carries over to other sources or weights."""
+"""The order that a state describes, and one rank's steps through it."""
 
 import dataclasses
-import math
-import numbers
-import os
-from collections.abc import Mapping, Sequence
-from typing import Any
 
-import numpy as np
-
-from shardmill.loader.mixture import Mixture, taken_as_stream
+from shardmill.loader.mixture import Mixture
 from shardmill.loader.options import Options
 from shardmill.loader.order import Order, Share
-from shardmill.loader.reader import ShardReader
-from shardmill.loader.state import Identity, State, pack_offsets, unpack_offsets
-from shardmill.schemas.errors import ConfigError, StateError
-
-Location = str | os.PathLike[str]
+from shardmill.loader.state import Identity, State, unpack_offsets
+from shardmill.schemas.errors import ConfigError
 
 NEVER = 2**62
 
@@ -59,30 +49,6 @@ class Course:
         return epoch, next(share.batches(self.order.rows_at, epoch, range(step, step + 1)))
 
 
-def open_sources(
-    data: Location | Mapping[Any, float], split: str, **remote_options: Any
-) -> tuple[list[Any], list[ShardReader], list[float]]:
-    """The keys, readers and weights, by fingerprint, so that a dict's order does not matter."""
-    if not isinstance(data, Mapping):
-        return [data], [ShardReader(data, split, **remote_options)], []
-    weights = data.values()
-    if not all(isinstance(each, numbers.Real) and 0 <= each < math.inf for each in weights) or not any(
-        weights
-    ):
-        raise ConfigError(
-            f"a mixture's weights must be numbers from 0 up, and not all 0; got {list(weights)}"
-        )
-    readers = {key: ShardReader(key, split, **remote_options) for key in data}
-    keys = sorted(readers, key=lambda key: readers[key].manifest.fingerprint)
-    for one, other in zip(map(readers.__getitem__, keys), map(readers.__getitem__, keys[1:]), strict=False):
-        pair = f"{one.folder.location} and {other.folder.location}"
-        if clash := Identity.of(one).clash(Identity.of(other)):
-            raise ConfigError(f"{pair} cannot be mixed: {clash}; build them alike")
-        if one.manifest.fingerprint == other.manifest.fingerprint:
-            raise ConfigError(f"{pair} are the same dataset, so its rows would come twice; name it once")
-    return keys, [readers[key] for key in keys], [float(data[key]) for key in keys]
-
-
 def order_of(state: State, source: Identity) -> Order:
     layout = (source.rows, source.num_shards, source.rows_per_shard)
     return Order(*layout, state.lanes, state.run, state.shuffle, state.buffer_size, state.seed)
@@ -94,27 +60,3 @@ def mixture_of(state: State) -> Mixture:
         for source in state.sources
     ]
     return Mixture(orders, state.weights, state.lanes, state.run, unpack_offsets(state.offsets, state.lanes))
-
-
-def carry_over(old: State, sources: Sequence[Identity], weights: Sequence[float]) -> State:
-    """`old` for these sources and weights. A source that both have goes on from its next row."""
-    new = old.model_copy(update={"sources": list(sources), "weights": list(weights)})
-    known = [source.fingerprint for source in old.sources]
-    if not weights:
-        if old.weights and sources[0].fingerprint in known:
-            raise StateError(
-                "the state is a mixture's; to go on with one of its sources, give it as {path: 1}"
-            )
-        if known == [sources[0].fingerprint]:
-            return new
-        lanes = min(old.lanes, max(1, sources[0].rows // old.run))
-        return new.model_copy(update={"epoch": 0, "position": 0, "offsets": [], "lanes": lanes})
-    if old.weights:
-        had = mixture_of(old).taken(old.position)
-    else:
-        had = taken_as_stream(order_of(old, old.sources[0]), old.epoch, old.position)[None]
-    taken = dict(zip(known, had, strict=True))
-    new = new.model_copy(update={"epoch": 0, "offsets": [[] for _ in sources]})
-    mixture, nothing = mixture_of(new), np.zeros(old.lanes, np.int64)
-    mixture.go_on_from(old.position, np.stack([taken.get(source.fingerprint, nothing) for source in sources]))
-    return new.model_copy(update={"offsets": pack_offsets(mixture.offsets)})

@@ -1,9 +1,9 @@
 """Where a reader's files come from."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import pyarrow as pa
 
@@ -29,6 +29,16 @@ class Folder(Protocol):
 
     def read(self, path: str, most_bytes: int) -> pa.Buffer:
         """Any file, unchecked and past any cache."""
+
+
+@runtime_checkable
+class CachedFolder(Folder, Protocol):
+    """A remote one, whose files pass through a cache."""
+
+    cache_size: int
+
+    def expect(self, files: Iterable[ShardFile], most_open: int, spare_files: int, afresh: bool) -> None:
+        """Fetch these in order, in a thread, while at most `spare_files` wait unread."""
 
 
 class LocalFolder:

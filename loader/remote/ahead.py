@@ -5,11 +5,11 @@ import itertools
 import math
 import os
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
-from shardmill.loader.folder import LocalFolder
+from shardmill.loader.folder import CachedFolder
 from shardmill.loader.order import Share
 from shardmill.loader.rows import Sources
 from shardmill.loader.state import State
@@ -46,10 +46,10 @@ def _lanes_read(state: State, first: int, rows: int, stride: int) -> int:
 
 def plan_cache(sources: Sources, state: State, share: Share, num_workers: int) -> CachePlan | None:
     """None if every source is local. Raises if the cache cannot hold what this machine reads at once."""
-    remote: dict[int, Any] = {
-        number: reader
+    remote = {
+        number: reader.folder
         for number, reader in enumerate(sources.readers)
-        if not isinstance(reader.folder, LocalFolder) and (not state.weights or state.weights[number])
+        if isinstance(reader.folder, CachedFolder) and (not state.weights or state.weights[number])
     }
     if not remote:
         return None
@@ -61,8 +61,8 @@ def plan_cache(sources: Sources, state: State, share: Share, num_workers: int) -
     each = max(_lanes_read(state, first, size, workers * step) for first in firsts)
 
     needed, open_files, largest, rows_ahead = 0, {}, 0, 1
-    for number, reader in remote.items():
-        split = reader.split
+    for number in remote:
+        split = sources.readers[number].split
         window = min(state.buffer_size if state.shuffle else 1, -(-split.rows // state.lanes))
         per_lane = -(-(window - 1) // split.rows_per_shard) + 1
         open_files[number] = each * per_lane
@@ -71,7 +71,7 @@ def plan_cache(sources: Sources, state: State, share: Share, num_workers: int) -
         needed += min(machine * per_lane * shard + tail, sum(file.size for file in split.files))
         largest += shard
         rows_ahead = max(rows_ahead, window, split.rows_per_shard)
-    cache = reader.folder.cache.size
+    cache = min(folder.cache_size for folder in remote.values())
     if needed > cache:
         raise ConfigError(
             f"this machine reads {machine:,} of the order's {state.lanes:,} lanes at once, which takes "
@@ -112,9 +112,9 @@ def fetch_ahead(sources: Sources, step: Step) -> None:
     if step.plan is None or not (step.files_ahead or step.is_first):
         return
     for source, (most_open, spare_files) in step.plan.limits.items():
-        reader: Any = sources.readers[source]
-        reader.folder.most_open = most_open
+        reader = sources.readers[source]
         numbers = (
             number for each, number in step.files_ahead if each == source and not reader.is_open(number)
         )
-        reader.folder.expect((reader.split.files[number] for number in numbers), spare_files, step.is_first)
+        files = (reader.split.files[number] for number in numbers)
+        cast(CachedFolder, reader.folder).expect(files, most_open, spare_files, step.is_first)

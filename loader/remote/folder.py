@@ -45,6 +45,7 @@ class RemoteFolder:
             raise ConfigError(f"cache_size: {explain(error)}") from None
         root = platformdirs.user_cache_path("shardmill") if cache_dir is None else Path(cache_dir)
         self.cache = ShardCache(root.expanduser().absolute() / "shards", size)
+        self.cache_size: int = size
         self._store = Store(url, storage_options or {})
         self.location = self._store.location
         data = self.read(MANIFEST_FILE, _MAX_MANIFEST_BYTES).to_pybytes()
@@ -56,9 +57,9 @@ class RemoteFolder:
 
     def check(self, files: Sequence[ShardFile]) -> None:
         largest = max(file.size for file in files)
-        if largest > self.cache.size:
+        if largest > self.cache_size:
             raise ConfigError(
-                f"cache_size is {format_size(self.cache.size)}, less than one shard of {self.location} "
+                f"cache_size is {format_size(self.cache_size)}, less than one shard of {self.location} "
                 f"({format_size(largest)}); raise it"
             )
 
@@ -76,8 +77,8 @@ class RemoteFolder:
             self._store.copy(path, Path(scratch, "file"), most_bytes, _READ_RETRIES, lambda: None)
             return map_file(Path(scratch, "file"))
 
-    def expect(self, files: Iterable[ShardFile], spare_files: int, afresh: bool) -> None:
-        """Fetch these in order, in a thread, while at most `spare_files` wait unread."""
+    def expect(self, files: Iterable[ShardFile], most_open: int, spare_files: int, afresh: bool) -> None:
+        self.most_open = most_open
         if self._ahead and self._ahead.pid == os.getpid() and afresh:
             self._ahead.stop()
         if afresh or not self._ahead or self._ahead.pid != os.getpid():

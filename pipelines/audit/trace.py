@@ -4,7 +4,8 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
-from shardmill.loader.course import Course, open_sources
+from shardmill.loader.course import Course
+from shardmill.loader.opening import open_sources
 from shardmill.loader.options import BUFFER_SIZE, Options
 from shardmill.loader.reader import ShardReader
 from shardmill.loader.rows import Sources

@@ -1,0 +1,101 @@
+"""Where a loader is in its course, and how iterating, `set_epoch` and `skip` move it."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+from shardmill.loader.course import Course
+from shardmill.loader.order import Share
+
+T = TypeVar("T")
+
+Fetch = Callable[[Iterator[list[int]]], Iterator[T]]
+"""From each step's rows to its batch. It may read ahead as far as it likes."""
+
+
+class Cursor:
+    """`epoch` and `position` count what the trainer has received, and not what has been fetched ahead."""
+
+    def __init__(self, course: Course, endless: bool, resumed: bool) -> None:
+        self.course, self._endless = course, endless
+        self.epoch, self.position = course.state.epoch, course.state.position
+        self.used_up = False
+        """Whether the epoch's last batch has just been given, so that iterating begins the next epoch.
+
+        A state saved then stays in the old epoch, as the trainer's own loop has.
+        """
+        self._is_train = course.state.split == "train"
+        self._goes_on = resumed
+        """Other splits start over with each iteration, but for the first after a resume or a `skip`."""
+        self._skips = 0
+        self._iteration = object()
+
+    def set_epoch(self, epoch: int) -> None:
+        if epoch == self.epoch or self._endless:
+            self.used_up = False
+        else:
+            self._move_to(epoch, 0)
+
+    def skip(self, steps: int) -> None:
+        if steps:
+            self.epoch, share, last = self.course.find_step(self.epoch, self.position, steps - 1)
+            self.position = share.position_after(last + 1)
+        self.used_up = self._is_train and not len(self.course.share(self.position))
+        self._skips += 1
+        self._goes_on = True
+
+    def iterate(self, fetch: Fetch[T]) -> Iterator[T]:
+        if not (self._is_train or self._goes_on or self._endless):
+            self._move_to(self.epoch, 0)
+        elif self.used_up:
+            self._move_to(self.epoch + 1, 0)
+        self.end_iteration()
+        self._goes_on = False
+        return self._deliver(fetch, self._iteration)
+
+    def end_iteration(self) -> None:
+        """An iterator that was made before this raises, where it would give rows of another position."""
+        self._iteration = object()
+
+    def _move_to(self, epoch: int, position: int) -> None:
+        self.epoch, self.position, self.used_up = epoch, position, False
+        self.end_iteration()
+
+    def _deliver(self, fetch: Fetch[T], iteration: object) -> Iterator[T]:
+        skips, epoch = None, self.epoch
+        while self._iteration is iteration:
+            if self.epoch != epoch and not self._endless:  # `skip` has passed this epoch's end.
+                return
+            if skips != self._skips:  # At the start, and after `skip` inside the loop.
+                skips = self._skips
+                places, batches = self._places(), fetch(self._rows())
+            if (place := next(places, None)) is None:
+                self._move_to(self.epoch + self._is_train, 0)
+                return
+            if (batch := next(batches, None)) is None:
+                raise AssertionError("the steps and their batches went out of step")
+            self.epoch, self.position, self.used_up = place
+            self._goes_on = False
+            yield batch
+        raise RuntimeError("the loader has moved since this iterator was made; call iter() again")
+
+    def _epochs(self) -> Iterator[tuple[int, Share]]:
+        first = (self.epoch, self.course.share(self.position))
+        later = zip(itertools.count(self.epoch + 1), itertools.repeat(self.course.share(0)), strict=False)
+        return itertools.chain([first], later if self._endless else ())
+
+    def _places(self) -> Iterator[tuple[int, int, bool]]:
+        """After each coming step: `epoch`, `position` and `used_up`."""
+        return (
+            (epoch, share.position_after(step), self._is_train and step == len(share))
+            for epoch, share in self._epochs()
+            for step in range(1, len(share) + 1)
+        )
+
+    def _rows(self) -> Iterator[list[int]]:
+        rows_at = self.course.order.rows_at
+        return (
+            rows
+            for epoch, share in self._epochs()
+            for rows in share.batches(rows_at, epoch, range(len(share)))
+        )

@@ -34,8 +34,9 @@ class Layout:
 
     def files(self, split: str) -> list[tuple[str, int]]:
         """Each file's path and rows."""
+        width = max(5, len(str(self.num_shards - 1)))  # So that the names sort in order.
         files = [
-            (f"{split}/shard-{number:05d}-of-{self.num_shards:05d}.arrow", self.rows_per_shard)
+            (f"{split}/shard-{number:0{width}d}-of-{self.num_shards:05d}.arrow", self.rows_per_shard)
             for number in range(self.num_shards)
         ]
         tail = self.rows % self.num_shards
@@ -89,6 +90,7 @@ def lay_out(rows: int, row_bytes: int, settings: Settings) -> Layout:
         most = max(1, rows // -(-MIN_SHARD_BYTES // row_bytes))
         wanted = 64 * max(1, round(rows * row_bytes / TARGET_SHARD_BYTES / 64))
         shards = min(wanted, most // 64 * 64) or 1 << most.bit_length() - 1
+        shards = _with_small_tail(rows, shards, TARGET_SHARD_BYTES // row_bytes)
     largest = max(rows // shards, rows % shards) * row_bytes
     if largest > MAX_SHARD_BYTES:
         raise ConfigError(
@@ -96,6 +98,16 @@ def lay_out(rows: int, row_bytes: int, settings: Settings) -> Layout:
             f"and the limit is {format_size(MAX_SHARD_BYTES)}; leave out --num-shards, or give --shard-size"
         )
     return Layout(rows, shards)
+
+
+def _with_small_tail(rows: int, shards: int, most_rows: int) -> int:
+    """A count near `shards` that leaves at most `most_rows` over, or no more than a shard has.
+
+    The tail can have a row for each shard, and every machine reads it.
+    """
+    nearby = (shards + sign * step for step in range(0, shards // 4 + 1, 64) for sign in (1, -1))
+    fitting = (count for count in nearby if rows % count <= max(most_rows, rows // count) and count <= rows)
+    return next(fitting, rows // (rows // shards))
 
 
 def make_plan(recipe: Recipe, corpus: Corpus, tallies: Iterable[Tally]) -> Plan:

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shardmill.pipelines.stages.plan import lay_out
+from shardmill.pipelines.stages.plan import Layout, lay_out
 from shardmill.schemas import ConfigError
 from shardmill.schemas.config import Settings
 
@@ -33,3 +33,23 @@ def test_more_shards_than_rows_are_refused():
 def test_a_shard_past_the_limit_is_refused():
     with pytest.raises(ConfigError, match="the limit is"):
         lay_out(10**6, ROW_BYTES, Settings(num_shards=1))
+
+
+@pytest.mark.parametrize(
+    ("tokens", "max_seq_len"), [(15e12, 4096), (1e12, 32_768), (3e11, 131_072), (1e10, 2**22)]
+)
+def test_the_default_count_leaves_a_small_tail_at_any_scale(tokens, max_seq_len):
+    row_bytes, counts = 4 * max_seq_len, []
+    for rows in range(
+        int(tokens) // max_seq_len, 2 * int(tokens) // max_seq_len, int(tokens) // max_seq_len // 97
+    ):
+        layout = lay_out(rows, row_bytes, Settings())
+        assert 90e6 < layout.rows_per_shard * row_bytes < 180e6
+        assert rows % layout.num_shards * row_bytes < 180e6
+        counts.append(layout.num_shards)
+    assert sum(count % 64 == 0 for count in counts) > len(counts) * (0.9 if max_seq_len < 2**17 else 0.05)
+
+
+def test_the_names_of_very_many_shards_sort_in_order():
+    names = [path for path, _ in Layout(100_001, 100_001).files("train")]
+    assert names == sorted(names)

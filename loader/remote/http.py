@@ -1,6 +1,7 @@
 """When to try a request again, how long to wait, and what to say when it is no use."""
 
 import email.utils
+import logging
 import threading
 import time
 from collections.abc import Callable
@@ -11,12 +12,25 @@ from huggingface_hub import constants, get_token
 from huggingface_hub.utils import parse_ratelimit_headers
 
 from shardmill.schemas.errors import SourceError
+from shardmill.schemas.urls import without_secrets
 
 T = TypeVar("T")
 
 _FIRST_WAIT_SECONDS = 0.25
 _LONGEST_WAIT_SECONDS = 60
 _LONGEST_TOLD_SECONDS = 3600
+
+
+def _hide_secrets(record: logging.LogRecord) -> bool:
+    if isinstance(record.args, tuple):
+        record.args = tuple(
+            without_secrets(str(each)) if isinstance(each, httpx2.URL) else each for each in record.args
+        )
+    return True
+
+
+# httpx logs each request's whole URL, with its password and its signature.
+logging.getLogger("httpx2").addFilter(_hide_secrets)
 
 
 class PassingError(Exception):

@@ -171,3 +171,11 @@ print(steps(ShardLoader({url!r}, 4, **{options})))
     assert printed == [steps(ShardLoader(dataset, 4, buffer_size=16))] * 2
     assert len(set(flatten(printed[0]))) == 644
     assert not any(quarter["cache_dir"].glob("shards/*.partial"))
+
+
+def test_the_log_of_requests_has_no_password_or_signature(url, tmp_path, caplog):
+    caplog.set_level("INFO")
+    ShardReader(url.replace("://", "://me:hunter2@") + "?signature=sesame", cache_dir=tmp_path)[0]
+    assert "data/train/shard-00000" in caplog.text
+    assert "hunter2" not in caplog.text
+    assert "sesame" not in caplog.text

@@ -151,10 +151,13 @@ class _Launch:
         self._output.remove_litter()
         if self._config.remove_cache:
             self._cache.remove(filter(None, (cache_key(recipe, task) for task in self._listing.tasks)))
-        if self._config.engine == "tokenizers" != self._output.report().get("engine", {}).get("name"):
-            self._display.show(
-                Note("gigatoken built this dataset; pass --overwrite to redo it", warning=True)
-            )
+        doubts = []
+        if self._config.engine == "tokenizers" and self._output.report()["engine"]["name"] != "tokenizers":
+            doubts.append("gigatoken built this dataset")
+        if self._listing.unstamped:
+            doubts.append(f"whether {self._listing.unstamped} has changed since the build is not known")
+        for doubt in doubts:
+            self._display.show(Note(f"{doubt}; pass --overwrite to redo it", warning=True))
 
     @contextlib.contextmanager
     def _entered(self) -> Iterator[None]:
@@ -223,9 +226,10 @@ def _check_shard_size(recipe: Recipe) -> None:
 
 
 def _require_same(existing: Manifest, output: OutputFolder, inputs: str) -> None:
-    if output.report().get("inputs_fingerprint") != inputs:
+    if (built_from := output.report().get("inputs_fingerprint")) != inputs:
+        how = "built from other files or with other settings" if built_from else f"whose {BUILD_FILE} is lost"
         raise BuildError(
-            f"{output.location} already holds a dataset, built from other files or with other settings; "
+            f"{output.location} already holds a dataset, {how}; "
             "pass --overwrite to replace it, or choose another --out"
         )
     if flaw := output.first_flaw(existing, output.location):

@@ -15,7 +15,7 @@ from shardmill.pipelines.storage.base import Chunk, Storage, storage_for
 from shardmill.pipelines.tokenizer.engines import EngineName
 from shardmill.schemas.manifest import Checksum
 
-CACHE_VERSION = 1
+CACHE_VERSION = 2
 """Raise it with any change to a part's layout, or to the records or ids that an input gives."""
 
 

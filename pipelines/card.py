@@ -20,12 +20,14 @@ packed by `{settings.packing}`. A document is `{form}`. The tokenizer is in `tok
 |---|---|---|---|---|
 {splits}
 
+A segment is the part of a document that lies in one row.
+
 | Column | Meaning |
 |---|---|
 | `input_ids` | the row's token ids, as `{dtype}` |
-| `doc_lengths` | the lengths of its stretches of documents; what follows their sum is padding |
-| `doc_ids` | each stretch's document; `sources.arrow` leads from it to a file and a record |
-| `doc_offsets` | the token of its document at which each stretch starts |
+| `doc_lengths` | the lengths of its segments; what follows their sum is padding |
+| `doc_ids` | each segment's document; `sources.arrow` leads from it to a file and a record |
+| `doc_offsets` | the token of its document at which each segment starts |
 
 Open this folder with `datasets.load_dataset`, or train on it with `shardmill.loader.ShardLoader`.
 `shardmill verify` checks it against `manifest.json`. Its fingerprint is `{fingerprint}`.

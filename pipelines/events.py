@@ -19,7 +19,7 @@ class Read:
 
 
 @dataclass(frozen=True)
-class Written:
+class Wrote:
     """This many more rows, of `total`, are in shards."""
 
     rows: int
@@ -32,7 +32,7 @@ class Note:
     warning: bool = False
 
 
-Event = Read | Written | Note
+Event = Read | Wrote | Note
 Listener = Callable[[Event], None]
 
 listeners: list[Listener] = []

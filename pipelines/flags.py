@@ -20,6 +20,7 @@ _METAVARS = {
     "block_size": "SIZE",
     "read_timeout": "SECONDS",
 }
+_SHAPING_PANEL, _OTHER_PANEL = "Documents, rows and shards", "Input and running"
 # A flag also undoes the field that would contradict it in a configuration file.
 _RIVALS = {"num_shards": "shard_size", "shard_size": "num_shards", "tokenizer_path": "tokenizer_type"}
 
@@ -30,28 +31,25 @@ def config_options() -> list[inspect.Parameter]:
     for name, flag in _FLAGS.items():
         field = DataConfig.model_fields[name]
         is_switch = field.annotation in (bool, bool | None)
-        choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
+        default = str(field.default).lower() if is_switch else str(field.default)
         option = typer.Option(
             f"{flag}/--no-{flag[2:]}" if is_switch else flag,
             help=field.description,
-            metavar=None
-            if is_switch
-            else "|".join(choices)
-            or _METAVARS.get(name, "NAME" if field.annotation in (str, str | None) else "N"),
-            show_default=False
-            if field.default is None
-            else str(field.default).lower()
-            if is_switch
-            else str(field.default),
-            rich_help_panel="Documents, rows and shards"
-            if name in Settings.model_fields
-            else "Input and running",
+            metavar=None if is_switch else _metavar(name, field.annotation),
+            show_default=field.default is not None and default,
+            rich_help_panel=_SHAPING_PANEL if name in Settings.model_fields else _OTHER_PANEL,
         )
         annotation = Annotated[bool | None, option] if is_switch else Annotated[str | None, option]
         parameters.append(
             inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
         )
     return parameters
+
+
+def _metavar(name: str, annotation: object) -> str:
+    if get_origin(annotation) is Literal:
+        return "|".join(get_args(annotation))
+    return _METAVARS.get(name, "NAME" if annotation in (str, str | None) else "N")
 
 
 def make_config(

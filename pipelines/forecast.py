@@ -74,7 +74,7 @@ def estimate(
     documents: int, tokens: int, tasks: int, settings: Settings, itemsize: int, most: int, copies: bool
 ) -> Estimate:
     """The planner's own rules, for tasks of equal size. `copies` says whether publishing does, or renames."""
-    rows = documents if settings.packing == "pad" else -(-tokens // settings.max_seq_len)
+    rows = max(1, documents if settings.packing == "pad" else -(-tokens // settings.max_seq_len))
     layout = lay_out(rows, settings.max_seq_len * itemsize, settings)
     dataset_bytes = rows * settings.max_seq_len * itemsize + (rows + documents) * _SEGMENT_BYTES
     cache_bytes = tokens * itemsize + documents * ENTRY.itemsize

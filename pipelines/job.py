@@ -56,7 +56,7 @@ def _stages(recipe: Recipe, most_parts: int | None) -> list[Stage]:
         Stage("Count", list_counts, count, make_plan),  # Corpus -> Plan
         *(Stage(f"Merge {n + 1}", list_merges, merge, replace_parts) for n in range(rounds)),  # Plan -> Plan
         *(packs if recipe.settings.packing != "concat" else []),  # Plan -> Plan
-        Stage("Write", list_writers, write, commit),  # Plan -> the dataset
+        Stage("Write", list_writers, write, commit, ends_job=True),  # Plan -> the dataset
     ]
 
 

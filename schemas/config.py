@@ -94,7 +94,7 @@ class Settings(BaseModel):
 class DataConfig(Settings):
     """What to read, how to tokenize and pack it, and where to put it."""
 
-    model_config = ConfigDict(extra="forbid", validate_assignment=True)
+    model_config = ConfigDict(extra="forbid", validate_assignment=True, hide_input_in_errors=True)
 
     data_source: str | None = None
     """The kind of source: local, hf, demo or a plug-in's. By default DATASET tells."""

@@ -204,15 +204,14 @@ class Manifest(BaseModel):
             raise DatasetError(f"{location} has no split {name!r}; it has {', '.join(self.splits)}")
         return self.splits[name]
 
-    def seal(self) -> str:
-        """Kept in sources.arrow, so that an edit shows even where no sum would.
-
-        A key that is added later needs a default, so that older seals still match.
-        """
-        values = self.model_dump(exclude={"source": {"index"}}, exclude_defaults=True)
-        return str(Checksum(json.dumps(values, sort_keys=True).encode()))
-
     def files(self) -> list[StoredFile]:
         """Every file of the dataset, but for the manifest and build.json."""
         shards = [file for split in self.splits.values() for file in split.files]
         return [*shards, self.source.index, *self.tokenizer.files]
+
+
+def seal_of(manifest: str | bytes) -> str:
+    """Kept in sources.arrow, so that an edit shows even where no sum would. It covers unknown keys too."""
+    values = json.loads(manifest)
+    del values["source"]["index"]
+    return str(Checksum(json.dumps(values, sort_keys=True, separators=(",", ":")).encode()))

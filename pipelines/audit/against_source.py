@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from shardmill.loader.permute import permute
 from shardmill.pipelines.audit.dataset import Dataset
-from shardmill.pipelines.audit.verify import Problem, Stretch
+from shardmill.pipelines.audit.verify import Problem, Segment
 from shardmill.pipelines.flags import make_config
 from shardmill.pipelines.sources.base import Skip
 from shardmill.pipelines.sources.registry import build_text_source, listing_of
@@ -52,7 +52,7 @@ class Sample:
             raise SourceError(f"{error}\nIf the corpus has moved, name it after --source") from None
         self.compared = 0
 
-    def compare(self, stretches: list[Stretch]) -> Iterator[Problem]:
+    def compare(self, segments: list[Segment]) -> Iterator[Problem]:
         manifest, sources = self._dataset.manifest, self._dataset.sources
         if self._source.source_fingerprint() != manifest.source.fingerprint:
             message = (
@@ -62,7 +62,7 @@ class Sample:
             yield Problem("source", message)
             return
         stored: dict[int, list[int]] = collections.defaultdict(list)
-        for doc_id, offset, ids in sorted(stretches):
+        for doc_id, offset, ids in sorted(segments):
             stored[doc_id] += ids if offset == len(stored[doc_id]) else [-1]
         texts, tokenizer = self._texts(), _reference(self._dataset)
         for doc_id in self.doc_ids.tolist():

@@ -83,7 +83,7 @@ def verify(
 
         drawn = Sample(dataset, corpus or [], config, sample, seed)
     scan = scan_dataset(dataset, workers, drawn.doc_ids if drawn else np.empty(0, np.uint64))
-    problems = scan.problems or (list(drawn.compare(scan.stretches)) if drawn else [])
+    problems = scan.problems or (list(drawn.compare(scan.segments)) if drawn else [])
 
     size, compared = sum(file.size for file in files), drawn.compared if drawn else 0
     verdict = f"has {plural(len(problems), 'problem')}" if problems else "is whole"

@@ -13,12 +13,20 @@ from shardmill.loader.folder import Folder
 from shardmill.loader.shard import Shard, array_view
 from shardmill.schemas.arrow import shard_schema
 from shardmill.schemas.errors import DatasetError
-from shardmill.schemas.manifest import BUILD_FILE, Checksum, ShardFile, Split, StoredFile
+from shardmill.schemas.manifest import (
+    BUILD_FILE,
+    MANIFEST_FILE,
+    Checksum,
+    ShardFile,
+    Split,
+    StoredFile,
+    seal_of,
+)
 
-_MAX_REPORT_BYTES = 2**30
+_MAX_JSON_BYTES = 2**30
 
 
-class Sources(NamedTuple):
+class SourceIndex(NamedTuple):
     """sources.arrow."""
 
     files: list[str]
@@ -76,17 +84,24 @@ class Dataset:
         return sorted(found - {file.path for file in self.manifest.files()})
 
     @functools.cached_property
-    def sources(self) -> Sources:
+    def sources(self) -> SourceIndex:
         batch = pa.ipc.open_stream(self.read(self.manifest.source.index)).read_next_batch()
         seal = (batch.schema.metadata or {}).get(b"seal")
         files, *numbers = batch.columns
         first_doc_ids, records = map(array_view, numbers)
-        return Sources(files.to_pylist(), first_doc_ids, records, seal and seal.decode())
+        return SourceIndex(files.to_pylist(), first_doc_ids, records, seal and seal.decode())
+
+    def has_its_seal(self) -> bool:
+        """Whether the manifest is the one that the build wrote, as far as sources.arrow tells."""
+        return self.sources.seal in (
+            None,
+            seal_of(self._folder.read(MANIFEST_FILE, _MAX_JSON_BYTES).to_pybytes()),
+        )
 
     def report(self) -> dict[str, Any]:
         """build.json, or nothing. A dataset is whole without it."""
         try:
-            return dict(json.loads(self._folder.read(BUILD_FILE, _MAX_REPORT_BYTES).to_pybytes()))
+            return dict(json.loads(self._folder.read(BUILD_FILE, _MAX_JSON_BYTES).to_pybytes()))
         except (DatasetError, ValueError, TypeError):
             return {}
 

@@ -21,7 +21,7 @@ class Problem(NamedTuple):
     message: str
 
 
-class Stretch(NamedTuple):
+class Segment(NamedTuple):
     """One segment of a document that was asked for."""
 
     doc_id: int
@@ -33,7 +33,7 @@ class Stretch(NamedTuple):
 class Scan:
     problems: list[Problem] = field(default_factory=list)
     counts: collections.Counter[str] = field(default_factory=collections.Counter)
-    stretches: list[Stretch] = field(default_factory=list)
+    segments: list[Segment] = field(default_factory=list)
 
 
 def scan_dataset(dataset: Dataset, workers: int, wanted: NDArray[np.uint64]) -> Scan:
@@ -54,7 +54,7 @@ def scan_dataset(dataset: Dataset, workers: int, wanted: NDArray[np.uint64]) -> 
     with ThreadPool(workers) as threads:
         for file, result in zip(manifest.files(), threads.imap(scan, manifest.files()), strict=True):
             whole.problems += result.problems
-            whole.stretches += result.stretches
+            whole.segments += result.segments
             found[file.path.partition("/")[0]].update(result.counts)
     bad = {problem.path.partition("/")[0] for problem in whole.problems}
     for what, listed, actual, basis in _sums(dataset, found, bad):
@@ -66,7 +66,7 @@ def scan_dataset(dataset: Dataset, workers: int, wanted: NDArray[np.uint64]) -> 
         whole.problems.append(
             Problem(path, f"{path} is not in the manifest, and other tools may read it; remove it")
         )
-    if manifest.source.index.path not in bad and dataset.sources.seal not in (None, manifest.seal()):
+    if manifest.source.index.path not in bad and not dataset.has_its_seal():
         message = f"{MANIFEST_FILE} has other counts or settings than the build wrote; copy it again"
         whole.problems.insert(0, Problem(MANIFEST_FILE, message))
     return whole
@@ -77,11 +77,11 @@ def _scan_shard(manifest: Manifest, shard: Shard, path: str, wanted: NDArray[np.
     starts, ids = shard.segment_starts(), shard.input_ids.reshape(-1)
     problems = [Problem(path, f"{path} {flaw}") for flaw in _flaws(manifest, shard, starts)]
     counts = count_segments(lengths, offsets, manifest.settings.max_seq_len)
-    stretches = [
-        Stretch(int(doc_ids[at]), int(offsets[at]), ids[starts[at] : starts[at] + lengths[at]].tolist())
+    segments = [
+        Segment(int(doc_ids[at]), int(offsets[at]), ids[starts[at] : starts[at] + lengths[at]].tolist())
         for at in np.flatnonzero(np.isin(doc_ids, wanted))
     ]
-    return Scan(problems, collections.Counter(counts), stretches)
+    return Scan(problems, collections.Counter(counts), segments)
 
 
 def _flaws(manifest: Manifest, shard: Shard, starts: NDArray[np.int64]) -> Iterator[str]:

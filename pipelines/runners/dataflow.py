@@ -112,7 +112,7 @@ class OnDataflow:
         job = self._submit(pipeline)
         if not self.submits:
             return []
-        is_last = len(stages) > 1  # A wave has only Tokenize.
+        is_last = stages[-1].ends_job
         _wait(job, f"{_CONSOLE}/{self._region}/{job.job_id()}?project={self._project}", is_last)
         return None if is_last else pickle.loads(workspace.storage.read(end))
 

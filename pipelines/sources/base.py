@@ -140,6 +140,8 @@ class Listing(NamedTuple):
     stamp: str
     """Changes when the content may have changed. It is never part of the dataset."""
     notes: list[str]
+    unstamped: str | None = None
+    """A file whose changes the stamp would miss."""
 
 
 @runtime_checkable

@@ -91,6 +91,7 @@ class FileSource:
             size=size,
             stamp=fingerprint_of([piece.file.identity or piece.file.location for piece in files]),
             notes=notes,
+            unstamped=next((piece.file.location for piece in files if not piece.file.identity), None),
         )
 
 

@@ -94,6 +94,10 @@ def source_fingerprint_from_config(config: DataConfig) -> str:
 
 
 def listing_of(source: TextSource, config: DataConfig) -> Listing:
-    if isinstance(source, FileSource) and type(source).iter_texts is FileSource.iter_texts:
-        return source.listing(only_start=bool(config.max_samples or config.max_tokens))
-    return plugin_listing(source, source_kind(config))  # A subclass may filter the texts, too.
+    if not isinstance(source, FileSource):
+        return plugin_listing(source, source_kind(config))
+    files = source.listing(only_start=bool(config.max_samples or config.max_tokens))
+    if type(source).iter_texts is FileSource.iter_texts:
+        return files
+    # A subclass may filter the texts.
+    return plugin_listing(source, source_kind(config))._replace(stamp=files.stamp, unstamped=files.unstamped)

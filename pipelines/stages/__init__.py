@@ -1,1 +1,1 @@
-"""The job's stages as plain functions. `job.py` connects them with Beam."""
+"""The job's stages as plain functions. `runners/` connects them with Beam."""

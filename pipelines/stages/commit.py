@@ -29,6 +29,7 @@ from shardmill.schemas.manifest import (
     Split,
     StoredFile,
     length_edges,
+    seal_of,
 )
 from shardmill.schemas.quantities import plural
 
@@ -113,7 +114,7 @@ def _describe(recipe: Recipe, plan: Plan, written: list[Written]) -> Manifest:
         bad_records=[locate(*bad) for bad in tally.bad_records],
         splits=splits,
     )
-    manifest.source.index = store_sources(manifest.seal())
+    manifest.source.index = store_sources(seal_of(manifest.model_dump_json()))
     return manifest
 
 

@@ -121,7 +121,7 @@ def _first_records(by_file: dict[str, int], left: int) -> dict[str, int]:
     return records
 
 
-def deal_parts(corpus: Corpus) -> list[list[Part]]:
+def group_parts(corpus: Corpus) -> list[list[Part]]:
     """The parts in stretches, for tasks that read only their entries.
 
     Few, since one task joins the results.

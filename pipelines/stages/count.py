@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardmill.pipelines.sources.base import ERRORS, Fate
-from shardmill.pipelines.stages.corpus import SPLITS, Corpus, Sieve, deal_parts
+from shardmill.pipelines.stages.corpus import SPLITS, Corpus, Sieve, group_parts
 from shardmill.pipelines.stages.parts import Part, copy_to_part, read_entries
 from shardmill.pipelines.stages.recipe import Recipe
 from shardmill.schemas.manifest import length_edges
@@ -50,7 +50,7 @@ class Tally:
 
 
 def list_counts(recipe: Recipe, corpus: Corpus) -> Iterator[CountTask]:
-    for parts in deal_parts(corpus):
+    for parts in group_parts(corpus):
         ids = np.array([parts[0].first_doc_id, parts[-1].first_doc_id + parts[-1].records], np.uint64)
         held_out = corpus.held_out[slice(*corpus.held_out.searchsorted(ids))]
         yield CountTask(parts, corpus.sieve, held_out, corpus.parts[-1].high)

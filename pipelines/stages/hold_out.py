@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shardmill.pipelines.stages.corpus import Corpus, Sieve, deal_parts
+from shardmill.pipelines.stages.corpus import Corpus, Sieve, group_parts
 from shardmill.pipelines.stages.parts import KEYS, Part
 from shardmill.pipelines.stages.recipe import Recipe
 
@@ -23,7 +23,7 @@ class Candidates(NamedTuple):
 
 
 def list_searches(recipe: Recipe, corpus: Corpus) -> list[tuple[list[Part], Sieve]]:
-    return [(parts, corpus.sieve) for parts in deal_parts(corpus)]
+    return [(parts, corpus.sieve) for parts in group_parts(corpus)]
 
 
 def find_candidates(recipe: Recipe, task: tuple[list[Part], Sieve]) -> Candidates:

@@ -18,6 +18,8 @@ class Stage:
     """From a task to its result. It may run twice, even at once."""
     join: Callable[[Recipe, Any, Iterable[Any]], Any]
     """From the state and the results, in any order, to the next state."""
+    ends_job: bool = False
+    """Whether its `join` publishes the dataset, and leaves no state."""
 
     def run_task(self, recipe: Recipe, task: Any) -> Any:
         recipe.workspace.require_ticket()

@@ -87,7 +87,7 @@ def write(recipe: Recipe, task: WriteTask) -> Written:
             files.append(ShardFile(**stored.model_dump(), rows=rows))
             counts.update(count_segments(shard.lengths, shard.offsets, row_length))
             digest += sieve.digest(task.split, shard.begun)
-            events.emit(events.Written(rows, task.total_rows))
+            events.emit(events.Wrote(rows, task.total_rows))
     for flush in flushes:
         flush.result()  # The kernel reports a failed write only once, so Commit would not see it.
     return Written(task.split, files, counts, digest)

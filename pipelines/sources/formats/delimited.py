@@ -47,10 +47,7 @@ class Csv(FilePiece):
             top = list(
                 itertools.islice(itertools.dropwhile(lambda line: not line[1].strip(), lines), _HEADER_LINES)
             )
-            header = _find_header(top, self.reading.column, self.separator)
-            if isinstance(header, Skip):
-                yield top[0][0], header
-            elif header:
+            if header := _find_header(top, self.reading.column, self.separator, self.file.location):
                 if header.line > top[0][0]:
                     note(f"{self.file.location}: line {header.line + 1} is taken for the header")
                 below = (line for number, line in itertools.chain(top, lines) if number > header.line)
@@ -70,7 +67,7 @@ def _text_lines(stream: io.BufferedReader, location: str) -> Iterator[tuple[int,
         yield number, line.decode("utf-8", "surrogateescape")
 
 
-def _find_header(top: list[tuple[int, str]], column: str, usual: str) -> _Header | Skip | None:
+def _find_header(top: list[tuple[int, str]], column: str, usual: str, location: str) -> _Header | None:
     """The first line that names the column, under any separator, if only a title or notes are above it."""
     readings, in_quotes = [], False
     for number, line in top:
@@ -95,11 +92,10 @@ def _find_header(top: list[tuple[int, str]], column: str, usual: str) -> _Header
 
     for other in filter(rivals, itertools.chain.from_iterable(readings)):
         first, second = sorted((header, other))
-        return Skip(
-            Fate.DAMAGED_FILE,
-            f"lines {first.line + 1} and {second.line + 1} could both be the header; "
+        raise SourceError(
+            f"{location}: lines {first.line + 1} and {second.line + 1} could both be the header; "
             f"remove the first if it is a title, or else set --text-column to one of "
-            f"{str(first.names)[:300]}",
+            f"{str(first.names)[:300]}"
         )
     return header
 

@@ -7,6 +7,7 @@ import pytest
 
 from corpora import ROOT, build, jsonl, make_texts, read_manifest, run_cli, snapshot, write
 from shardmill.pipelines.stages import fill
+from shardmill.schemas import Manifest
 
 SHARDS = [f"train/shard-0000{n}-of-00004.arrow" for n in range(4)]
 
@@ -42,6 +43,16 @@ def test_a_stored_dataset_of_each_format_passes_every_command(command, dataset, 
         assert command(*words, dataset).status == 0
     if read_manifest(dataset)["settings"]["packing"] == "concat":
         assert command("export", "--out", tmp_path / "a", dataset).status == 0
+
+
+def test_a_key_that_a_later_writer_adds_and_seals_is_no_edit(command, stages, source, out, monkeypatch):
+    dump = Manifest.model_dump_json
+    monkeypatch.setattr(
+        Manifest, "model_dump_json", lambda *one, **how: '{"later": 1,' + dump(*one, **how)[1:]
+    )
+    stages.run(source, out)
+    assert read_manifest(out)["later"] == 1
+    assert command("verify", out).status == 0
 
 
 def test_every_bad_file_is_named(command, copy):

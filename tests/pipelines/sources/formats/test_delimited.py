@@ -82,3 +82,9 @@ def test_a_quoted_line_that_names_the_column_is_text(tmp_path):
 def test_each_line_that_an_open_quote_swallows_is_counted(stages, tmp_path, out):
     source = write(tmp_path / "a.tsv", b'id\ttext\n1\ta\n2\t"open\n3\tb\n4\tc\n')
     assert stages.run(source, out, on_error="skip").manifest.counts.skipped == {"malformed": 3}
+
+
+def test_skipping_errors_does_not_drop_a_table_with_an_ambiguous_header(stages, source, tmp_path, out):
+    table = write(tmp_path / "a.csv", b"Text\nid;text\n1;a\n")
+    with pytest.raises(SourceError, match=r"a\.csv: lines 1 and 2 could both be the header"):
+        stages.run([source, table], out, on_error="skip")

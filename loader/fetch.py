@@ -4,6 +4,7 @@ Steps are fetched in *bundles*, which share the cost of visiting each shard and 
 """
 
 import itertools
+import pickle
 from collections.abc import Iterator
 from typing import Any
 
@@ -31,12 +32,15 @@ class _Bundles:
         return self.coming
 
 
-class _Gather(Dataset[list[Rows]]):
+class _Gather(Dataset[torch.Tensor]):
     def __init__(self, sources: Sources) -> None:
         self._sources = sources
 
-    def __getitem__(self, bundle: Bundle) -> list[Rows]:
-        return list(_gather(self._sources, bundle))
+    def __getitem__(self, bundle: Bundle) -> torch.Tensor:
+        """In shared memory: a worker that died halfway through a long message would hang its reader."""
+        pickled = bytearray(pickle.dumps(list(_gather(self._sources, bundle)), protocol=5))
+        # Moved here, where a lack of room is raised to the trainer, and not by the queue's thread.
+        return torch.frombuffer(pickled, dtype=torch.uint8).share_memory_()  # type: ignore[no-any-return,no-untyped-call]
 
 
 def _gather(sources: Sources, bundle: Bundle) -> Iterator[Rows]:
@@ -78,7 +82,7 @@ class Fetcher:
         bundles = _deal(steps, size, max(1, workers))
         if workers:
             self._bundles.coming = bundles
-            return _in_step_order(iter(self._dataloader), workers)
+            return _in_step_order((pickle.loads(each.numpy()) for each in self._dataloader), workers)
         # The DataLoader's bookkeeping would take as long as the gathering.
         return itertools.chain.from_iterable(_gather(self._sources, bundle) for bundle in bundles)
 

@@ -9,7 +9,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardmill.loader.reader import ShardReader
-from shardmill.loader.shard import Shard
 
 Indices = NDArray[np.int64]
 
@@ -63,9 +62,16 @@ class Sources:
         length = self.readers[0].max_seq_len
         views: list[Any] = [None] * len(indices)
         filled, ends = np.zeros(len(indices), np.int64), [np.arange(1, len(indices) + 1) * length]
-        for shard, rows, targets in self._by_shard(indices):
-            tokens = shard.input_ids.reshape(-1).data
-            for start, target in zip((rows * length).tolist(), targets.tolist(), strict=True):
+        groups = self._by_shard(indices)
+        # A view would keep a shard mapped after its reader has let go of it.
+        copies = len(groups) > min(reader.folder.most_open for reader in self.readers)
+        for reader, number, rows, targets in groups:
+            shard = reader.shard(number)
+            source, places = (
+                (shard.input_ids[rows], np.arange(len(rows))) if copies else (shard.input_ids, rows)
+            )
+            tokens = source.reshape(-1).data
+            for start, target in zip((places * length).tolist(), targets.tolist(), strict=True):
                 views[target] = tokens[start : start + length]
             filled[targets] = shard.filled[rows]
             if self._isolate_documents:
@@ -75,8 +81,8 @@ class Sources:
         ordered = np.sort(np.concatenate(ends))
         return views, filled.tolist(), ordered[np.diff(ordered, prepend=0) > 0]
 
-    def _by_shard(self, indices: Indices) -> Iterator[tuple[Shard, Indices, Indices]]:
-        """Each shard that has some of these rows, their places in it, and their places in `indices`."""
+    def _by_shard(self, indices: Indices) -> list[tuple[ShardReader, int, Indices, Indices]]:
+        """Of each shard with some of these rows: its reader, its number, their places in it and here."""
         targets = indices.argsort()
         indices = indices[targets]
         start, groups = 0, []
@@ -89,5 +95,4 @@ class Sources:
             groups.append((reader, number, indices[start:stop] - first_row, targets[start:stop]))
             start = stop
         # In the order of use, since a reader lets go of the shard that it has not been asked for longest.
-        for reader, number, rows, places in sorted(groups, key=lambda group: max(group[3].data)):
-            yield reader.shard(number), rows, places
+        return sorted(groups, key=lambda group: group[3].max())

@@ -6,6 +6,8 @@ Those of mixtures, remote shards, accelerate and prefetching are beside their fe
 import itertools
 import random
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import psutil
@@ -13,6 +15,7 @@ import pytest
 import torch
 
 from batches import LAST, MASKED, flatten, global_steps, numbers, on_ranks, steps
+from corpora import write
 from shardmill.loader import ShardLoader, fetch
 from shardmill.schemas import DatasetError, StateError
 
@@ -77,6 +80,37 @@ def test_a_thousand_shards_keep_few_maps_and_batches_stay_valid(make_dataset, wo
     ]
     assert 0 < max(maps) <= 257
     assert len(set(flatten(map(numbers, [*held, *batches])))) == 1000
+
+
+def test_a_bundle_over_a_thousand_shards_keeps_few_maps_too(make_dataset):
+    dataset = make_dataset(1000, 1000)
+    batches = iter(ShardLoader(dataset, 10))
+    next(batches)
+    assert 0 < sum(str(dataset) in each.path for each in psutil.Process().memory_maps()) <= 257
+
+
+_KILLING = """
+import multiprocessing, sys, threading, time
+from shardmill.loader import ShardLoader
+
+def train():
+    for step, batch in enumerate(ShardLoader(sys.argv[1], 8, num_workers=2, endless=True)):
+        if not step:
+            time.sleep(1)  # The workers read ahead as far as they can.
+            for worker in multiprocessing.active_children():
+                worker.kill()
+
+# Only the main thread gets torch's error from a signal.
+thread = threading.Thread(target=train)
+thread.start()
+thread.join()
+"""
+
+
+def test_killed_workers_are_an_error_and_no_hang(stages, tmp_path, out):
+    stages.run(write(tmp_path / "a.txt", b"x" * 2**21), out, max_seq_len=2048)
+    done = subprocess.run([sys.executable, "-c", _KILLING, out], capture_output=True, text=True, timeout=60)
+    assert "exited unexpectedly" in done.stderr
 
 
 def test_a_shard_damaged_after_opening_is_an_error_and_no_batch(make_dataset, workers, tmp_path, monkeypatch):

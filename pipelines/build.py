@@ -13,7 +13,7 @@ from multiprocessing.pool import ThreadPool
 from typing import Any
 
 from shardmill.pipelines.cache import TokenCache
-from shardmill.pipelines.code_version import code_fingerprint, require_same_code
+from shardmill.pipelines.code_version import code_fingerprint, engine_versions, require_same_code
 from shardmill.pipelines.events import Note
 from shardmill.pipelines.fingerprint import fingerprint_of
 from shardmill.pipelines.forecast import make_forecast
@@ -75,6 +75,7 @@ class _Launch:
         self._cache = TokenCache(cache_location(config, location), location)
         self._workers = config.workers or available_cores()
         self._worker_python = worker_python(config)
+        self._worker_versions = None if config.has_foreign_workers else engine_versions()
         self.cluster = cluster_runner(config, location, self._cache.location)
         self._source = build_text_source(config)
         if self.cluster:
@@ -132,6 +133,7 @@ class _Launch:
         early = early if will_build and not self.cluster else 0
         if self._worker_python:
             pool.submit(require_same_code, code_fingerprint()).result()
+            self._worker_versions = pool.submit(engine_versions).result()
         with Pool(1, self._display.show) as apart:
             # Another environment has no transformers to freeze with.
             freezing = (apart if self._worker_python else pool).submit(obtain_tokenizer, config, draft)
@@ -144,7 +146,8 @@ class _Launch:
 
     def _engine_notes(self, tokenizer: FrozenTokenizer) -> Iterator[Note]:
         yield Note(f"Engine: {tokenizer.engine} ({tokenizer.engine_reason})")
-        if tokenizer.engine == "tokenizers" and not self._config.has_foreign_workers:
+        versions = self._worker_versions
+        if tokenizer.engine == "tokenizers" and versions and versions["tokenizers"].startswith("0."):
             yield Note(_SLOW_PATH)
 
     def _leave_as_built(self, recipe: Recipe) -> None:
@@ -209,6 +212,7 @@ class _Launch:
             "engine": {"name": tokenizer.engine, "reason": tokenizer.engine_reason},
             "workers": None if self.cluster else self._workers,
             "versions": {"python": platform.python_version()} | {name: version(name) for name in _LIBRARIES},
+            "worker_versions": self._worker_versions,
             "started": self._started.isoformat(timespec="milliseconds"),
         }
 

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+from importlib.metadata import version
 from pathlib import Path
 
 from shardmill.schemas.errors import BuildError
@@ -28,3 +29,7 @@ def require_same_code(launchers: str) -> None:
         raise BuildError(
             "a worker has another version of shardmill than the launcher; install the same on both"
         )
+
+
+def engine_versions() -> dict[str, str]:
+    return {name: version(name) for name in ("tokenizers", "gigatoken")}

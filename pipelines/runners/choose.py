@@ -1,5 +1,6 @@
 """From --runner to a runner. Each is imported only when chosen, since Beam takes seconds to load."""
 
+import contextlib
 import importlib.util
 import os
 import re
@@ -39,11 +40,12 @@ def worker_python(config: DataConfig) -> str | None:
         raise ConfigError("--worker-python is for the DirectRunner; a cluster's workers have their own")
     python = shutil.which(os.path.expanduser(config.worker_python))
     probe = "import importlib.util as u, sys; sys.exit(not all(map(u.find_spec, ('shardmill', 'gigatoken'))))"
-    if not python or subprocess.run([python, "-P", "-c", probe], capture_output=True).returncode:
-        raise ConfigError(
-            f"--worker-python {config.worker_python} is no Python with shardmill[worker]; see `make worker`"
-        )
-    return os.path.abspath(python)
+    with contextlib.suppress(OSError):
+        if python and not subprocess.run([python, "-P", "-c", probe], capture_output=True).returncode:
+            return os.path.abspath(python)
+    raise ConfigError(
+        f"--worker-python {config.worker_python} is no Python with shardmill[worker]; see `make worker`"
+    )
 
 
 def cluster_runner(config: DataConfig, output: str, cache: str) -> Cluster | None:

@@ -4,6 +4,7 @@ import gzip
 import json
 import os
 import shutil
+import sys
 from pathlib import Path
 
 import datasets
@@ -108,9 +109,10 @@ def test_the_same_build_again_does_nothing(corpus, copy):
         build_shards(config)
 
 
-def test_the_slow_path_says_how_to_leave_it(source, out, caplog):
+@pytest.mark.parametrize("worker_python", [None, sys.executable], ids=["own", "named"])
+def test_the_slow_path_says_how_to_leave_it(source, out, caplog, worker_python):
     with caplog.at_level("INFO", "shardmill"):
-        build(source, out, engine="tokenizers")
+        build(source, out, engine="tokenizers", worker_python=worker_python)
     assert "--worker-python" in caplog.text
 
 

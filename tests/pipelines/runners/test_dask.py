@@ -78,6 +78,7 @@ def test_other_workers_give_the_local_bytes_or_refuse(cluster, worker_environmen
     fast = ["--engine=tokenizers", "--worker-python", worker_environment / "python"]
     done = run_cli("build", tmp_path / "in", "--out", tmp_path / "fast", *options, *fast)
     assert "slow path" not in done.stderr
+    assert '"tokenizers": "1.' in (tmp_path / "fast/build.json").read_text()
     assert snapshot(tmp_path / "fast") == snapshot(tmp_path / "out"), done.stderr
 
     words = ["build", f"{on_s3.url}/in", "--out", f"{on_s3.url}/out", *options]

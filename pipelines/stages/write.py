@@ -15,6 +15,7 @@ from shardmill.pipelines.stages.fill import Filled, fill_shards
 from shardmill.pipelines.stages.plan import Layout, Plan
 from shardmill.pipelines.stages.recipe import Recipe
 from shardmill.pipelines.storage.arrow import store_batch
+from shardmill.pipelines.tokenizer.checked import unload
 from shardmill.schemas.arrow import count_segments, shard_schema
 from shardmill.schemas.hashing import derive_key, mix
 from shardmill.schemas.manifest import ShardFile
@@ -73,6 +74,7 @@ def list_writers(recipe: Recipe, plan: Plan) -> Iterator[WriteTask]:
 
 
 def write(recipe: Recipe, task: WriteTask) -> Written:
+    unload()  # Tokenizing is over, and a shard takes the place of the engine's words.
     row_length, workspace = recipe.settings.max_seq_len, recipe.workspace
     shards = fill_shards(recipe, task.buckets, [rows for _, rows in task.files])
     sieve = task.buckets[0][0].sieve

@@ -34,6 +34,11 @@ def warm_up(tokenizer: FrozenTokenizer, dataset: str) -> None:
     _engine_for(tokenizer, dataset).encode(["\u4e2d"])
 
 
+def unload() -> None:
+    """Give this thread's engine's memory back."""
+    vars(_loaded).clear()
+
+
 def _load(tokenizer: FrozenTokenizer, dataset: str) -> Engine:
     file = tokenizer.identity.definition()
     data = storage_for(dataset).read(f"{dataset}/{file.path}")

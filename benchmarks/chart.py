@@ -4,17 +4,16 @@ from collections.abc import Sequence
 
 from suites import Ratio
 
-_CORPUS_MB = 486
 _WIDTH, _LABELS, _LINE = 720, 110, 24
 
 
-def draw(ratios: Sequence[Ratio]) -> str:
+def draw(ratios: Sequence[Ratio], text_bytes: int) -> str:
     build, loader = {}, {}
     for ratio in ratios:
         suite, _, pair = ratio.what.partition(": ")
         values = dict(zip(pair.split(" / "), (ratio.top, ratio.bottom), strict=False))
         if suite == "Build" and "shardmill" in values:
-            build |= {name: _CORPUS_MB / seconds for name, seconds in values.items()}
+            build |= {name: text_bytes / 1e6 / seconds for name, seconds in values.items()}
         if suite == "Loader, 0 workers" and "shardmill" in values:
             loader |= values
     shapes, top = [], 0

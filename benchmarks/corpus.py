@@ -53,6 +53,12 @@ class Corpus:
             draft.rename(folder)
         return folder
 
+    def text_bytes(self) -> int:
+        return sum(len(text.encode()) for text in self._texts())
+
+    def _texts(self) -> Iterator[str]:
+        return (json.loads(line)["text"] for file in self._files() for line in file.read_bytes().splitlines())
+
     def _files(self, layout: str = "jsonl") -> list[Path]:
         return sorted(self[layout].iterdir())
 
@@ -67,9 +73,7 @@ class Corpus:
 
     def _tiny_files(self, out: Path) -> None:
         """A document a file. There are a few too few, so the first long ones are halved."""
-        texts = [
-            json.loads(line)["text"] for file in self._files() for line in file.read_bytes().splitlines()
-        ]
+        texts = list(self._texts())
         for at in [at for at, text in enumerate(texts) if len(text) > 100][: TINY_FILES - len(texts)]:
             texts[at], rest = texts[at][: len(texts[at]) // 2], texts[at][len(texts[at]) // 2 :]
             texts.append(rest)

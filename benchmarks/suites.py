@@ -55,9 +55,13 @@ class Bench:
     rounds: int
     slow_rounds: int
 
+    @property
+    def corpus(self) -> Corpus:
+        return Corpus(self.work / "corpus")
+
     def _build(self, layout: str, *options: object, out: Path | None = None, watch: bool = False) -> Finished:
         """With an empty token cache."""
-        corpus, scratch = Corpus(self.work / "corpus")[layout], self._scratch()
+        corpus, scratch = self.corpus[layout], self._scratch()
         _read_all(corpus)
         command = [python_of("ours", self.work).with_name("shardmill"), "build", corpus, *options]
         return run(
@@ -65,11 +69,11 @@ class Bench:
         )
 
     def _ours(self, layout: str, *options: object) -> Callable[[], float]:
-        Corpus(self.work / "corpus")[layout]
+        self.corpus[layout]  # Made now, and not in the middle of a round.
         return lambda: self._build(layout, *options).seconds
 
     def _peer(self, name: str, layout: str) -> Callable[[], float]:
-        python, corpus = python_of("peers", self.work), Corpus(self.work / "corpus")[layout]
+        python, corpus = python_of("peers", self.work), self.corpus[layout]
 
         def seconds() -> float:
             _read_all(corpus)
@@ -113,7 +117,7 @@ class Bench:
             "at most 1.4",
         )
         yield Ratio(
-            "Added time: one worker / all",
+            "Added time: one worker / two",
             took["one worker"] - took["one worker, quarter"],
             added,
             "s",
@@ -141,8 +145,11 @@ class Bench:
             "at most 11",
         )
         yield Ratio("Peak memory: the largest below / 1 GB", max(peaks.values()), 1000, "MB", "at most 1")
-        yield Ratio("Peak memory: ten times the text / once", peaks["tenfold"], peaks["jsonl"], "MB")
-        yield Ratio("Peak memory: the same in one gzip file", peaks["tenfold-gzip"], peaks["one-gzip"], "MB")
+        flat = "at most 1.25"
+        yield Ratio("Peak memory: ten times the text / once", peaks["tenfold"], peaks["jsonl"], "MB", flat)
+        yield Ratio(
+            "Peak memory: the same in one gzip file", peaks["tenfold-gzip"], peaks["one-gzip"], "MB", flat
+        )
         yield Ratio(
             "Peak memory: 30 million distinct words / the corpus", peaks["words"], peaks["jsonl"], "MB"
         )
@@ -190,9 +197,9 @@ class Bench:
         folder = self.work / "rows"
         if not (folder / "rows.npy").exists():
             self._build("jsonl", "--overwrite", out=folder / "shardmill")
-            np.save(
-                folder / "rows.npy", np.stack([row["input_ids"] for row in ShardReader(folder / "shardmill")])
-            )
+            rows = np.stack([row["input_ids"] for row in ShardReader(folder / "shardmill")])
+            np.save(folder / "partial.npy", rows)
+            (folder / "partial.npy").rename(folder / "rows.npy")
         return folder
 
     def start(self) -> Iterator[Ratio]:

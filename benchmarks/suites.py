@@ -136,6 +136,10 @@ class Bench:
             name: self._build(name, watch=True)
             for name in ("jsonl", "tenfold", "one-gzip", "tenfold-gzip", "words")
         }
+        # A lone worker meets every word in one copy too, so only the amount of text differs.
+        done |= {
+            f"{name}, alone": self._build(name, "--workers=1", watch=True) for name in ("jsonl", "tenfold")
+        }
         peaks = {name: each.peak_bytes / 1e6 for name, each in done.items()}
         yield Ratio(
             "Build: ten times the text / once",
@@ -145,11 +149,12 @@ class Bench:
             "at most 11",
         )
         yield Ratio("Peak memory: the largest below / 1 GB", max(peaks.values()), 1000, "MB", "at most 1")
-        flat = "at most 1.25"
-        yield Ratio("Peak memory: ten times the text / once", peaks["tenfold"], peaks["jsonl"], "MB", flat)
-        yield Ratio(
-            "Peak memory: the same in one gzip file", peaks["tenfold-gzip"], peaks["one-gzip"], "MB", flat
-        )
+        for what, more, less in (
+            ("ten times the text / once", "tenfold", "jsonl"),
+            ("the same with one worker", "tenfold, alone", "jsonl, alone"),
+            ("the same in one gzip file", "tenfold-gzip", "one-gzip"),
+        ):
+            yield Ratio(f"Peak memory: {what}", peaks[more], peaks[less], "MB", "at most 1.25")
         yield Ratio(
             "Peak memory: 30 million distinct words / the corpus", peaks["words"], peaks["jsonl"], "MB"
         )

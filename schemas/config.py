@@ -69,6 +69,8 @@ class Settings(BaseModel):
     """Start each document with BOS. By default, only where the tokenizer itself would."""
     eos: bool = True
     """End each document with EOS."""
+    eos_token: str | None = Field(default=None, min_length=1)
+    """The token that ends each document, in place of the tokenizer's EOS, such as <|endoftext|>."""
     num_shards: int | None = Field(default=None, gt=0, le=1_000_000)
     """Number of shards. By default one that common GPU counts divide."""
     shard_size: Size | None = None

@@ -21,19 +21,21 @@ EXTRAS := $(if $(call mentions,gs://)$(call mentions,DataflowRunner),gcp) \
 
 # The default OUT is out/<DATASET>, less whatever would lead out of out/, look like a glob or hold a secret.
 shards: .venv/build.ready $(EXTRAS:%=.venv/%.ready)
+	@$(MAKE) --silent --no-print-directory .venv/worker.ready >&2 || true
 	@dataset="$${DATASET:-$(if $(filter --config --config=%,$(ARGS)),,demo)}"; \
 	name=$$(printf %s "$$dataset" | sed -E '/^https?:/s#\?.*##; s#^[a-z0-9]+://([^/]*@)?##; s#\.+/#/#g; s#[][*?:~]#_#g; s#^[/.]+##'); \
 	out="$${OUT:-$${dataset:+out/$${name:-dataset}}}"; \
+	export SHARDMILL_FAST_PYTHON="$${SHARDMILL_FAST_PYTHON-.venv/worker/bin/python}"; \
 	exec $(BIN)/shardmill build $${dataset:+"$$dataset"} $${out:+--out "$$out"} \
 		$${TOKENIZER:+--tokenizer "$$TOKENIZER"} $${MAX_SEQ_LEN:+--max-seq-len "$$MAX_SEQ_LEN"} \
 		$${MAX_TOKENS:+--max-tokens "$$MAX_TOKENS"} $${RUNNER:+--runner "$$RUNNER"} $(ARGS) \
 		$(if $(PROJECT)$(REGION),$(if $(filter --,$(ARGS)),,--)) \
 		$${PROJECT:+"--project=$$PROJECT"} $${REGION:+"--region=$$REGION"}
 
-test: .venv/dev.ready
+test: .venv/dev.ready .venv/worker.ready
 	$(BIN)/pytest -n 2 -m 'not integration' $(ARGS)
 
-test-integration: .venv/dev.ready
+test-integration: .venv/dev.ready .venv/worker.ready
 	$(BIN)/pytest -n 2 -m integration $(ARGS)
 
 lint: .venv/dev.ready
@@ -46,10 +48,17 @@ lint: .venv/dev.ready
 bench: .venv/build.ready
 	$(BIN)/python benchmarks/bench.py $(ARGS)
 
-# For --worker-python. Without transformers, which holds it back, tokenizers is 1.x.
-worker: | $(BIN)/pip
-	$(BIN)/python -m venv .venv/worker
-	.venv/worker/bin/pip install --quiet --editable '.[worker,s3]' gcsfs
+# The workers' environment is the launcher's with tokenizers 1.x in front, which transformers would refuse.
+# A build takes it only for a tokenizer that nothing else makes fast, so `shards` can do without it.
+worker: .venv/build.ready .venv/worker.ready
+
+.venv/worker.ready: pyproject.toml | $(BIN)/pip
+	@$(BIN)/python -m venv --clear --without-pip .venv/worker
+	@packages='import site; print(site.getsitepackages()[0])'; own=$$(.venv/worker/bin/python -c "$$packages"); \
+	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
+		> "$$own/launcher.pth"; \
+	$(BIN)/pip install --quiet --no-deps --target "$$own" 'tokenizers>=1,<2' >&2
+	@touch $@
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("shardmill needs Python 3.11 or later; name one, as in: make PYTHON=python3.12")'

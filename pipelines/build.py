@@ -28,11 +28,16 @@ from shardmill.pipelines.sources.files import FileSource
 from shardmill.pipelines.sources.registry import build_text_source, listing_of, source_kind
 from shardmill.pipelines.stages.recipe import Recipe
 from shardmill.pipelines.stages.tokenize import cache_key, preload
-from shardmill.pipelines.tokenizer.checked import warm_up
-from shardmill.pipelines.tokenizer.frozen import FrozenTokenizer
-from shardmill.pipelines.tokenizer.remembered import obtain_tokenizer
+from shardmill.pipelines.tokenizer import (
+    FrozenTokenizer,
+    Workers,
+    chat_eos_warning,
+    faster_workers,
+    obtain_tokenizer,
+    warm_up,
+)
 from shardmill.pipelines.workspace import Workspace
-from shardmill.schemas.config import MAX_SHARD_BYTES, DataConfig
+from shardmill.schemas.config import MAX_SHARD_BYTES, DataConfig, Settings
 from shardmill.schemas.errors import BuildError, ConfigError, JobLeftRunningError, ShardmillError
 from shardmill.schemas.manifest import BUILD_FILE, Manifest
 from shardmill.schemas.quantities import format_size
@@ -41,12 +46,11 @@ from shardmill.schemas.urls import absolute, is_object_url
 _LIBRARIES = ("shardmill", "apache-beam", "pyarrow", "transformers", "tokenizers", "gigatoken")
 # These hold credentials, or may.
 _UNREPORTED = {"data_files", "source_options", "beam_options", "hub_token_secret"}
+# Added since the first release. They are left out at their defaults, so that its builds are still the same.
+_LATER_SETTINGS = {"eos_token"}
 _BYTES_PER_EARLY_WORKER = 2**23
-_SLOW_PATH = (
-    "This is the slow path: transformers holds tokenizers at 0.23, which is tens of times slower than 1.x. "
-    "To leave it, install shardmill[worker] alone in another environment, as `make worker` does, and pass "
-    "--worker-python .venv/worker/bin/python"
-)
+# Their pieces need nothing that tokenizers 1.x would break, as a plug-in's may need transformers.
+_BUILT_IN_SOURCES = ("local", "hf", "demo")
 
 
 def build_shards(config: DataConfig, *, progress: bool = False) -> BuildResult:
@@ -58,10 +62,7 @@ def build_shards(config: DataConfig, *, progress: bool = False) -> BuildResult:
         launch = _Launch(config, display)
         if config.dry_run or (launch.cluster and not launch.cluster.submits):
             return launch.rehearse()
-        result = launch.build()
-        for warning in result.report.get("warnings", []):
-            display.show(Note(warning, warning=True))
-        return result
+        return launch.build()
 
 
 class _Launch:
@@ -70,6 +71,7 @@ class _Launch:
     def __init__(self, config: DataConfig, display: Display) -> None:
         self._config, self._display = config, display
         self._started = datetime.datetime.now(datetime.UTC)
+        self._early_warnings: list[str] = []
         location = output_location(config)
         self._output = OutputFolder(Workspace(location, uuid.uuid4().hex), config.overwrite)
         self._cache = TokenCache(cache_location(config, location), location)
@@ -96,34 +98,41 @@ class _Launch:
 
     def build(self) -> BuildResult:
         config, output, show = self._config, self._output, self._display.show
-        with (
-            output.workspace.locked(),
-            self._entered(),
-            Pool(self._workers, show, self._worker_python) as pool,
-        ):
+        with output.workspace.locked(), self._entered(), contextlib.ExitStack() as pools:
+            pool = pools.enter_context(Pool(self._workers, show, self._worker_python))
             existing = output.inspect()
+            is_built = existing is not None and not output.overwrite
             # Importing Beam takes seconds, so the workers get ready meanwhile.
             with ThreadPool(1) as thread:
-                preparing = thread.apply_async(self._prepare, (pool, not existing or output.overwrite))
+                preparing = thread.apply_async(self._prepare, (pool, not is_built))
                 runner = self.cluster or local_runner(config, pool)
                 recipe = preparing.get()
-            report = self._begin_report(recipe)
-            is_built = existing is not None and not output.overwrite
             if existing and is_built:
-                _require_same(existing, output, report["inputs_fingerprint"])
+                _require_same(existing, output, self._inputs_fingerprint(recipe))
                 self._leave_as_built(recipe)
             else:
-                text = json.dumps(report).encode()
+                engine = recipe.tokenizer.engine
+                show(Note(f"Engine: {engine.name} ({engine.reason})"))
+                if self._take_faster_workers(recipe.tokenizer):
+                    pools.close()
+                    pool = pools.enter_context(Pool(self._workers, show, self._worker_python))
+                    runner = local_runner(config, pool)
+                text = json.dumps(self._begin_report(recipe)).encode()
                 output.workspace.storage.write(f"{output.workspace.draft}/{BUILD_FILE}", [text])
-                for note in self._engine_notes(recipe.tokenizer):
-                    show(note)
                 self._display.begin(self._listing.size, recipe.settings)
                 run_job(runner, recipe, self._listing)
             manifest, report = output.manifest(), output.report()
         if not manifest or not (is_built or report.get("build_id") == output.workspace.build_id):
             raise BuildError(f"the job has ended, but a newer build has taken {output.location} over")
+        for warning in report.get("warnings", []):
+            if warning not in self._early_warnings:
+                show(Note(warning, warning=True))
         return self._result(
-            _manifest=manifest, report=report, already_built=is_built, cache_bytes=self._cache.size()
+            _manifest=manifest,
+            report=report,
+            already_built=is_built,
+            cache_bytes=self._cache.size(),
+            marker_tokens=(recipe.tokenizer.bos_token, recipe.tokenizer.eos_token),
         )
 
     def _prepare(self, pool: Pool, will_build: bool) -> Recipe:
@@ -144,18 +153,28 @@ class _Launch:
             pool.submit(warm_up, recipe.tokenizer, draft)
         return recipe
 
-    def _engine_notes(self, tokenizer: FrozenTokenizer) -> Iterator[Note]:
-        yield Note(f"Engine: {tokenizer.engine} ({tokenizer.engine_reason})")
-        versions = self._worker_versions
-        if tokenizer.engine == "tokenizers" and versions and versions["tokenizers"].startswith("0."):
-            yield Note(_SLOW_PATH)
+    def _take_faster_workers(self, tokenizer: FrozenTokenizer) -> bool:
+        """Whether they are in another environment than those that have started."""
+        config = self._config
+        if not self._worker_versions:
+            return False
+        given = Workers(self._worker_python, self._worker_versions)
+        may_change = config.engine == "auto" and not given.python and source_kind(config) in _BUILT_IN_SOURCES
+        chosen = faster_workers(tokenizer, self._output.workspace.draft, given, may_change)
+        self._worker_python, self._worker_versions = chosen
+        return chosen != given
 
     def _leave_as_built(self, recipe: Recipe) -> None:
         self._output.remove_litter()
         if self._config.remove_cache:
             self._cache.remove(filter(None, (cache_key(recipe, task) for task in self._listing.tasks)))
-        doubts = []
-        if self._config.engine == "tokenizers" and self._output.report()["engine"]["name"] != "tokenizers":
+        doubts, report = [], self._output.report()
+        if recipe.tokenizer.was_inexact and report["versions"]["shardmill"].startswith("0.1."):
+            doubts.append(
+                "shardmill 0.1 built this dataset, and with this tokenizer it could give some documents "
+                "other ids than AutoTokenizer's. `shardmill verify --source` looks for them"
+            )
+        if self._config.engine == "tokenizers" and report["engine"]["name"] != "tokenizers":
             doubts.append("gigatoken built this dataset")
         if self._listing.unstamped:
             doubts.append(f"whether {self._listing.unstamped} has changed since the build is not known")
@@ -195,21 +214,34 @@ class _Launch:
             remove_cache=config.remove_cache,
         )
         _check_shard_size(recipe)
+        if warning := chat_eos_warning(tokenizer, config):
+            self._early_warnings.append(warning)
+            self._display.show(Note(warning, warning=True))
         return recipe
+
+    def _inputs_fingerprint(self, recipe: Recipe) -> str:
+        settings = {
+            name: value
+            for name, value in recipe.settings.model_dump().items()
+            if name not in _LATER_SETTINGS or value != Settings.model_fields[name].default
+        }
+        return fingerprint_of(
+            [settings, recipe.tokenizer.identity.fingerprint, recipe.source_fingerprint, self._listing.stamp]
+        )
 
     def _begin_report(self, recipe: Recipe) -> dict[str, Any]:
         """build.json, which the job completes."""
         config, tokenizer = self._config, recipe.tokenizer
-        inputs = [recipe.settings.model_dump(), tokenizer.identity.fingerprint, recipe.source_fingerprint]
         return {
             "build_id": recipe.workspace.build_id,
-            "inputs_fingerprint": fingerprint_of([*inputs, self._listing.stamp]),
+            "inputs_fingerprint": self._inputs_fingerprint(recipe),
             "locations": [absolute(path) for path in config.data_files],
             "revision": self._source.revision if isinstance(self._source, FileSource) else None,
             "cache": self._cache.location,
             "notes": self._listing.notes,
+            "warnings": self._early_warnings,
             "config": config.model_dump(exclude=_UNREPORTED),
-            "engine": {"name": tokenizer.engine, "reason": tokenizer.engine_reason},
+            "engine": {"name": tokenizer.engine.name, "reason": tokenizer.engine.reason},
             "workers": None if self.cluster else self._workers,
             "versions": {"python": platform.python_version()} | {name: version(name) for name in _LIBRARIES},
             "worker_versions": self._worker_versions,

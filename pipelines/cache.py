@@ -12,10 +12,10 @@ from pydantic import BaseModel
 from shardmill.pipelines.fingerprint import fingerprint_of
 from shardmill.pipelines.locations import CACHE_NAME
 from shardmill.pipelines.storage.base import Chunk, Storage, storage_for
-from shardmill.pipelines.tokenizer.engines import EngineName
+from shardmill.pipelines.tokenizer import EngineName
 from shardmill.schemas.manifest import Checksum
 
-CACHE_VERSION = 2
+CACHE_VERSION = 3
 """Raise it with any change to a part's layout, or to the records or ids that an input gives."""
 
 

@@ -12,7 +12,7 @@ from shardmill.pipelines.stages.parts import ENTRY
 from shardmill.pipelines.stages.plan import lay_out
 from shardmill.pipelines.stages.recipe import Recipe
 from shardmill.pipelines.stages.write import files_per_writer
-from shardmill.pipelines.tokenizer.checked import CheckedEncoder
+from shardmill.pipelines.tokenizer import CheckedEncoder
 from shardmill.schemas.config import Settings
 from shardmill.schemas.errors import SourceError
 from shardmill.schemas.urls import is_object_url

@@ -21,6 +21,8 @@ class BuildResult:
     forecast: Forecast | None = None
     """Of `dry_run`."""
     _manifest: Manifest | None = None
+    marker_tokens: tuple[str | None, str | None] = (None, None)
+    """How BOS and EOS are spelt."""
 
     @property
     def is_dry_run(self) -> bool:

@@ -3,7 +3,7 @@
 import dataclasses
 import json
 
-from shardmill.pipelines.audit.overview import count_lines, overview
+from shardmill.pipelines.audit.overview import count_lines, markers, overview
 from shardmill.pipelines.forecast import Forecast
 from shardmill.pipelines.result import BuildResult
 from shardmill.schemas.quantities import format_size, plural
@@ -23,6 +23,7 @@ def summary_text(result: BuildResult) -> str:
         f"  {plural(counts.documents, 'document')}, {plural(counts.tokens, 'token')} "
         f"({manifest.tokenizer.name}, {manifest.dtype})"
     )
+    lines.append(f"  {markers(manifest, result.marker_tokens)}")
     lines += [f"  {line}" for line in count_lines(manifest)]
     if reused := not result.already_built and result.report["reused_documents"]:
         lines.append(f"  the tokens of {plural(reused, 'document')} came from the cache")
@@ -72,4 +73,4 @@ def summary_json(result: BuildResult) -> str:
     }
     head = {"output_dir": result.output_dir, "already_built": result.already_built}
     run["cache"] = {"location": result.cache_dir, "bytes": result.cache_bytes}
-    return json.dumps(head | run | overview(result.manifest), indent=2)
+    return json.dumps(head | run | overview(result.manifest, result.marker_tokens), indent=2)

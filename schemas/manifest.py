@@ -123,6 +123,7 @@ class TokenizerIdentity(BaseModel):
     """One more than the largest id, added tokens included."""
     bos_id: int | None
     eos_id: int | None
+    """That of `settings.eos_token`, if there is one."""
     pad_id: int
     files: list[StoredFile]
 
@@ -147,6 +148,8 @@ class Counts(BaseModel):
     skipped: dict[str, int]
     repaired: NonNegativeInt
     """Stored documents in which U+FFFD stands for a lone surrogate."""
+    with_special_tokens: NonNegativeInt = 0
+    """Stored documents in which the spelling of a special token became that token, though read as text."""
     truncated_documents: NonNegativeInt = 0
     truncated_tokens: NonNegativeInt = 0
     """What `pad` left out. They are not among `tokens`."""

@@ -4,7 +4,6 @@ import collections
 import itertools
 import operator
 import os
-import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,6 +19,7 @@ from shardmill.pipelines.flags import make_config
 from shardmill.pipelines.sources.base import Skip
 from shardmill.pipelines.sources.registry import build_text_source, listing_of
 from shardmill.pipelines.stages.reading import SURROGATE
+from shardmill.pipelines.tokenizer import load_frozen, reference_ids
 from shardmill.schemas.config import DataConfig
 from shardmill.schemas.errors import ConfigError, SourceError
 from shardmill.schemas.hashing import derive_key
@@ -98,10 +98,12 @@ class Sample:
     def _ids(self, tokenizer: Any, text: str | Skip) -> list[int]:
         if isinstance(text, Skip) or not text:
             return []
-        settings = self._dataset.manifest.settings
-        options = {"add_special_tokens": False, "split_special_tokens": settings.special_tokens == "text"}
-        ids = tokenizer(SURROGATE.sub("\ufffd", text), verbose=False, **options)["input_ids"]
-        ids = [tokenizer.bos_token_id] * bool(settings.bos) + ids + [tokenizer.eos_token_id] * settings.eos
+        settings, identity = self._dataset.manifest.settings, self._dataset.manifest.tokenizer
+        encoded = reference_ids(
+            tokenizer, settings.special_tokens == "parse", [SURROGATE.sub("\ufffd", text)]
+        )
+        eos_id = identity.eos_id if settings.eos_token else tokenizer.eos_token_id
+        ids = [tokenizer.bos_token_id] * bool(settings.bos) + encoded.ids.tolist() + [eos_id] * settings.eos
         return list(ids[: settings.max_seq_len] if settings.packing == "pad" else ids)
 
 
@@ -130,11 +132,8 @@ def _source_config(dataset: Dataset, corpus: list[str], config_file: str | None)
 
 def _reference(dataset: Dataset) -> Any:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]  # It takes seconds, and serves no tokenizer.
-    from transformers import AutoTokenizer
-
     with tempfile.TemporaryDirectory() as folder:
         for file in dataset.manifest.tokenizer.files:
             Path(folder, file.path).parent.mkdir(parents=True, exist_ok=True)
             Path(folder, file.path).write_bytes(dataset.read(file))
-        return AutoTokenizer.from_pretrained(Path(folder, TOKENIZER_FOLDER), trust_remote_code=False)
+        return load_frozen(Path(folder, TOKENIZER_FOLDER))

@@ -117,10 +117,14 @@ def inspect(
     dataset.split(split)
     if row is None:
         lines = [
-            *(f"{name}: {fact}" for name, fact in facts(dataset.manifest).items()),
+            *(f"{name}: {fact}" for name, fact in facts(dataset.manifest, dataset.marker_tokens).items()),
             *count_lines(dataset.manifest),
         ]
-        _print(as_json, overview(dataset.manifest), [dataset.location, *(f"  {line}" for line in lines)])
+        _print(
+            as_json,
+            overview(dataset.manifest, dataset.marker_tokens),
+            [dataset.location, *(f"  {line}" for line in lines)],
+        )
         return
     decoded, (_, shard, place) = Decoder(dataset).row(split, row), dataset.row(split, row)
     values = dataclasses.asdict(decoded) | {"input_ids": shard.input_ids[place].tolist()}
@@ -199,7 +203,11 @@ def report(
     page = report_page(dataset)
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(page, "utf-8")
-    _print(as_json, {"report": os.fspath(path)} | overview(dataset.manifest), [f"Wrote {path}"])
+    _print(
+        as_json,
+        {"report": os.fspath(path)} | overview(dataset.manifest, dataset.marker_tokens),
+        [f"Wrote {path}"],
+    )
 
 
 class Format(enum.StrEnum):

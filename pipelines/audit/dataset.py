@@ -22,6 +22,7 @@ from shardmill.schemas.manifest import (
     StoredFile,
     seal_of,
 )
+from shardmill.schemas.vocabulary import token_ids
 
 _MAX_JSON_BYTES = 2**30
 
@@ -90,6 +91,14 @@ class Dataset:
         files, *numbers = batch.columns
         first_doc_ids, records = map(array_view, numbers)
         return SourceIndex(files.to_pylist(), first_doc_ids, records, seal and seal.decode())
+
+    @functools.cached_property
+    def marker_tokens(self) -> tuple[str | None, str | None]:
+        """How BOS and EOS are spelt."""
+        identity = self.manifest.tokenizer
+        ids = token_ids(json.loads(self.read(identity.definition()).to_pybytes()))
+        tokens: dict[int | None, str] = {id_: token for token, id_ in ids.items()}
+        return tokens.get(identity.bos_id), tokens.get(identity.eos_id)
 
     def has_its_seal(self) -> bool:
         """Whether the manifest is the one that the build wrote, as far as sources.arrow tells."""

@@ -1,26 +1,48 @@
 """A dataset at a glance, from its manifest alone."""
 
+import json
 from typing import Any
 
 from shardmill.schemas.manifest import Manifest, Split
 from shardmill.schemas.quantities import format_size, plural
 
+MarkerTokens = tuple[str | None, str | None]
+"""How BOS and EOS are spelt."""
 
-def overview(manifest: Manifest) -> dict[str, Any]:
+
+def overview(manifest: Manifest, tokens: MarkerTokens) -> dict[str, Any]:
     """The manifest without its lists of files."""
-    return manifest.model_dump(exclude={"splits": {"__all__": {"files"}}, "tokenizer": {"files"}})
+    values = manifest.model_dump(exclude={"splits": {"__all__": {"files"}}, "tokenizer": {"files"}})
+    values["tokenizer"] |= {"bos_token": tokens[0], "eos_token": tokens[1]}
+    return values
 
 
-def facts(manifest: Manifest) -> dict[str, str]:
+def markers(manifest: Manifest, tokens: MarkerTokens) -> str:
+    """Such as `no BOS, EOS is <|endoftext|> (id 50256)`."""
+    settings, tokenizer = manifest.settings, manifest.tokenizer
+    both = zip(
+        ("BOS", "EOS"),
+        (settings.bos, settings.eos),
+        tokens,
+        (tokenizer.bos_id, tokenizer.eos_id),
+        strict=True,
+    )
+    return ", ".join(
+        f"{name} is {json.dumps(token, ensure_ascii=False)[1:-1]} (id {id_})" if is_added else f"no {name}"
+        for name, is_added, token, id_ in both
+    )
+
+
+def facts(manifest: Manifest, tokens: MarkerTokens) -> dict[str, str]:
     settings, tokenizer, source = manifest.settings, manifest.tokenizer, manifest.source
-    markers = {"BOS": settings.bos and tokenizer.bos_id, "EOS": settings.eos and tokenizer.eos_id}
-    ids = ", ".join(f"no {name}" if each is False else f"{name} is {each}" for name, each in markers.items())
     records = plural(manifest.counts.records, "record")
     return {
         "source": f"{source.kind}, {plural(source.files, 'file')}, {records}",
         "tokenizer": f"{tokenizer.name}, {tokenizer.vocab_size:,} ids, stored as {manifest.dtype}",
-        "a document": f"{settings.document_form}; {ids}",
-        "text that spells a special token": "that token" if settings.special_tokens == "parse" else "text",
+        "a document": f"{settings.document_form}; {markers(manifest, tokens)}",
+        "special tokens in the text": "parsed"
+        if settings.special_tokens == "parse"
+        else "encoded as ordinary text",
         "a row": f"{settings.max_seq_len:,} tokens, packed by {settings.packing}; pad is {tokenizer.pad_id}",
         "order": f"shuffled with seed {settings.seed}" if settings.shuffle else "the corpus's",
         "size": format_size(sum(file.size for file in manifest.files())),
@@ -47,6 +69,9 @@ def count_lines(manifest: Manifest) -> list[str]:
         lines.append(f"  manifest.json lists {len(manifest.bad_records):,} of them, under bad_records")
     if counts.repaired:
         lines.append(f"{plural(counts.repaired, 'document')} had a lone surrogate, stored as U+FFFD")
+    if counts.with_special_tokens:
+        documents = plural(counts.with_special_tokens, "document")
+        lines.append(f"in {documents}, the spelling of a special token became that token")
     return lines
 
 

@@ -46,7 +46,7 @@ def report_page(dataset: Dataset) -> str:
             f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">',
             '<meta name="viewport" content="width=device-width, initial-scale=1">',
             f"<title>{title}: shardmill report</title><style>{_STYLE}</style><h1>{title}</h1>",
-            _table(None, facts(manifest).items()),
+            _table(None, facts(manifest, dataset.marker_tokens).items()),
             "<h2>Where every record and token went</h2>",
             _accounts(manifest),
             "<h2>Documents' lengths against a row's</h2>",

@@ -16,6 +16,7 @@ from shardmill.pipelines.stages.plan import Layout, Plan
 from shardmill.pipelines.stages.recipe import Recipe
 from shardmill.pipelines.stages.write import Written
 from shardmill.pipelines.storage.arrow import store_batch
+from shardmill.pipelines.tokenizer import special_token_warnings
 from shardmill.schemas.arrow import SOURCES_SCHEMA
 from shardmill.schemas.errors import BuildError
 from shardmill.schemas.manifest import (
@@ -39,8 +40,9 @@ def commit(recipe: Recipe, plan: Plan, written: Iterable[Written]) -> None:
     try:
         if not output.is_published():
             workspace.require_ticket()
-            manifest = _describe(recipe, plan, list(written))
-            _finish_report(recipe, plan, manifest)
+            written = list(written)
+            manifest = _describe(recipe, plan, written)
+            _finish_report(recipe, plan, manifest, _add_counts(written))
             workspace.storage.delete_folder(workspace.scratch)
             output.publish(manifest)
     except (BuildError, FileNotFoundError):
@@ -53,7 +55,11 @@ def commit(recipe: Recipe, plan: Plan, written: Iterable[Written]) -> None:
     output.clean_up()
 
 
-def _finish_report(recipe: Recipe, plan: Plan, manifest: Manifest) -> None:
+def _add_counts(written: list[Written]) -> collections.Counter[str]:
+    return sum((each.counts for each in written), collections.Counter[str]())
+
+
+def _finish_report(recipe: Recipe, plan: Plan, manifest: Manifest, counts: collections.Counter[str]) -> None:
     """The launcher has begun build.json."""
     storage, location = recipe.workspace.storage, f"{recipe.workspace.draft}/{BUILD_FILE}"
     report = json.loads(storage.read(location))
@@ -62,7 +68,7 @@ def _finish_report(recipe: Recipe, plan: Plan, manifest: Manifest) -> None:
         "seconds": round(elapsed.total_seconds(), 2),
         "reused_documents": plan.corpus.reused_documents,
         "merge_rounds": plan.rounds,
-        "warnings": _warnings(recipe, plan.corpus, manifest),
+        "warnings": [*report.get("warnings", []), *_warnings(recipe, plan.corpus, manifest, counts)],
     }
     storage.write(location, [json.dumps(report, indent=2).encode(), b"\n"])
 
@@ -108,6 +114,7 @@ def _describe(recipe: Recipe, plan: Plan, written: list[Written]) -> Manifest:
                 fate.name.lower(): n for fate, n in sorted(tally.fates.items()) if fate not in SPLITS.values()
             },
             repaired=tally.repaired,
+            with_special_tokens=_add_counts(written)["with_special_tokens"],
             truncated_documents=sum(documents for documents, _ in truncated),
             truncated_tokens=sum(tokens for _, tokens in truncated),
         ),
@@ -133,7 +140,7 @@ def _split(recipe: Recipe, plan: Plan, name: str, layout: Layout, written: list[
     lengths = [LengthBin(up_to=edge, documents=count, tokens=total) for edge, count, total in bins if count]
     tokens -= _truncated(recipe, lengths)[1]
     files = {file.path: file for each in written for file in each.files}
-    counts = sum((each.counts for each in written), collections.Counter[str]())
+    counts = _add_counts(written)
     _require_equal("documents", counts["documents"], documents)
     _require_equal("tokens", counts["tokens"], tokens)
     _require_equal("rows", sum(file.rows for file in files.values()), layout.rows)
@@ -159,18 +166,15 @@ def _require_equal(what: str, found: int, planned: int) -> None:
         )
 
 
-def _warnings(recipe: Recipe, corpus: Corpus, manifest: Manifest) -> list[str]:
+def _warnings(
+    recipe: Recipe, corpus: Corpus, manifest: Manifest, counts: collections.Counter[str]
+) -> list[str]:
     warnings, findings = [], corpus.findings
     if empty := [name for name, count in findings.records.items() if not count]:
         warnings.append(f"{plural(len(empty), 'file')} had no record at all, such as {empty[0]}")
     if causes := corpus.files_without_text():
         warnings.append(f"{plural(len(causes), 'file')} gave no text. {causes[0]}")
-    sampled, spelling = findings.sampled, findings.spelling_special
-    if spelling * 10 > sampled:
-        warnings.append(
-            f"{spelling:,} of {sampled:,} sampled documents spell a special token, which was encoded as "
-            "ordinary text. If this is chat-formatted data, build with --special-tokens parse"
-        )
+    warnings += special_token_warnings(recipe.tokenizer, counts, findings.spelling_special, findings.sampled)
     if (card := recipe.output.edited_card()) is not None and not is_current(card, manifest):
         warnings.append(
             f"{CARD_FILE} was left as it is, but it does not list this dataset's files, so `load_dataset` "

@@ -1,5 +1,6 @@
 """Fill shards' rows with their buckets' tokens, one shard at a time."""
 
+import collections
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ from shardmill.pipelines.stages.buckets import Bucket
 from shardmill.pipelines.stages.pack import Segments, pack_concat
 from shardmill.pipelines.stages.parts import Entries, Tokens, read_tokens
 from shardmill.pipelines.stages.recipe import Recipe
+from shardmill.pipelines.tokenizer import count_special_tokens
 
 
 class Filled(NamedTuple):
@@ -22,6 +24,8 @@ class Filled(NamedTuple):
     offsets: NDArray[np.int64]
     begun: Entries
     """The documents whose first segment is here."""
+    special: collections.Counter[str]
+    """How many of those have special tokens that came from their text."""
 
 
 class _Placed(NamedTuple):
@@ -48,15 +52,16 @@ def fill_shards(
     placed, stop = next(coming, None), 0
     for count in rows:
         start, stop = stop, stop + count * row_length
-        block, found = buffer[: stop - start], []
+        block, found, special = buffer[: stop - start], [], collections.Counter[str]()
         block.fill(recipe.tokenizer.identity.pad_id)
         while placed:
-            found.append(_copy(recipe, placed.between(start, stop), block))
+            found.append(_copy(recipe, placed.between(start, stop), block, special))
             if placed.segments.start[-1] >= stop:
                 break
             placed = None  # Its tokens go before the next bucket's come.
             placed = next(coming, None)
-        yield Filled(block, *map(np.concatenate, zip(*found, strict=True)))
+        starts, lengths, doc_ids, offsets, begun = map(np.concatenate, zip(*found, strict=True))
+        yield Filled(block, starts, lengths, doc_ids, offsets, begun, special)
 
 
 def _place(recipe: Recipe, bucket: Bucket, origin: int, size: int) -> _Placed:
@@ -70,8 +75,10 @@ def _place(recipe: Recipe, bucket: Bucket, origin: int, size: int) -> _Placed:
     return _Placed(segments._replace(document=which), documents.entries, read_tokens(documents, recipe.dtype))
 
 
-def _copy(recipe: Recipe, placed: _Placed, block: NDArray[Any]) -> tuple[NDArray[Any], ...]:
-    """Put each segment in its place, with the markers. Gives the rest of a `Filled`."""
+def _copy(
+    recipe: Recipe, placed: _Placed, block: NDArray[Any], special: collections.Counter[str]
+) -> tuple[NDArray[Any], ...]:
+    """Put each segment in its place, with the markers, and add to `special`. Gives the rest of a `Filled`."""
     (document, offset, length, start), entries = placed.segments, placed.entries
     identity, bos = recipe.tokenizer.identity, int(bool(recipe.settings.bos))
     whole, opens = entries["length"][document].astype(np.int64), offset == 0
@@ -84,4 +91,6 @@ def _copy(recipe: Recipe, placed: _Placed, block: NDArray[Any]) -> tuple[NDArray
     first = np.clip(offset - bos, 0, whole)
     size = np.clip(offset + length - bos, 0, whole) - first
     placed.tokens.copy(document, first, size, block, start + bos * opens)
+    begun = placed.tokens.views(document[opens], whole[opens])
+    special.update(count_special_tokens(recipe.tokenizer, recipe.settings, begun))
     return start, length, entries["doc_id"][document], offset, entries[document[opens]]

@@ -6,7 +6,7 @@ tokens, so every count can be taken from the parts alone.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -80,6 +80,11 @@ class Tokens(NamedTuple):
         columns = (self.buffer[documents], self.start[documents] + offsets, lengths, targets)
         for buffer, start, length, target in zip(*map(_numbers, columns), strict=True):
             view[target : target + length] = buffers[buffer][start : start + length]
+
+    def views(self, documents: Any, lengths: Any) -> Iterator[memoryview]:
+        columns = (self.buffer[documents], self.start[documents], lengths)
+        for buffer, start, length in zip(*map(_numbers, columns), strict=True):
+            yield self.buffers[buffer][start : start + length]
 
     def hashes(self, lengths: NDArray[Any]) -> NDArray[np.uint64]:
         buffers, digest = self.buffers, xxhash.xxh3_64_intdigest

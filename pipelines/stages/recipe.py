@@ -6,7 +6,7 @@ import numpy as np
 
 from shardmill.pipelines.cache import TokenCache
 from shardmill.pipelines.output import OutputFolder
-from shardmill.pipelines.tokenizer.frozen import FrozenTokenizer
+from shardmill.pipelines.tokenizer import FrozenTokenizer
 from shardmill.pipelines.workspace import Workspace
 from shardmill.schemas.config import Settings
 

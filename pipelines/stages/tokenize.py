@@ -15,7 +15,7 @@ from shardmill.pipelines.stages.budget import UNLIMITED, Budget
 from shardmill.pipelines.stages.parts import ENTRY, Entries, Part, Tokens, lay_out_part
 from shardmill.pipelines.stages.reading import Batch, TaskReader
 from shardmill.pipelines.stages.recipe import Recipe
-from shardmill.pipelines.tokenizer.checked import CheckedEncoder
+from shardmill.pipelines.tokenizer import CheckedEncoder
 from shardmill.schemas.manifest import Checksum
 
 
@@ -118,7 +118,9 @@ class _Run:
             return None
         # Whoever asks for the reference gets none of gigatoken's ids.
         return (
-            receipt if receipt and receipt.engine in ("tokenizers", self._recipe.tokenizer.engine) else None
+            receipt
+            if receipt and receipt.engine in ("tokenizers", self._recipe.tokenizer.engine.name)
+            else None
         )
 
     def _read_past(self, unread: list[Receipt]) -> None:
@@ -170,7 +172,7 @@ class _Run:
             source_bytes=source_bytes,
             text_digest=digest % 2**64,
             findings=findings,
-            engine=recipe.tokenizer.engine,
+            engine=recipe.tokenizer.engine.name,
             checksum=str(Checksum(*chunks)),
         )
         if receipt.records or receipt.is_last:

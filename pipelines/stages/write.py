@@ -15,7 +15,7 @@ from shardmill.pipelines.stages.fill import Filled, fill_shards
 from shardmill.pipelines.stages.plan import Layout, Plan
 from shardmill.pipelines.stages.recipe import Recipe
 from shardmill.pipelines.storage.arrow import store_batch
-from shardmill.pipelines.tokenizer.checked import unload
+from shardmill.pipelines.tokenizer import unload
 from shardmill.schemas.arrow import count_segments, shard_schema
 from shardmill.schemas.hashing import derive_key, mix
 from shardmill.schemas.manifest import ShardFile
@@ -88,6 +88,7 @@ def write(recipe: Recipe, task: WriteTask) -> Written:
                 flushes.append(behind.submit(workspace.storage.flush, [f"{workspace.draft}/{path}"]))
             files.append(ShardFile(**stored.model_dump(), rows=rows))
             counts.update(count_segments(shard.lengths, shard.offsets, row_length))
+            counts.update(shard.special)
             digest += sieve.digest(task.split, shard.begun)
             events.emit(events.Wrote(rows, task.total_rows))
     for flush in flushes:

@@ -1,1 +1,33 @@
-"""From a tokenizer's name to exact ids: freeze it, choose an engine, encode."""
+"""From a tokenizer's name to AutoTokenizer's ids. The rest of the job uses only the names below.
+
+The launcher calls `obtain_tokenizer`, which loads the tokenizer, saves it, and chooses an engine by a probe.
+A task gives that `FrozenTokenizer` to a `CheckedEncoder`, and never learns which engine runs.
+"""
+
+from shardmill.pipelines.tokenizer.auto import load_frozen, reference_ids
+from shardmill.pipelines.tokenizer.checked import CheckedEncoder, unload, warm_up
+from shardmill.pipelines.tokenizer.encoder import EngineName
+from shardmill.pipelines.tokenizer.environment import Workers, faster_workers
+from shardmill.pipelines.tokenizer.frozen import FrozenTokenizer
+from shardmill.pipelines.tokenizer.markers import (
+    chat_eos_warning,
+    count_special_tokens,
+    special_token_warnings,
+)
+from shardmill.pipelines.tokenizer.obtain import obtain_tokenizer
+
+__all__ = [
+    "CheckedEncoder",
+    "EngineName",
+    "FrozenTokenizer",
+    "Workers",
+    "chat_eos_warning",
+    "count_special_tokens",
+    "faster_workers",
+    "load_frozen",
+    "obtain_tokenizer",
+    "reference_ids",
+    "special_token_warnings",
+    "unload",
+    "warm_up",
+]

@@ -1,45 +1,46 @@
-"""Load the tokenizer through transformers, once, and save it in the form that workers and users open."""
+"""Save a tokenizer in the form that workers and users open, and find out how to run it."""
 
+import functools
 import json
-import sys
-import tempfile
+import os
 from pathlib import Path
 from typing import Any
 
+from shardmill.pipelines.code_version import engine_versions
 from shardmill.pipelines.fingerprint import fingerprint_of
-from shardmill.pipelines.tokenizer.builtin import save_bytes_tokenizer
-from shardmill.pipelines.tokenizer.engines import TokenizersEngine
-from shardmill.pipelines.tokenizer.frozen import FrozenTokenizer
-from shardmill.pipelines.tokenizer.probe import choose_engine, sweep
+from shardmill.pipelines.tokenizer.auto import GENERIC_CLASS, load_tokenizer, reference_ids
+from shardmill.pipelines.tokenizer.choose import choose_engine
+from shardmill.pipelines.tokenizer.cuts import Encode, possible_cuts
+from shardmill.pipelines.tokenizer.frozen import PROBE_FILE, FrozenTokenizer
 from shardmill.schemas.config import DataConfig
-from shardmill.schemas.errors import TokenizerError
 from shardmill.schemas.manifest import TOKENIZER_FOLDER, Checksum, StoredFile, TokenizerIdentity
+
+# What base models end a document with. An EOS among these is no mere end of a chat turn.
+_DOCUMENT_ENDS = (
+    "<|endoftext|>",
+    "<|end_of_text|>",
+    "</s>",
+    "<eos>",
+    "<\uff5cend\u2581of\u2581sentence\uff5c>",
+)
 
 
 def freeze(
     name: str, location: str, revision: str | None, config: DataConfig, dataset: Path
 ) -> FrozenTokenizer:
-    """Save the tokenizer into the folder `dataset`. Call it in a throw-away process: it disables torch."""
-    if location == "bytes":
-        with tempfile.TemporaryDirectory() as built_in:
-            save_bytes_tokenizer(Path(built_in))
-            tokenizer = _from_pretrained(built_in, None)
-    else:
-        tokenizer = _from_pretrained(location, revision)
-    folder = dataset / TOKENIZER_FOLDER
+    """Save the tokenizer and its probe into the folder `dataset`. Call it in a throw-away process."""
+    os.environ["TOKENIZERS_PARALLELISM"] = "true"  # Nothing else runs yet, so the probe gets every core.
+    os.environ.pop("RAYON_NUM_THREADS", None)
+    tokenizer, folder = load_tokenizer(location, revision), dataset / TOKENIZER_FOLDER
     _save(tokenizer, folder)
     definition = (folder / "tokenizer.json").read_text("utf-8")
-    values = json.loads(definition)
-    parse_special = config.special_tokens == "parse"
+    values, parse_special = json.loads(definition), config.special_tokens == "parse"
 
-    def reference(texts: list[str]) -> list[list[int]]:
-        options = {"add_special_tokens": False, "split_special_tokens": not parse_special, "verbose": False}
-        return list(tokenizer(texts, **options)["input_ids"])
+    reference = functools.partial(reference_ids, tokenizer, parse_special)
+    cuts = possible_cuts(tokenizer.backend_tokenizer, values)
+    engine, probe = choose_engine(config.engine, definition, parse_special, cuts, reference)
+    (dataset / PROBE_FILE).write_bytes(probe.to_bytes())
 
-    added = values["added_tokens"]
-    engine, reason = choose_engine(
-        config.engine, definition, parse_special, [token["content"] for token in added], reference
-    )
     bos_id, eos_id, pad_id = tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id
     identity = TokenizerIdentity(
         name=name,
@@ -50,17 +51,21 @@ def freeze(
         pad_id=pad_id if pad_id is not None else eos_id or 0,
         files=[_describe(dataset, path) for path in sorted(folder.rglob("*")) if path.is_file()],
     )
-    special_tokens = tuple(token["content"] for token in added if token["special"])
+    special = {token["id"]: token["content"] for token in values["added_tokens"] if token["special"]}
     return FrozenTokenizer(
         identity=identity,
-        special_tokens=special_tokens,
-        parse_special=parse_special,
+        bos_token=tokenizer.bos_token,
+        eos_token=tokenizer.eos_token,
         adds_bos=_adds_bos(tokenizer),
+        eos_ends_turns=_eos_ends_turns(tokenizer),
+        document_end=next((token for token in _DOCUMENT_ENDS if token in special.values()), None),
+        special_tokens=tuple(special.values()),
+        parse_special=parse_special,
+        unsplittable={} if parse_special else _unsplittable(special, tokenizer.unk_token_id, reference),
         engine=engine,
-        engine_reason=reason,
-        witness=sweep(TokenizersEngine(definition, parse_special), special_tokens)
-        if config.has_foreign_workers
-        else None,
+        probed_versions=engine_versions(),
+        probe=_describe(dataset, dataset / PROBE_FILE),
+        was_inexact=values["model"]["type"] == "Unigram" or bool(engine.avoided),
     )
 
 
@@ -69,33 +74,20 @@ def _describe(dataset: Path, path: Path) -> StoredFile:
     return StoredFile(path=path.relative_to(dataset).as_posix(), size=len(data), checksum=str(Checksum(data)))
 
 
-def _from_pretrained(location: str, revision: str | None) -> Any:
-    # transformers imports torch wherever it is installed, which takes seconds and serves no tokenizer.
-    sys.modules["torch"] = None  # type: ignore[assignment]
-    from transformers import AutoTokenizer
-
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(location, revision=revision, trust_remote_code=False)
-    except Exception as error:
-        cause = " ".join(str(error).split())[:400]
-        raise TokenizerError(
-            f"cannot load the tokenizer {location}: {cause}\nCheck its name, log in with `hf auth login` "
-            "if it is gated, or pass --tokenizer bytes, which needs no download"
-        ) from None
-    if not hasattr(tokenizer, "backend_tokenizer"):
-        raise TokenizerError(
-            f"the tokenizer {location} ({type(tokenizer).__name__}) has no tokenizer.json form, which both "
-            "engines need; choose another --tokenizer"
-        )
-    # Given only a model's config.json, transformers makes a tokenizer that encodes no text at all.
-    if len(tokenizer) - len(tokenizer.added_tokens_decoder) < 2:
-        raise TokenizerError(f"the tokenizer {location} has no vocabulary; is its tokenizer.json missing?")
-    return tokenizer
-
-
 def _adds_bos(tokenizer: Any) -> bool:
     marked = tokenizer("a", return_special_tokens_mask=True)
     return bool(marked["special_tokens_mask"][:1] == [1] and marked["input_ids"][0] == tokenizer.bos_token_id)
+
+
+def _eos_ends_turns(tokenizer: Any) -> bool:
+    template, eos = str(tokenizer.chat_template or ""), tokenizer.eos_token
+    return bool(eos) and eos not in _DOCUMENT_ENDS and (eos in template or "eos_token" in template)
+
+
+def _unsplittable(special: dict[int, str], unknown_id: int | None, reference: Encode) -> dict[int, str]:
+    """The special tokens that the model itself makes from their spelling, as T5's does with `</s>`."""
+    made = set(reference([f"{token} a{token} {token}." for token in special.values()] or [""]).ids.tolist())
+    return {id_: token for id_, token in special.items() if id_ in made and id_ != unknown_id}
 
 
 def _save(tokenizer: Any, folder: Path) -> None:
@@ -113,4 +105,13 @@ def _save(tokenizer: Any, folder: Path) -> None:
         for name, value in json.loads(path.read_bytes()).items()
         if name not in ("is_local", "local_files_only", "name_or_path") and not name.endswith("_file")
     }
-    path.write_text(json.dumps(settings, indent=2, sort_keys=True) + "\n")
+    path.write_text(json.dumps(_for_transformers_4(settings), indent=2, sort_keys=True) + "\n")
+
+
+def _for_transformers_4(settings: dict[str, Any]) -> dict[str, Any]:
+    """Trainers often have version 4, and 5 reads its spellings too."""
+    if isinstance(settings.get("extra_special_tokens"), list):
+        settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
+    if settings.get("tokenizer_class") == "TokenizersBackend":
+        settings["tokenizer_class"] = GENERIC_CLASS
+    return settings

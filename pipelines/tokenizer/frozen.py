@@ -2,32 +2,65 @@
 
 from pydantic import BaseModel
 
-from shardmill.pipelines.tokenizer.engines import EngineName
+from shardmill.pipelines.storage.base import storage_for
+from shardmill.pipelines.tokenizer.encoder import EngineChoice
 from shardmill.schemas.config import Settings
 from shardmill.schemas.errors import TokenizerError
-from shardmill.schemas.manifest import TokenizerIdentity
+from shardmill.schemas.manifest import Checksum, StoredFile, TokenizerIdentity
+
+PROBE_FILE = "probe.json.zlib"
 
 
 class FrozenTokenizer(BaseModel, frozen=True):
     identity: TokenizerIdentity
-    special_tokens: tuple[str, ...]
-    parse_special: bool
+
+    bos_token: str | None
+    eos_token: str | None
+    eos_is_own: bool = True
+    """False if --eos-token has put another token in its place, here and in `identity`."""
     adds_bos: bool
     """Whether AutoTokenizer starts a text with BOS."""
-    engine: EngineName
-    engine_reason: str
-    witness: str | None = None
-    """The reference's `sweep`, where workers may have other libraries than the launcher."""
+    eos_ends_turns: bool
+    """Whether its own EOS is a marker of its chat template."""
+    document_end: str | None
+    """The special token that looks like the end of a document."""
+
+    special_tokens: tuple[str, ...]
+    parse_special: bool
+    unsplittable: dict[int, str]
+    """Special tokens that their spelling gives even when it is read as ordinary text."""
+
+    engine: EngineChoice
+    probed_versions: dict[str, str]
+    probe: StoredFile
+    """For workers with other versions. It lies beside the draft's files, and is not published."""
+    was_inexact: bool
+    """Whether shardmill 0.1 could give other ids than AutoTokenizer's."""
 
     def decide_markers(self, settings: Settings) -> Settings:
         """`settings` with BOS decided. Raises if they ask for a marker that the tokenizer lacks."""
-        bos = self.adds_bos if settings.bos is None else settings.bos
-        markers = (("bos", bos, self.identity.bos_id), ("eos", settings.eos, self.identity.eos_id))
-        for marker, wanted, token_id in markers:
-            if wanted and token_id is None:
-                raise TokenizerError(
-                    f"the tokenizer {self.identity.name} has no {marker.upper()} token. Pass --no-{marker} "
-                    f"to do without, or set its `{marker}_token`, call `save_pretrained(DIR)` and pass "
-                    "--tokenizer DIR"
-                )
-        return settings.model_copy(update={"bos": bos})
+        name, bos = self.identity.name, self.adds_bos if settings.bos is None else settings.bos
+        if bos and self.identity.bos_id is None:
+            raise TokenizerError(
+                f"the tokenizer {name} has no BOS token. Pass --no-bos to do without, or set its "
+                "`bos_token`, call `save_pretrained(DIR)` and pass --tokenizer DIR"
+            )
+        if settings.eos and self.identity.eos_id is None:
+            known = f"; its special tokens are {', '.join(self.special_tokens[:8])}" * bool(
+                self.special_tokens
+            )
+            raise TokenizerError(
+                f"the tokenizer {name} has no EOS token. Pass --no-eos to do without, or name the token that "
+                f"ends a document with --eos-token{known}"
+            )
+        # Naming the tokenizer's own EOS gives the same rows, and so the same fingerprint.
+        return settings.model_copy(
+            update={"bos": bos, "eos_token": None if self.eos_is_own else self.eos_token}
+        )
+
+
+def read_frozen_file(file: StoredFile, dataset: str) -> bytes:
+    data = storage_for(dataset).read(f"{dataset}/{file.path}")
+    if str(Checksum(data)) != file.checksum:
+        raise TokenizerError(f"{dataset}/{file.path} changed during the build; build again")
+    return data

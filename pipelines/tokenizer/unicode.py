@@ -1,8 +1,8 @@
-"""Find the characters on which gigatoken and the reference can disagree.
+"""Find the characters on which the engines' Unicode tables can differ.
 
-They carry different Unicode tables: `tokenizers` 0.23 normalizes by Unicode 9, and gigatoken 0.10 knows
-letters that the reference's regular expressions do not. One recent letter or combining mark can then
-change a document's ids, far too rarely for a sample to notice. Such documents go to the reference.
+`tokenizers` 0.23 normalizes by Unicode 9, and gigatoken 0.10 knows letters that the regular expressions of
+0.23 do not. One recent letter or mark can then change a document's ids. A probe cannot rule that out, since
+two recent characters may combine where neither shows anything alone.
 """
 
 import functools
@@ -10,6 +10,9 @@ from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
+
+CodePoints = NDArray[np.bool_]
+"""A set, as a flag for each code point."""
 
 # The code points that Unicode 9.0 assigns, from the Unicode Character Database.
 _UNICODE_9 = """
@@ -74,31 +77,38 @@ FFD2-FFD7 FFDA-FFDC FFE0-FFE6 FFE8-FFEE FFF9-FFFD 10000-1000B 1000D-10026 10028-
 1F930 1F933-1F93E 1F940-1F94B 1F950-1F95E 1F980-1F991 1F9C0 20000-2A6D6 2A700-2B734 2B740-2B81D 2B820-2CEA1
 2F800-2FA1D E0001 E0020-E007F E0100-E01EF F0000-FFFFD 100000-10FFFD
 """
-# Pictographs are common, and are neither letters nor marks in any version.
-_EMOJI = "1F300-1FAFF"
+# Currency signs, technical symbols, arrows and emoji. None combines with another character.
+_SYMBOLS = "20A0-20CF 2190-2BFF 1F300-1FAFF"
 # Unicode 17 took this letter out of the lower-case class, which some pre-tokenizers look at.
-_RECLASSIFIED = 0x295
+_RECLASSIFIED = "295"
+
+
+def code_points(spans: str) -> CodePoints:
+    """From hexadecimal spans, such as `41-5A 5F`."""
+    chosen = np.zeros(0x110000, np.bool_)
+    for span in spans.split():
+        first, _, last = span.partition("-")
+        chosen[int(first, 16) : int(last or first, 16) + 1] = True
+    return chosen
 
 
 @functools.cache
-def recent_code_points() -> NDArray[np.bool_]:
-    """For each code point, whether the engines' tables may differ on it."""
-    recent = np.ones(0x110000, np.bool_)
-    for span in (*_UNICODE_9.split(), _EMOJI):
-        first, _, last = span.partition("-")
-        recent[int(first, 16) : int(last or first, 16) + 1] = False
-    recent[_RECLASSIFIED] = True
-    return recent
+def recent_code_points() -> CodePoints:
+    """Those that Unicode 9 lacks."""
+    return ~code_points(_UNICODE_9)
 
 
-def with_recent_characters(texts: Sequence[str]) -> list[int]:
-    """The indexes of those that have any. Most batches have none, so all are searched at once first."""
+@functools.cache
+def unproven_code_points() -> CodePoints:
+    """Those that gigatoken is never trusted with. Recent symbols are common, so the probe tries each."""
+    return (recent_code_points() & ~code_points(_SYMBOLS)) | code_points(_RECLASSIFIED)
+
+
+def texts_with(chosen: CodePoints, texts: Sequence[str]) -> list[int]:
+    """The indexes of the texts that have any of `chosen`, none of which is ASCII."""
     suspects = [index for index, text in enumerate(texts) if not text.isascii()]
-    if not _has_recent("".join([texts[index] for index in suspects])):
+    codes = np.frombuffer("".join([texts[index] for index in suspects]).encode("utf-32-le"), np.uint32)
+    if not chosen.take(codes[codes >= 0x80]).any():  # as in most batches
         return []
-    return [index for index in suspects if _has_recent(texts[index])]
-
-
-def _has_recent(text: str) -> bool:
-    codes = np.frombuffer(text.encode("utf-32-le"), np.uint32)
-    return bool(recent_code_points().take(codes[codes >= _RECLASSIFIED]).any())
+    ends = np.cumsum([len(texts[index]) for index in suspects])
+    return [suspects[at] for at in np.unique(ends.searchsorted(np.flatnonzero(chosen[codes]), "right"))]

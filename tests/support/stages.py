@@ -11,7 +11,7 @@ from shardmill.pipelines.sources import tasks
 from shardmill.pipelines.sources.registry import build_text_source, listing_of
 from shardmill.pipelines.stages import corpus, merge, parts, reading, write
 from shardmill.pipelines.stages.recipe import Recipe
-from shardmill.pipelines.tokenizer.remembered import obtain_tokenizer
+from shardmill.pipelines.tokenizer import obtain_tokenizer
 from shardmill.pipelines.workspace import Workspace
 from shardmill.schemas import DataConfig
 

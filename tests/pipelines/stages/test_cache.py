@@ -9,7 +9,7 @@ import pytest
 from corpora import jsonl, make_texts, read_texts, snapshot, write
 from shardmill.pipelines.sources import tasks
 from shardmill.pipelines.stages import corpus
-from shardmill.pipelines.tokenizer.checked import CheckedEncoder
+from shardmill.pipelines.tokenizer import CheckedEncoder
 from shardmill.schemas import BuildError, SourceError
 from stages import InProcess, Stages, shrink
 

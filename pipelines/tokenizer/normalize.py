@@ -1,6 +1,5 @@
 """Normalize as `tokenizers` 0.23 does, by Unicode 9, where a worker has only 1.x and its newer tables."""
 
-import json
 import re
 import unicodedata
 from typing import Any, Self
@@ -11,24 +10,21 @@ from shardmill.pipelines.tokenizer.unicode import recent_code_points
 from shardmill.schemas.errors import TokenizerError
 
 
-class OldForm:
+class Unicode9Normalizer:
     """A character that Unicode 9 lacks neither changes nor lets marks pass it. Between such characters, every
     later version normalizes alike, which Unicode's stability policy guarantees.
     """
 
     def __init__(self, form: Any, values: dict[str, Any], parse_special: bool) -> None:
         self._form = form
-        self.definition = json.dumps(values | {"normalizer": None})
-        """Of the tokenizer that takes what `normalize` gives."""
         # These are found before normalizing.
         added = [each for each in values["added_tokens"] if parse_special or not each["special"]]
         literal = sorted((each["content"] for each in added if not each["normalized"]), key=len, reverse=True)
         self._literal = re.compile(f"({'|'.join(map(re.escape, literal)) or '(?!)'})")
 
     @classmethod
-    def of(cls, definition: str, parse_special: bool) -> Self | None:
+    def of(cls, values: dict[str, Any], parse_special: bool) -> Self | None:
         """None unless the tokenizer's normalizer is one of Unicode's forms, and no more."""
-        values = json.loads(definition)
         normalizer = values.get("normalizer") or {}
         kinds = [step.get("type") for step in normalizer.get("normalizers", [normalizer])]
         is_form = len(kinds) == 1 and kinds[0] in ("NFC", "NFD", "NFKC", "NFKD")
@@ -39,7 +35,7 @@ class OldForm:
         stretches[::2] = map(self._normalize_stretch, stretches[::2])
         if any(map(self._literal.search, stretches[::2])):
             raise TokenizerError(
-                f"tokenizers 1.x cannot give the reference's ids for the document that starts {text[:80]!a}; "
+                f"tokenizers 1.x cannot give AutoTokenizer's ids for the document that starts {text[:80]!a}; "
                 "install 'tokenizers<0.24' on the workers"
             )
         return "".join(stretches)

@@ -1,0 +1,92 @@
+"""From --tokenizer to a frozen tokenizer in the dataset's draft."""
+
+import contextlib
+import os
+import tempfile
+from importlib.metadata import version
+from pathlib import Path
+
+from shardmill.pipelines import events
+from shardmill.pipelines.pool import run_apart
+from shardmill.pipelines.storage.base import storage_for
+from shardmill.pipelines.tokenizer.cache import entry_for, remember
+from shardmill.pipelines.tokenizer.frozen import FrozenTokenizer, read_frozen_file
+from shardmill.pipelines.tokenizer.markers import with_eos_token
+from shardmill.schemas.config import DataConfig
+from shardmill.schemas.errors import BuildError, ConfigError, TokenizerError
+
+_QUIET = {"TRANSFORMERS_VERBOSITY": "error", "HF_HUB_VERBOSITY": "error", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+
+
+def obtain_tokenizer(config: DataConfig, dataset: str) -> FrozenTokenizer:
+    """Put the frozen tokenizer into the folder `dataset`. Call it in a worker, since it sets variables."""
+    os.environ |= _QUIET
+    if config.eos_token and not config.eos:
+        raise ConfigError("--eos-token names the token that --no-eos leaves out; give one of them")
+    frozen = _recall_or_freeze(config, dataset)
+    if config.eos_token is None:
+        return frozen
+    definition = read_frozen_file(frozen.identity.definition(), dataset).decode()
+    return with_eos_token(frozen, definition, config.eos_token)
+
+
+def _recall_or_freeze(config: DataConfig, dataset: str) -> FrozenTokenizer:
+    location = "bytes" if config.tokenizer_type == "bytes" else _folder_or_file(config.tokenizer_path)
+    name, revision = location, None
+    state: object
+    if location == "bytes":
+        state = "built in"
+    elif os.path.exists(location):
+        name, state = os.path.basename(os.path.abspath(location)), _local_state(Path(location))
+    elif location.startswith((".", "/")) or location.endswith(".json"):
+        raise TokenizerError(
+            f"--tokenizer {location} does not exist; give a folder that `save_pretrained` wrote, or a "
+            "tokenizer.json"
+        )
+    else:
+        state = revision = _hub_revision(location)
+    entry = entry_for(name, state, config.engine, config.special_tokens, version("transformers"))
+    with contextlib.suppress(OSError, ValueError, TokenizerError):  # Absent or damaged: freeze it again.
+        frozen = FrozenTokenizer.model_validate_json((entry / "frozen.json").read_bytes())
+        return _copy(frozen, str(entry), dataset)
+
+    from shardmill.pipelines.tokenizer.freeze import freeze
+
+    events.note(f"Comparing the engines with AutoTokenizer for {name}, which is done only once")
+    with tempfile.TemporaryDirectory() as folder:
+        frozen = run_apart(freeze, name, location, revision, config, Path(folder))
+        if state is not None:
+            with contextlib.suppress(BuildError):
+                remember(entry / "frozen.json", _copy(frozen, folder, str(entry)).model_dump_json())
+        return _copy(frozen, folder, dataset)
+
+
+def _copy(frozen: FrozenTokenizer, source: str, target: str) -> FrozenTokenizer:
+    for stored in (*frozen.identity.files, frozen.probe):
+        storage_for(target).write(f"{target}/{stored.path}", [read_frozen_file(stored, source)])
+    return frozen
+
+
+def _folder_or_file(location: str) -> str:
+    """A tokenizer's file stands for its folder where that has the rest, such as which token is EOS."""
+    path = Path(os.path.expanduser(location))
+    is_part = path.is_file() and (path.name == "tokenizer.json" or path.suffix == ".model")
+    if is_part and any(path.with_name(name).exists() for name in ("tokenizer_config.json", "config.json")):
+        return os.path.abspath(path.parent)
+    return os.path.expanduser(location)
+
+
+def _local_state(location: Path) -> object:
+    paths = location.iterdir() if location.is_dir() else [location]
+    statuses = {path.name: path.stat() for path in paths if path.exists()}
+    return {name: (status.st_ino, status.st_size, status.st_ctime_ns) for name, status in statuses.items()}
+
+
+def _hub_revision(name: str) -> str | None:
+    """The commit that `name` stands for now. If that cannot be had, AutoTokenizer will say why."""
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Path(hf_hub_download(name, "tokenizer_config.json")).parent.name
+    except Exception:
+        return None

@@ -7,8 +7,8 @@ from typing import Any, Protocol, runtime_checkable
 
 import pyarrow as pa
 
-from shardmill.loader.shard import map_file
 from shardmill.schemas.errors import DatasetError
+from shardmill.schemas.io.mapping import UnmappedFile, map_or_open, map_or_read
 from shardmill.schemas.manifest import Manifest, ShardFile
 
 
@@ -22,7 +22,8 @@ class Folder(Protocol):
     def check(self, files: Sequence[ShardFile]) -> None:
         """Raise now about a missing or short file, if that is cheap to find."""
 
-    def map(self, file: ShardFile) -> pa.Buffer: ...
+    def map(self, file: ShardFile) -> pa.Buffer | UnmappedFile:
+        """The second where the file system refuses to map it."""
 
     def release(self, file: ShardFile) -> None:
         """The reader has done with it."""
@@ -53,16 +54,16 @@ class LocalFolder:
         for file in files:
             file.check_size(self._path)
 
-    def map(self, file: ShardFile) -> pa.Buffer:
+    def map(self, file: ShardFile) -> pa.Buffer | UnmappedFile:
         file.check_size(self._path)
-        return map_file(self._path / file.path)
+        return map_or_open(self._path / file.path)
 
     def release(self, file: ShardFile) -> None:
         pass
 
     def read(self, path: str, most_bytes: int) -> pa.Buffer:
         try:
-            return map_file(self._path / path)
+            return map_or_read(self._path / path)
         except FileNotFoundError:
             raise DatasetError(f"{self._path / path} is missing; copy it again") from None
 

@@ -8,7 +8,9 @@ from numpy.typing import NDArray
 
 from shardmill.loader.folder import open_folder
 from shardmill.loader.shard import Shard
+from shardmill.loader.unmapped import UnmappedShard
 from shardmill.schemas.arrow import shard_schema
+from shardmill.schemas.io.mapping import UnmappedFile
 
 
 class ShardReader:
@@ -34,7 +36,7 @@ class ShardReader:
         self.split = self.manifest.split(split, self.folder.location)
         self.max_seq_len = self.manifest.settings.max_seq_len
         self.folder.check(self.split.files)  # Better now than days into the epoch.
-        self._open: dict[int, Shard] = {}  # The longest unused comes first.
+        self._open: dict[int, Shard | UnmappedShard] = {}  # The longest unused comes first.
 
     def __len__(self) -> int:
         return self.split.rows
@@ -43,8 +45,7 @@ class ShardReader:
         if not -len(self) <= operator.index(index) < len(self):
             raise IndexError(f"there is no row {index:,}; the split has {len(self):,}")
         number, row = self.split.find_row(operator.index(index) % len(self))
-        shard = self.shard(number)
-        columns = [shard.input_ids[row], *shard.segments(row)]
+        columns = self.shard(number).row(row)
         return dict(zip(("input_ids", "doc_lengths", "doc_ids", "doc_offsets"), columns, strict=True))
 
     def __getstate__(self) -> dict[str, Any]:
@@ -53,12 +54,12 @@ class ShardReader:
     def is_open(self, number: int) -> bool:
         return number in self._open
 
-    def shard(self, number: int) -> Shard:
+    def shard(self, number: int) -> Shard | UnmappedShard:
         known = self._open.pop(number, None)
         shard = self._open[number] = known or self._map(number)
         return shard
 
-    def _map(self, number: int) -> Shard:
+    def _map(self, number: int) -> Shard | UnmappedShard:
         tail = self.split.num_shards  # It is small and everybody's, so it stays.
         shards = [each for each in [*self._open, number] if each != tail]
         for unused in shards[: -self.folder.most_open]:
@@ -66,4 +67,6 @@ class ShardReader:
                 self.folder.release(self.split.files[unused])
         file = self.split.files[number]
         schema = shard_schema(self.manifest.dtype, self.max_seq_len, self.manifest.fingerprint, file.path)
-        return Shard(self.folder.map(file), f"{self.folder.location}/{file.path}", file, schema)
+        data = self.folder.map(file)
+        kind = UnmappedShard if isinstance(data, UnmappedFile) else Shard
+        return kind(data, f"{self.folder.location}/{file.path}", file, schema)

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardmill.loader.reader import ShardReader
+from shardmill.loader.unmapped import UnmappedShard
 
 Indices = NDArray[np.int64]
 
@@ -67,15 +68,16 @@ class Sources:
         copies = len(groups) > min(reader.folder.most_open for reader in self.readers)
         for reader, number, rows, targets in groups:
             shard = reader.shard(number)
-            source, places = (
-                (shard.input_ids[rows], np.arange(len(rows))) if copies else (shard.input_ids, rows)
-            )
+            if copies or isinstance(shard, UnmappedShard):
+                source, places = shard.copy_ids(rows), np.arange(len(rows))
+            else:
+                source, places = shard.input_ids, rows
             tokens = source.reshape(-1).data
             for start, target in zip((places * length).tolist(), targets.tolist(), strict=True):
                 views[target] = tokens[start : start + length]
-            filled[targets] = shard.filled[rows]
+            filled[targets] = shard.index.filled[rows]
             if self._isolate_documents:
-                ends.append(shard.segment_ends(rows, targets * length))
+                ends.append(shard.index.segment_ends(rows, targets * length))
         if not self._isolate_documents:
             return views, filled.tolist(), None
         ordered = np.sort(np.concatenate(ends))

@@ -1,6 +1,5 @@
 """One shard file, memory-mapped as NumPy arrays."""
 
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,9 +10,27 @@ from shardmill.schemas.errors import DatasetError
 from shardmill.schemas.manifest import ShardFile
 
 
-def map_file(path: Path) -> pa.Buffer:
-    with pa.memory_map(str(path)) as mapped:
-        return mapped.read_buffer()
+class SegmentIndex:
+    """Which segments each row has, and where they end. It keeps no view of the file."""
+
+    def __init__(self, bounds: NDArray[Any], lengths: NDArray[Any]) -> None:
+        self.bounds = bounds.copy()
+        """Each row's first segment, and at last the number of segments."""
+        self._tokens_before = np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
+        self.filled: NDArray[np.int64] = np.diff(self._tokens_before[bounds])
+        """Each row's tokens, padding aside."""
+
+    def segment_range(self, row: int) -> tuple[int, int]:
+        return self.bounds.item(row), self.bounds.item(row + 1)
+
+    def segment_ends(self, rows: NDArray[np.int64], origins: NDArray[np.int64]) -> NDArray[np.int64]:
+        """Where the segments of these rows end, if each row starts at its origin."""
+        firsts = self.bounds[rows]
+        counts = self.bounds[rows + 1] - firsts
+        segments = np.arange(counts.sum()) + (firsts - counts.cumsum() + counts).repeat(counts)
+        return np.asarray(
+            self._tokens_before[segments + 1] + (origins - self._tokens_before[firsts]).repeat(counts)
+        )
 
 
 class Shard:
@@ -32,14 +49,13 @@ class Shard:
 
         ids, *lists = batch.columns
         self.input_ids = array_view(ids.values).reshape(file.rows, -1)
-        self._bounds, *other_bounds = (array_view(column.offsets) for column in lists)
+        bounds, *other_bounds = (array_view(column.offsets) for column in lists)
         self.columns = [array_view(column.values) for column in lists]
         """doc_lengths, doc_ids and doc_offsets, of all rows end to end."""
-        if not all(np.array_equal(each, self._bounds) for each in other_bounds):
+        if not all(np.array_equal(each, bounds) for each in other_bounds):
             raise DatasetError(f"{path} is damaged (its columns disagree on the segments); copy it again")
-        self._tokens_before = np.concatenate([[0], np.cumsum(self.columns[0], dtype=np.int64)])
-        self.filled: NDArray[np.int64] = np.diff(self._tokens_before[self._bounds])
-        """Each row's tokens, padding aside."""
+        self.index = SegmentIndex(bounds, self.columns[0])
+        self.filled = self.index.filled
         if self.filled.max() > self.input_ids.shape[1]:
             raise DatasetError(f"{path} is damaged (a row's segments overflow it); copy it again")
 
@@ -47,22 +63,20 @@ class Shard:
         """The token of the whole shard at which each segment starts."""
         lengths = self.columns[0].astype(np.int64)
         padding = self.input_ids.shape[1] - self.filled
-        return np.asarray(
-            np.cumsum(lengths) - lengths + np.repeat(np.cumsum(padding) - padding, np.diff(self._bounds))
-        )
-
-    def segment_ends(self, rows: NDArray[np.int64], origins: NDArray[np.int64]) -> NDArray[np.int64]:
-        """Where the segments of these rows end, if each row starts at its origin."""
-        firsts = self._bounds[rows]
-        counts = self._bounds[rows + 1] - firsts
-        segments = np.arange(counts.sum()) + (firsts - counts.cumsum() + counts).repeat(counts)
-        return np.asarray(
-            self._tokens_before[segments + 1] + (origins - self._tokens_before[firsts]).repeat(counts)
-        )
+        padding_before = np.repeat(np.cumsum(padding) - padding, np.diff(self.index.bounds))
+        return np.asarray(np.cumsum(lengths) - lengths + padding_before)
 
     def segments(self, row: int) -> list[NDArray[Any]]:
         """The row's doc_lengths, doc_ids and doc_offsets."""
-        return [values[self._bounds[row] : self._bounds[row + 1]] for values in self.columns]
+        first, stop = self.index.segment_range(row)
+        return [values[first:stop] for values in self.columns]
+
+    def row(self, row: int) -> list[NDArray[Any]]:
+        """Its input_ids, and its `segments`."""
+        return [self.input_ids[row], *self.segments(row)]
+
+    def copy_ids(self, rows: NDArray[np.int64]) -> NDArray[Any]:
+        return self.input_ids[rows]
 
 
 def _check_identity(path: str, found: dict[bytes, bytes], expected: dict[bytes, bytes]) -> None:

@@ -3,6 +3,7 @@ import os
 import hypothesis
 import pytest
 
+import refusing
 import seaweed
 import stores
 from corpora import jsonl, make_texts, write
@@ -53,6 +54,12 @@ def s3(tmp_path_factory):
 @pytest.fixture(scope="session")
 def gcs(tmp_path_factory):
     yield from stores.serve_gcs(tmp_path_factory.mktemp("gcs"))
+
+
+@pytest.fixture(scope="session")
+def refuse(tmp_path_factory):
+    """`refuse(folder, mmap=errno, flock=errno)` is the environment of a process to which those fail there."""
+    return refusing.compile_library(tmp_path_factory.mktemp("refusing"))
 
 
 @pytest.fixture

@@ -17,10 +17,10 @@ from pydantic import TypeAdapter, ValidationError
 from shardmill.loader.remote.cache import ShardCache
 from shardmill.loader.remote.http import PassingError
 from shardmill.loader.remote.store import Store
-from shardmill.loader.shard import map_file
 from shardmill.schemas.config import Size, explain
 from shardmill.schemas.errors import ConfigError, DatasetError
-from shardmill.schemas.manifest import MANIFEST_FILE, Checksum, Manifest, ShardFile
+from shardmill.schemas.io.mapping import UnmappedFile, checksum_of, map_or_open, map_or_read
+from shardmill.schemas.manifest import MANIFEST_FILE, Manifest, ShardFile
 from shardmill.schemas.quantities import format_size
 
 DEFAULT_CACHE_SIZE = "50GB"
@@ -62,8 +62,9 @@ class RemoteFolder:
                 f"cache_size is {format_size(self.cache_size)}, less than one shard of {self.location} "
                 f"({format_size(largest)}); raise it"
             )
+        self.cache.check_locks()
 
-    def map(self, file: ShardFile) -> pa.Buffer:
+    def map(self, file: ShardFile) -> pa.Buffer | UnmappedFile:
         data = self.cache.map(file, functools.partial(self._download, file))
         if self._ahead and self._ahead.pid == os.getpid():
             self._ahead.arrived(file)
@@ -75,7 +76,7 @@ class RemoteFolder:
     def read(self, path: str, most_bytes: int) -> pa.Buffer:
         with tempfile.TemporaryDirectory() as scratch:
             self._store.copy(path, Path(scratch, "file"), most_bytes, _READ_RETRIES, lambda: None)
-            return map_file(Path(scratch, "file"))
+            return map_or_read(Path(scratch, "file"))
 
     def expect(self, files: Iterable[ShardFile], most_open: int, spare_files: int, afresh: bool) -> None:
         self.most_open = most_open
@@ -95,7 +96,7 @@ class RemoteFolder:
             size = target.stat().st_size
             if size != file.size:
                 flaws.append(f"has {size:,} bytes, the manifest says {file.size:,}")
-            elif str(Checksum(map_file(target))) != file.checksum:
+            elif checksum_of(map_or_open(target)) != file.checksum:
                 flaws.append("does not have the manifest's checksum")
             else:
                 return

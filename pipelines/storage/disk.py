@@ -7,8 +7,10 @@ import uuid
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from shardmill.loader.shard import map_file
 from shardmill.schemas.errors import BuildError
+from shardmill.schemas.io.mapping import map_or_read_span
+
+_WRITE_TRIES = 3
 
 
 class Disk:
@@ -16,22 +18,18 @@ class Disk:
         return Path(location).read_bytes()
 
     def read_spans(self, spans: Sequence[tuple[str, int, int]]) -> list[memoryview]:
-        return [memoryview(map_file(Path(location))).cast("B")[start:stop] for location, start, stop in spans]
+        return [map_or_read_span(Path(location), start, stop) for location, start, stop in spans]
 
     def write(self, location: str, chunks: Iterable[bytes | memoryview], staging: str | None = None) -> None:
-        path = Path(location)
-        partial = Path(staging or path.parent, f"{uuid.uuid4().hex}.partial")
-        try:
-            for folder in {path.parent, partial.parent}:
-                folder.mkdir(parents=True, exist_ok=True)
-            with open(partial, "wb") as file:
-                file.writelines(chunks)
-            partial.replace(path)
-        except OSError as error:
-            raise _unwritable(location, error) from None
-        finally:
-            with contextlib.suppress(OSError):
-                partial.unlink()
+        chunks = list(chunks)
+        for tries_left in reversed(range(_WRITE_TRIES)):
+            try:
+                _write(Path(location), chunks, staging)
+                return
+            except OSError as error:
+                # Another build may have tidied the folder away, if no lock keeps it out.
+                if not (isinstance(error, FileNotFoundError) and tries_left):
+                    raise _unwritable(location, error) from None
 
     def flush(self, locations: Sequence[str]) -> None:
         for location in locations:
@@ -70,6 +68,19 @@ class Disk:
         for folder in folders:
             with contextlib.suppress(OSError):
                 os.rmdir(folder)
+
+
+def _write(path: Path, chunks: Sequence[bytes | memoryview], staging: str | None) -> None:
+    partial = Path(staging or path.parent, f"{uuid.uuid4().hex}.partial")
+    try:
+        for folder in {path.parent, partial.parent}:
+            folder.mkdir(parents=True, exist_ok=True)
+        with open(partial, "wb") as file:
+            file.writelines(chunks)
+        partial.replace(path)
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
 
 
 def _unwritable(location: str, error: OSError) -> BuildError:

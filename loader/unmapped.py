@@ -1,0 +1,78 @@
+"""A shard on a file system that refuses to map it: each row is read when it is asked for."""
+
+import mmap
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from shardmill.loader.shard import Shard
+from shardmill.schemas.errors import DatasetError
+from shardmill.schemas.io.mapping import UnmappedFile
+from shardmill.schemas.manifest import ShardFile
+
+# The ids come first after Arrow's header, which takes about 1 KB.
+_MAX_HEADER_BYTES = 8192
+
+
+class UnmappedShard:
+    """Gives rows as `Shard` does, after the same checks, and keeps only where they lie."""
+
+    def __init__(self, data: UnmappedFile, path: str, file: ShardFile, schema: pa.Schema) -> None:
+        self._data, self._path = data, path
+        ids_type = schema.types[0]
+        self._row_length = ids_type.list_size
+        self._dtype = np.dtype(str(ids_type.value_type))
+        outline = self._read_outline(file.size, file.rows * self._row_length * self._dtype.itemsize)
+        shard = Shard(outline, path, file, schema)
+        self.index = shard.index
+        self._ids_start = shard.input_ids.ctypes.data - outline.address
+        self._columns = [(column.ctypes.data - outline.address, column.dtype) for column in shard.columns]
+        self._header = outline[: self._ids_start].to_pybytes()
+
+    def row(self, row: int) -> list[NDArray[Any]]:
+        first, stop = self.index.segment_range(row)
+        spans = [(at + first * dtype.itemsize, at + stop * dtype.itemsize) for at, dtype in self._columns]
+        dtypes = [self._dtype, *(dtype for _, dtype in self._columns)]
+        found = self._read_unchanged([self._ids_span(row), *spans])
+        return [np.frombuffer(data, dtype) for data, dtype in zip(found, dtypes, strict=True)]
+
+    def copy_ids(self, rows: NDArray[np.int64]) -> NDArray[Any]:
+        data = b"".join(self._read_unchanged(map(self._ids_span, rows.tolist())))
+        return np.frombuffer(data, self._dtype).reshape(len(rows), self._row_length)
+
+    def _ids_span(self, row: int) -> tuple[int, int]:
+        row_bytes = self._row_length * self._dtype.itemsize
+        return self._ids_start + row * row_bytes, self._ids_start + (row + 1) * row_bytes
+
+    def _read_outline(self, size: int, ids_bytes: int) -> pa.Buffer:
+        """The file with zeros for nearly all of its ids. Those pages are never touched, so take no memory."""
+        outline = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+        spans = [(0, min(size, _MAX_HEADER_BYTES)), (min(size, ids_bytes), size)]
+        for (start, stop), data in zip(spans, self._read(spans), strict=True):
+            outline[start:stop] = data
+        return pa.py_buffer(outline)
+
+    def _read_unchanged(self, spans: Iterable[tuple[int, int]]) -> list[bytes]:
+        """The header names the dataset and the shard. It is read last, since a copy overwrites it first."""
+        *found, header = self._read([*spans, (0, len(self._header))])
+        if header != self._header:
+            raise self._changed("replaced")
+        return found
+
+    def _read(self, spans: list[tuple[int, int]]) -> list[bytes]:
+        try:
+            found = self._data.read(spans)
+        except FileNotFoundError:
+            raise self._changed("removed") from None
+        if any(len(data) != stop - start for data, (start, stop) in zip(found, spans, strict=True)):
+            raise self._changed("cut short")
+        return found
+
+    def _changed(self, how: str) -> DatasetError:
+        return DatasetError(
+            f"{self._path} was {how} while it was being read; "
+            "copy it again, or open the dataset anew if it was rebuilt"
+        )

@@ -1,0 +1,1 @@
+"""Working with files: what the builder and the loader both need."""

@@ -3,23 +3,59 @@
 Each build has a folder of its own in `DIR/.shardmill-building`, with a *ticket* in it, and may publish only
 while the ticket exists. A build takes over by deleting the others' tickets and then their drafts, which
 leaves them nothing to publish. On a disk, a lock refuses the second build first. An object store has
-no lock that a killed build would give back, so there the newer build wins.
+no lock that a killed build would give back, and some file systems have none at all, so there the newer build
+wins.
 """
 
 import contextlib
-from collections.abc import Iterable, Iterator
+import os
+import uuid
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import filelock
 from pydantic import TypeAdapter
 
+from shardmill.pipelines.events import Note, emit
 from shardmill.pipelines.storage.base import Storage, storage_for
+from shardmill.pipelines.storage.disk import Disk
 from shardmill.schemas.errors import BuildError
+from shardmill.schemas.io.locks import is_lock_refusal
 from shardmill.schemas.manifest import InsidePath
 from shardmill.schemas.urls import is_object_url
 
 _PATHS = TypeAdapter(list[InsidePath])
+
+
+class _OutputDisk(Disk):
+    """Deletes a file of the output folder by way of the build's *trash*, a folder that a newer build removes.
+
+    A build can stall after it has seen its ticket. When it wakes, it can then delete nothing of the newer
+    build's, just as it can put nothing in place without its draft.
+    """
+
+    def __init__(self, workspace: "Workspace") -> None:
+        self._workspace = workspace
+
+    def delete(self, locations: Sequence[str]) -> None:
+        super().delete([self._move_to_trash(location) for location in locations])
+
+    def _move_to_trash(self, location: str) -> str:
+        workspace = self._workspace
+        if location.startswith(f"{workspace.folder}/") or os.path.isdir(location):
+            return location
+        target = f"{workspace.trash}/{uuid.uuid4().hex}"
+        try:
+            os.rename(location, target)
+        except FileNotFoundError:
+            if not os.path.isdir(workspace.trash):
+                raise _overtaken(workspace.output) from None
+        return target
+
+
+def _overtaken(output: str) -> BuildError:
+    return BuildError(f"a newer build has taken {output} over; let it finish, or choose another --out")
 
 
 @dataclass(frozen=True)
@@ -29,7 +65,7 @@ class Workspace:
 
     @property
     def storage(self) -> Storage:
-        return storage_for(self.output)
+        return storage_for(self.output) if is_object_url(self.output) else _OutputDisk(self)
 
     @property
     def _root(self) -> str:
@@ -47,34 +83,87 @@ class Workspace:
     def scratch(self) -> str:
         return f"{self.folder}/scratch"
 
+    @property
+    def trash(self) -> str:
+        return f"{self.folder}/trash"
+
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """On a disk, keep other builds out, and leave no folder that was made only for that."""
+        """On a disk with locks, keep other builds out. Leave no folder that was made only for that."""
         if is_object_url(self.output):
             yield
             return
         root = Path(self._root)
         created = [str(folder) for folder in root.parents if not folder.exists()]
         root.mkdir(parents=True, exist_ok=True)
-        lock = filelock.FileLock(root / "lock")
         try:
-            lock.acquire(blocking=False)
-        except filelock.Timeout:
-            raise BuildError(
-                f"another build is writing to {self.output}; wait for it, or choose another --out"
-            ) from None
+            with self._lock():
+                try:
+                    yield
+                finally:
+                    self._remove_ended_builds()
+        finally:
+            self.storage.prune([self._root, *created])
+
+    @contextlib.contextmanager
+    def _lock(self) -> Iterator[None]:
+        path = Path(self._root, "lock")
+        # A soft lock is a file, and one that a build left when its machine died would keep all others out.
+        lock = filelock.FileLock(path, fallback_to_soft=False)
+        with contextlib.ExitStack() as stack:
+            try:
+                lock.acquire(blocking=False)
+            except filelock.Timeout:
+                raise BuildError(
+                    f"another build is writing to {self.output}; wait for it, or choose another --out"
+                ) from None
+            except OSError as error:
+                if not is_lock_refusal(error):
+                    raise
+                stack.enter_context(self._without_lock(error))
+            stack.callback(lock.release)
+            stack.callback(path.unlink, missing_ok=True)
+            yield
+
+    @contextlib.contextmanager
+    def _without_lock(self, refusal: OSError) -> Iterator[None]:
+        """Warn, and say so if the build fails because a newer one has removed its files."""
+        warning = (
+            f"cannot lock {self.output} ({refusal.strerror}), so a second build into it is not refused: "
+            "it takes over, and the first one fails. Run one build at a time there"
+        )
+        emit(Note(warning, warning=True))
+        newest = Path(self._root, "newest")
+        self.storage.write(str(newest), [self.build_id.encode()])
+
+        def is_newest() -> bool:
+            try:
+                return newest.read_text() == self.build_id
+            except OSError:
+                return False
+
         try:
             yield
+        except Exception as error:
+            if is_newest():
+                raise
+            raise _overtaken(self.output) from error
         finally:
-            for entry in root.iterdir():
-                if not (entry / "journal").exists():
+            if is_newest():
+                newest.unlink(missing_ok=True)
+
+    def _remove_ended_builds(self) -> None:
+        """A journal stays for the next build. Another's ticket means that the lock did not keep it out."""
+        with contextlib.suppress(FileNotFoundError):
+            for entry in Path(self._root).iterdir():
+                is_running = entry.name != self.build_id and (entry / "ticket").exists()
+                if not is_running and not (entry / "journal").exists():
                     self.storage.delete_folder(str(entry))
-            (root / "lock").unlink(missing_ok=True)
-            lock.release()
-            self.storage.prune([self._root, *created])
 
     def enter(self) -> None:
         self.storage.write(f"{self.folder}/ticket", [b"\n"])
+        if not is_object_url(self.output):
+            os.mkdir(self.trash)
 
     def require_ticket(self) -> None:
         if self.storage.size(f"{self.folder}/ticket") is None:
@@ -87,6 +176,9 @@ class Workspace:
         """End every other build of this folder, running or killed, and answer for what they left in it."""
         self.require_ticket()
         for other in self._builds() - {self}:
+            if not is_object_url(self.output):
+                with contextlib.suppress(FileNotFoundError):  # In one step, since it may be in use.
+                    os.rename(other.trash, f"{other.trash}-closed")
             other.stand_down()
             if paths := other.journal():
                 self.add_to_journal(paths)

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from shardmill.pipelines.storage.library_locks import optional_locks
 from shardmill.pipelines.tokenizer.builtin import save_bytes_tokenizer
 from shardmill.pipelines.tokenizer.encoded import Encoded
 from shardmill.pipelines.tokenizer.unigram import restore_scores
@@ -46,6 +47,7 @@ def reference_ids(tokenizer: Any, parse_special: bool, texts: Sequence[str]) -> 
     return Encoded.join([np.array(each, np.uint32) for each in ids])
 
 
+@optional_locks()
 def _from_pretrained(location: str, revision: str | None, name: str) -> Any:
     # transformers imports torch wherever it is installed, which takes seconds and serves no tokenizer.
     sys.modules.setdefault("torch", None)  # type: ignore[arg-type]

@@ -9,6 +9,7 @@ from pathlib import Path
 from shardmill.pipelines import events
 from shardmill.pipelines.pool import run_apart
 from shardmill.pipelines.storage.base import storage_for
+from shardmill.pipelines.storage.library_locks import optional_locks
 from shardmill.pipelines.tokenizer.cache import entry_for, remember
 from shardmill.pipelines.tokenizer.frozen import FrozenTokenizer, read_frozen_file
 from shardmill.pipelines.tokenizer.markers import with_eos_token
@@ -82,6 +83,7 @@ def _local_state(location: Path) -> object:
     return {name: (status.st_ino, status.st_size, status.st_ctime_ns) for name, status in statuses.items()}
 
 
+@optional_locks()
 def _hub_revision(name: str) -> str | None:
     """The commit that `name` stands for now. If that cannot be had, AutoTokenizer will say why."""
     from huggingface_hub import hf_hub_download

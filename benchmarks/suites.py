@@ -86,7 +86,8 @@ class Bench:
         return self.work / "scratch"
 
     def build(self) -> Iterator[Ratio]:
-        fast_workers = ("--tokenizer", SMOLLM2, "--worker-python", python_of("worker", self.work))
+        smollm2 = ("--tokenizer", SMOLLM2)
+        on_1x = (*smollm2, "--engine=tokenizers", "--worker-python", python_of("worker", self.work))
         contenders = {
             "bare": self._peer("bare", "jsonl"),
             "jsonl": self._ours("jsonl"),
@@ -98,11 +99,12 @@ class Bench:
                 layout: self._ours(layout) for layout in ("gzip", "zstd", "parquet", "one-file", "tiny-files")
             },
             "best-fit": self._ours("jsonl", "--packing=best-fit"),
-            "SmolLM2": self._ours("jsonl", *fast_workers),
+            "SmolLM2": self._ours("jsonl", *smollm2),
+            "SmolLM2 on 1.x": self._ours("jsonl", *on_1x),
             "datatrove": self._peer("datatrove", "jsonl"),
             "datasets": self._peer("datasets", "jsonl"),
         }
-        for options in ((), fast_workers):  # Downloads and freezes the tokenizers.
+        for options in ((), smollm2, on_1x):  # Downloads and freezes the tokenizers.
             self._build("quarter", *options)
         took = in_turn(contenders, self.rounds, dict.fromkeys(("datatrove", "datasets"), self.slow_rounds))
         ours, added = took["jsonl"], took["jsonl"] - took["quarter"]
@@ -127,7 +129,10 @@ class Bench:
             yield Ratio(f"Build: {layout} / jsonl", took[layout], ours, "s", "at most 1.25")
         yield Ratio("Build: 100,000 files / 16", took["tiny-files"], ours, "s", "at most 3")
         yield Ratio("Build: best-fit / concat", took["best-fit"], ours, "s", "at most 1.25")
-        yield Ratio("Build: SmolLM2 on tokenizers 1.x / GPT-2", took["SmolLM2"], ours, "s", "at most 2")
+        yield Ratio("Build: SmolLM2 / GPT-2", took["SmolLM2"], ours, "s", "at most 2")
+        yield Ratio(
+            "Build: SmolLM2 on tokenizers 1.x / GPT-2", took["SmolLM2 on 1.x"], ours, "s", "at most 2"
+        )
 
     def scale(self) -> Iterator[Ratio]:
         """One round, since these take minutes."""

@@ -1,3 +1,4 @@
+import functools
 import os
 
 import hypothesis
@@ -6,7 +7,7 @@ import pytest
 import refusing
 import seaweed
 import stores
-from corpora import jsonl, make_texts, write
+from corpora import ROOT, jsonl, make_texts, write
 from stages import Stages
 from stand_in import StandIn
 
@@ -19,15 +20,33 @@ hypothesis.settings.load_profile("seeded")
 
 @pytest.fixture(scope="session", autouse=True)
 def _private_cache(tmp_path_factory):
-    """Tests freeze their tokenizers afresh, but share the user's downloads."""
+    """Each run freezes its tokenizers afresh, for all its processes, but shares the user's downloads."""
     cache = os.environ.get("XDG_CACHE_HOME", os.path.expanduser("~/.cache"))
     os.environ.setdefault("HF_HOME", os.path.join(cache, "huggingface"))
-    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+    own = tmp_path_factory.getbasetemp()
+    os.environ["XDG_CACHE_HOME"] = str((own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "cache")
 
 
 @pytest.fixture(scope="session")
 def stages(tmp_path_factory, _private_cache):
     return Stages(tmp_path_factory.mktemp("bytes"), tokenizer_path="bytes")
+
+
+@pytest.fixture(scope="session")
+def fast_python():
+    """The workers' environment, with tokenizers 1.x."""
+    python = ROOT / ".venv/worker/bin/python"
+    if not python.exists():
+        pytest.skip("run `make worker` first, as `make test` does")
+    return str(python)
+
+
+@pytest.fixture(scope="session")
+def family(tmp_path_factory):
+    """`family(name)` is the folder of a small tokenizer of that family."""
+    from families import save_family
+
+    return functools.cache(lambda name: save_family(name, tmp_path_factory.mktemp("family") / name))
 
 
 @pytest.fixture(scope="session")

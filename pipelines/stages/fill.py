@@ -38,6 +38,12 @@ class _Placed(NamedTuple):
     def between(self, start: int, stop: int) -> "_Placed":
         return self._replace(segments=self.segments.window(-start, stop - start))
 
+    def begun(self, start: int, stop: int) -> Iterator[memoryview]:
+        """The tokens of each document whose first segment lies between these."""
+        segments = self.between(start, stop).segments
+        documents = segments.document[segments.offset == 0]
+        yield from self.tokens.views(documents, self.entries["length"][documents])
+
 
 def fill_shards(
     recipe: Recipe, buckets: Iterable[tuple[Bucket, int]], rows: Sequence[int]
@@ -55,7 +61,8 @@ def fill_shards(
         block, found, special = buffer[: stop - start], [], collections.Counter[str]()
         block.fill(recipe.tokenizer.identity.pad_id)
         while placed:
-            found.append(_copy(recipe, placed.between(start, stop), block, special))
+            found.append(_copy(recipe, placed.between(start, stop), block))
+            special.update(count_special_tokens(recipe.tokenizer, recipe.settings, placed.begun(start, stop)))
             if placed.segments.start[-1] >= stop:
                 break
             placed = None  # Its tokens go before the next bucket's come.
@@ -75,10 +82,8 @@ def _place(recipe: Recipe, bucket: Bucket, origin: int, size: int) -> _Placed:
     return _Placed(segments._replace(document=which), documents.entries, read_tokens(documents, recipe.dtype))
 
 
-def _copy(
-    recipe: Recipe, placed: _Placed, block: NDArray[Any], special: collections.Counter[str]
-) -> tuple[NDArray[Any], ...]:
-    """Put each segment in its place, with the markers, and add to `special`. Gives the rest of a `Filled`."""
+def _copy(recipe: Recipe, placed: _Placed, block: NDArray[Any]) -> tuple[NDArray[Any], ...]:
+    """Put each segment in its place, with the markers. Gives the rest of a `Filled`."""
     (document, offset, length, start), entries = placed.segments, placed.entries
     identity, bos = recipe.tokenizer.identity, int(bool(recipe.settings.bos))
     whole, opens = entries["length"][document].astype(np.int64), offset == 0
@@ -91,6 +96,4 @@ def _copy(
     first = np.clip(offset - bos, 0, whole)
     size = np.clip(offset + length - bos, 0, whole) - first
     placed.tokens.copy(document, first, size, block, start + bos * opens)
-    begun = placed.tokens.views(document[opens], whole[opens])
-    special.update(count_special_tokens(recipe.tokenizer, recipe.settings, begun))
     return start, length, entries["doc_id"][document], offset, entries[document[opens]]

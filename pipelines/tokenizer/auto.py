@@ -1,6 +1,5 @@
 """Load a tokenizer through `transformers.AutoTokenizer`, whose ids are the reference."""
 
-import importlib.util
 import json
 import shutil
 import sys
@@ -75,12 +74,24 @@ def _explain(error: Exception, folder: Path) -> str:
             f"{cause}\nCheck its name, log in with `hf auth login` if it is gated, or pass "
             "--tokenizer bytes, which needs no download"
         )
-    # transformers tries tiktoken on any file that SentencePiece could not read, and reports only that.
-    if "tiktoken" in cause and (models := [path.name for path in folder.glob("*.model")]):
-        if not importlib.util.find_spec("sentencepiece"):
-            return f"reading {models[0]} needs the package sentencepiece; pip install sentencepiece"
+    if "tiktoken" in cause and (model := next(folder.glob("*.model"), None)):
+        return _explain_sentencepiece(model) or cause
+    return f"{cause}\nGive a folder that `save_pretrained` wrote, or a tokenizer.json"
+
+
+def _explain_sentencepiece(model: Path) -> str | None:
+    """transformers tries tiktoken on any file that SentencePiece could not read, and reports only that."""
+    try:
+        from sentencepiece import sentencepiece_model_pb2
+    except Exception as error:  # It is missing, or was made for another protobuf.
         return (
-            f"{models[0]} is no SentencePiece model. If it is cut short or a Git LFS pointer, fetch it "
+            f"reading {model.name} needs the package sentencepiece ({error}); install shardmill[build] again"
+        )
+    try:
+        sentencepiece_model_pb2.ModelProto.FromString(model.read_bytes())
+    except Exception:
+        return (
+            f"{model.name} is no SentencePiece model. If it is cut short or a Git LFS pointer, fetch it "
             "again; if it is a tiktoken file, pip install tiktoken"
         )
-    return f"{cause}\nGive a folder that `save_pretrained` wrote, or a tokenizer.json"
+    return None

@@ -4,6 +4,7 @@ import json
 import random
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 import pyarrow as pa
@@ -22,6 +23,13 @@ def make_texts(count, seed=0, words=40):
     rng = random.Random(seed)
     lengths = (int(rng.expovariate(1 / words)) for _ in range(count))
     return [f"{seed}.{n} " + " ".join(rng.choices(WORDS, k=length)) for n, length in enumerate(lengths)]
+
+
+def real_documents(seed, count):
+    """Stretches of the standard library's code and docstrings, other than those that the probe reads."""
+    rng, paths = random.Random(seed), sorted(Path(sysconfig.get_path("stdlib")).glob("[e-z]*.py"))
+    files = (path.read_text("utf-8") for path in rng.choices(paths, k=count))
+    return [text[rng.randrange(len(text)) :][: rng.randrange(1, 4000)] for text in files]
 
 
 def jsonl(texts, column="text"):

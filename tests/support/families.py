@@ -5,6 +5,8 @@ import json
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
+from corpora import make_texts, real_documents
+
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _LEAD, _SYMBOLS = r"[^\r\n\p{L}\p{N}]?", r" ?[^\s\p{L}\p{N}]+"
@@ -129,9 +131,11 @@ FAMILIES = {
 }
 
 
-def save_family(name, texts, folder):
-    tokenizer = PreTrainedTokenizerFast(
-        tokenizer_object=FAMILIES[name](texts), bos_token="<s>", eos_token="</s>"
+def save_family(name, folder, texts=None):
+    """Symbols are trained on with their neighbours, so that a boundary in the wrong place changes the ids."""
+    symbols = [f"I saw it {chr(code)} there, {chr(code) * 2}!\n" for code in range(0x1FAE0, 0x1FAE9)] * 30
+    trained = FAMILIES[name]([*(texts or [*real_documents(1, 150), *make_texts(200, 1)]), *symbols])
+    PreTrainedTokenizerFast(tokenizer_object=trained, bos_token="<s>", eos_token="</s>").save_pretrained(
+        folder
     )
-    tokenizer.save_pretrained(folder)
     return folder

@@ -10,7 +10,7 @@ from shardmill.schemas.presets import find_preset, list_presets
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _DATA_FILE = re.compile(
-    r".*\.(jsonl?|ndjson|parquet|arrow|feather|[ct]sv|te?xt|gz(ip)?|zstd?|xz|bz2)", re.IGNORECASE
+    r".*\.(jsonl?|ndjson|parquet|arrow|feather|[ct]sv|te?xt|gz(ip)?|zstd?|xz|bz2|tar|tgz|zip)", re.IGNORECASE
 )
 
 

@@ -47,8 +47,9 @@ def config_options() -> list[inspect.Parameter]:
 
 
 def _metavar(name: str, annotation: object) -> str:
-    if get_origin(annotation) is Literal:
-        return "|".join(get_args(annotation))
+    for choices in (annotation, *get_args(annotation)):
+        if get_origin(choices) is Literal:
+            return "|".join(get_args(choices))
     return _METAVARS.get(name, "NAME" if annotation in (str, str | None) else "N")
 
 

@@ -105,13 +105,17 @@ class DataConfig(Settings):
     dataset_name: Annotated[str | None, Flag(None)] = None
     """A dataset's id on the Hugging Face Hub, or a preset's name."""
     dataset_config: str | None = None
-    """The Hub dataset's configuration."""
+    """The configuration of a dataset that is on the Hub, or was downloaded from it."""
     dataset_split: Annotated[str, Flag("split")] = "train"
-    """The split to read, of a Hub dataset or a saved DatasetDict."""
+    """The split to read, of a Hub dataset, a folder or an archive. Of the last two, all reads every split."""
     revision: str | None = None
     """The Hub dataset's branch, tag or commit."""
     source_options: Annotated[dict[str, Any], Flag(None)] = {}
     """Settings of a plug-in source."""
+    format: Literal["jsonl", "json", "parquet", "arrow", "csv", "tsv", "text"] | None = None
+    """The format of files whose names don't say."""
+    quoting: bool | None = None
+    """Whether cells of CSV and TSV are quoted. By default they are, unless a quote seems to swallow rows."""
     text_column: str = Field(default="text", min_length=1)
     """The column or JSON key that holds the text; doc.body for a nested one."""
     encoding: Annotated[str, AfterValidator(_text_encoding)] = "utf-8"

@@ -37,6 +37,8 @@ class Skip:
 
     fate: Fate
     cause: str = ""
+    place: str = ""
+    """Where it stands, if `Piece.place` cannot tell, as inside an archive."""
 
     @property
     def is_error(self) -> bool:
@@ -76,6 +78,10 @@ class Piece(Protocol):
 
     def place(self, index: int, position: int) -> str:
         """Where a person finds the piece's record number `index`, such as `a.jsonl, line 7`."""
+
+
+def describe_skip(skip: Skip, piece: Piece, index: int, position: int) -> str:
+    return f"{skip.place or piece.place(index, position)}: {skip.cause}"
 
 
 Task = tuple[Piece, ...]
@@ -142,6 +148,8 @@ class Listing(NamedTuple):
     notes: list[str]
     unstamped: str | None = None
     """A file whose changes the stamp would miss."""
+    stamp_without_code: str | None = None
+    """The stamp that version 0.1 gave a plug-in or a subclass, which did not cover its code."""
 
 
 @runtime_checkable

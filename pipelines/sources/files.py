@@ -2,51 +2,82 @@
 
 import collections
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from multiprocessing.pool import ThreadPool
+from typing import TypeVar
 
+from shardmill.pipelines.events import Note, log
 from shardmill.pipelines.fingerprint import fingerprint_of
-from shardmill.pipelines.sources.base import Listing, Skip, SourceFile
-from shardmill.pipelines.sources.formats.columnar import Arrow, Parquet
-from shardmill.pipelines.sources.formats.delimited import Csv, Tsv
-from shardmill.pipelines.sources.formats.json_files import Json, JsonLines
-from shardmill.pipelines.sources.formats.lines import TextLines, WholeText
+from shardmill.pipelines.sources.archives.piece import Archive
+from shardmill.pipelines.sources.archives.splits import ArchiveSplit
+from shardmill.pipelines.sources.base import Fate, Listing, Skip, SourceFile, describe_skip
+from shardmill.pipelines.sources.formats.choose import (
+    FORMATS,
+    KNOWN_FORMATS,
+    advice_for,
+    format_of,
+    is_archive,
+    is_named_archive,
+    may_be_tar,
+    named_format,
+)
+from shardmill.pipelines.sources.formats.columns import no_text_column
 from shardmill.pipelines.sources.formats.piece import FilePiece, Reading
-from shardmill.pipelines.sources.formats.streams import DECOMPRESSORS, compression_of, suffix_of
 from shardmill.pipelines.sources.tasks import cut_into_tasks
 from shardmill.schemas.errors import SourceError
 from shardmill.schemas.quantities import format_size, plural
 
-FORMATS: dict[str, type[FilePiece]] = {
-    ".jsonl": JsonLines,
-    ".ndjson": JsonLines,
-    ".json": Json,
-    ".parquet": Parquet,
-    ".arrow": Arrow,
-    ".feather": Arrow,
-    ".csv": Csv,
-    ".tsv": Tsv,
-    ".txt": TextLines,
-    ".text": TextLines,
-}
-KNOWN_FORMATS = (
-    f"shardmill reads {', '.join(FORMATS)}, plain or as {', '.join(DECOMPRESSORS)}, "
-    "and any text file with --text-unit file"
-)
-
-
-def format_of(name: str, text_unit: str) -> type[FilePiece] | None:
-    """The reader for a file, by the last suffix before that of its compression."""
-    compression = compression_of(name) or ""
-    reader = FORMATS.get(suffix_of(name[: len(name) - len(compression)]))
-    return WholeText if text_unit == "file" and reader in (None, TextLines) else reader
+T = TypeVar("T")
 
 
 def piece_for(file: SourceFile, reading: Reading) -> FilePiece:
-    reader = format_of(file.name, reading.text_unit)
+    """For a file that is no archive."""
+    reader = format_of(file.name, reading)
     if reader is None:
-        raise SourceError(f"the name of {file.location} does not tell its format; {KNOWN_FORMATS}")
+        raise SourceError(
+            f"the name of {file.location} does not tell its format: {advice_for(file.measured())}.\n"
+            f"By their names, {KNOWN_FORMATS}"
+        )
     return reader(file, reading)
+
+
+def find_archives(files: Sequence[SourceFile], reading: Reading, known: Mapping[str, bool]) -> set[str]:
+    """Their names. `known` has the answer, by location, for files that have been looked into."""
+    unsure = [file for file in files if may_be_tar(file.name) and file.location not in known]
+    answers = side_by_side(lambda file: is_archive(file.measured(), reading), unsure)
+    found = {file.name for file, answer in zip(unsure, answers, strict=True) if answer}
+    return found | {file.name for file in files if is_named_archive(file.name) or known.get(file.location)}
+
+
+def pieces_for(
+    files: Sequence[SourceFile],
+    archives: Collection[str],
+    reading: Reading,
+    split: str,
+    of_split: Collection[str],
+) -> list[FilePiece]:
+    """`archives` are names. `of_split` has the locations of the files that are known to be in `split`."""
+    if reading.format and all(file.name in archives or named_format(file.name) for file in files):
+        reading = dataclasses.replace(reading, format_covers_txt=True)  # It would otherwise be for no file.
+    return [
+        Archive(
+            file,
+            reading,
+            split=ArchiveSplit.of(split, file, file.location in of_split),
+            is_alone=len(files) == 1,
+        )
+        if file.name in archives
+        else piece_for(file, reading)
+        for file in files
+    ]
+
+
+def side_by_side(ask: Callable[[SourceFile], T], files: Sequence[SourceFile]) -> list[T]:
+    """`ask` for each file, in threads where that takes requests."""
+    if not any(file.is_remote for file in files):
+        return list(map(ask, files))
+    with ThreadPool(8) as threads:  # Unlike an executor's, its threads do not outlive Ctrl-C.
+        return list(threads.imap(ask, files))
 
 
 class FileSource:
@@ -59,18 +90,32 @@ class FileSource:
         self.files, self._reading, self._notes, self._origin = files, reading, notes, origin
 
     def iter_texts(self) -> Iterator[str]:
+        has_text, files_without_text = False, []
         for piece in map(_measured, self.files):
+            file_has_text, missing = False, None
             for index, (position, text) in enumerate(piece.records(lambda size: None)):
                 if not isinstance(text, Skip):
                     if text:
+                        has_text = file_has_text = True
                         yield text
                 elif text.is_error:
-                    raise SourceError(f"{piece.place(index, position)}: {text.cause}")
+                    raise SourceError(describe_skip(text, piece, index, position))
+                elif text.fate == Fate.MISSING_TEXT:
+                    missing = missing or describe_skip(text, piece, index, position)
+            if missing and not file_has_text:
+                files_without_text.append(missing)
+        if files_without_text and not has_text:
+            raise no_text_column(files_without_text[0])
+        if files_without_text:
+            count = plural(len(files_without_text), "file")
+            log(Note(f"{count} gave no text, as in {files_without_text[0]}", warning=True))
 
     def source_fingerprint(self) -> str:
         """Covers the files' names, and their sizes or origin. The dataset's fingerprint covers content."""
         files = [piece.name if self._origin else (piece.name, piece.file.size) for piece in self.files]
-        return fingerprint_of([dataclasses.astuple(self._reading), self._origin, files])
+        # One archive can give several corpora, as a folder can.
+        splits = sorted({str(piece.split) for piece in self.files if isinstance(piece, Archive)})
+        return fingerprint_of([self._reading.fingerprinted(), self._origin, files, *splits])
 
     def listing(self, only_start: bool = False) -> Listing:
         """With `only_start`, a file whose size takes a request is asked only once its turn comes."""
@@ -80,6 +125,10 @@ class FileSource:
         kinds = collections.Counter(piece.format_name for piece in files)
         found = " and ".join(plural(count, f"{kind} file") for kind, count in kinds.items())
         notes = [f"Reading {found}" + (f", {format_size(size)}" if size else ""), *self._notes]
+        if (wanted := self._reading.format) and (others := _read_by_name(files, wanted)):
+            notes.append(
+                f"Reading {len(others):,} as their names say, not as --format {wanted}, such as {others[0]}"
+            )
         for piece in files:
             if piece.file.size is not None and not piece.file.identity:
                 notes.append(
@@ -95,12 +144,19 @@ class FileSource:
         )
 
 
+def _read_by_name(files: Sequence[FilePiece], wanted: str) -> list[str]:
+    others = (piece for piece in files if not isinstance(piece, Archive))
+    return [piece.file.location for piece in others if piece.format_name != FORMATS[wanted].format_name]
+
+
 def measure(files: Sequence[FilePiece]) -> Sequence[FilePiece]:
     """`files`, with the sizes that take a request asked for side by side."""
     if all(piece.file.size is not None for piece in files):
         return files
-    with ThreadPool(8) as threads:  # Unlike an executor's, its threads do not outlive Ctrl-C.
-        return list(threads.imap(_measured, files))
+    measured = side_by_side(
+        lambda file: file if file.size is not None else file.measured(), [piece.file for piece in files]
+    )
+    return [dataclasses.replace(piece, file=file) for piece, file in zip(files, measured, strict=True)]
 
 
 def _measured(piece: FilePiece) -> FilePiece:

@@ -106,6 +106,9 @@ class LocalTree:
     def is_folder(self, location: str) -> bool:
         return location not in self._plain_files and os.path.isdir(location)
 
+    def is_file(self, location: str) -> bool:
+        return os.path.isfile(location)
+
     def file(self, name: str, location: str) -> LocalFile:
         return LocalFile.at(name, location, self.resolve(location))
 
@@ -118,7 +121,10 @@ class LocalTree:
         return [entry.name for entry in entries]
 
     def read(self, location: str) -> bytes:
-        return Path(location).read_bytes()
+        try:
+            return Path(location).read_bytes()
+        except OSError as error:
+            raise _unreadable(location, error) from None
 
     def resolve(self, location: str) -> str:
         if location not in self._plain_files:

@@ -5,11 +5,15 @@ import sysconfig
 from collections.abc import Sequence
 from pathlib import Path
 
-from shardmill.pipelines.sources.files import FileSource, measure, piece_for
+from shardmill.pipelines.sources.files import FileSource, find_archives, measure, piece_for, pieces_for
+from shardmill.pipelines.sources.folders.search import Search
+from shardmill.pipelines.sources.folders.split_names import ALL, TRAIN
+from shardmill.pipelines.sources.folders.splits import Wanted
+from shardmill.pipelines.sources.formats.choose import known_format
 from shardmill.pipelines.sources.formats.piece import Reading
 from shardmill.pipelines.sources.local_file import LocalFile
 from shardmill.pipelines.sources.remote.fetching import DEFAULT_FETCHING, Fetching
-from shardmill.pipelines.sources.search import Search
+from shardmill.schemas.errors import ConfigError, SourceError
 
 
 class LocalLineTextSource(FileSource):
@@ -23,15 +27,26 @@ class LocalLineTextSource(FileSource):
         text_unit: str = "line",
         encoding: str = "utf-8",
         split: str = "train",
+        dataset_config: str | None = None,
+        format: str | None = None,
+        quoting: bool | None = None,
         fetching: Fetching = DEFAULT_FETCHING,
     ) -> None:
-        search = Search(text_unit, split, fetching)
+        reading = Reading(text_column, text_unit, encoding, known_format(format), quoting)
+        search = Search(reading, Wanted(split, dataset_config), fetching)
         for path in [paths] if isinstance(paths, str | os.PathLike) else paths:
             search.add(os.fspath(path))
-        reading = Reading(text_column, text_unit, encoding)
-        super().__init__(
-            measure([piece_for(file, reading) for file in search.files()]), reading, search.notes()
-        )
+        files = search.files()
+        archives = find_archives(files, reading, search.is_archive)
+        if dataset_config and not search.has_config:
+            raise ConfigError(
+                "--dataset-config is for Hub datasets, and for folders whose card lists configurations; "
+                "leave it out"
+            )
+        if split not in (TRAIN, ALL) and not (search.has_split or archives):
+            raise SourceError(f"these files have no splits; leave out --split, and name those of {split!r}")
+        pieces = pieces_for(files, archives, reading, split, search.of_split)
+        super().__init__(measure(pieces), reading, search.notes())
 
 
 def demo_source() -> FileSource:

@@ -8,6 +8,7 @@ import cloudpickle
 
 from shardmill.pipelines.sources.base import Advance, Listing, Record, Task, TextSource
 from shardmill.pipelines.sources.formats.columns import as_text
+from shardmill.pipelines.sources.user_code import code_fingerprint_of
 from shardmill.schemas.errors import SourceError
 from shardmill.schemas.manifest import Checksum
 
@@ -31,11 +32,19 @@ class _Stretch:
         return f"{self.name}, record {index + 1}"
 
 
-def plugin_listing(source: TextSource, kind: str) -> Listing:
-    return Listing(_tasks(source, kind), size=None, stamp="", notes=[f"Reading from the source {kind}"])
+def plugin_listing(source: TextSource, kind: str, files_stamp: str = "") -> Listing:
+    """`files_stamp` is that of the files which a subclass of a built-in source reads."""
+    code = code_fingerprint_of(source)
+    return Listing(
+        _tasks(source, kind, code),
+        size=None,
+        stamp=f"{files_stamp} {code}",
+        notes=[f"Reading from the source {kind}"],
+        stamp_without_code=files_stamp,
+    )
 
 
-def _tasks(source: TextSource, kind: str) -> Iterator[Task]:
+def _tasks(source: TextSource, kind: str, code: str) -> Iterator[Task]:
     names, fingerprint = set(), source.source_fingerprint()
     for number, stretch in enumerate(source.split() if hasattr(source, "split") else [source]):
         name = str(getattr(stretch, "name", f"{kind}-{number:05d}"))
@@ -51,4 +60,4 @@ def _tasks(source: TextSource, kind: str) -> Iterator[Task]:
                 f"the source {kind} cannot be sent to a worker ({error}); "
                 "open files and connections inside its iter_texts()"
             ) from None
-        yield (_Stretch(name, pickled, f"{kind} {fingerprint} {name} {Checksum(pickled)}"),)
+        yield (_Stretch(name, pickled, f"{kind} {fingerprint} {name} {code} {Checksum(pickled)}"),)

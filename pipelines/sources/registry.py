@@ -21,14 +21,17 @@ def _local(config: DataConfig) -> TextSource:
         raise ConfigError(
             "there is nothing to read; give a preset, a Hub dataset, files (data_files) or `demo`"
         )
-    if config.dataset_config or config.revision:
-        raise ConfigError("--dataset-config and --revision are for Hub datasets; leave them out for files")
+    if config.revision:
+        raise ConfigError("--revision is for Hub datasets; leave it out for files")
     return LocalLineTextSource(
         config.data_files,
         config.text_column,
         text_unit=config.text_unit,
         encoding=config.encoding,
         split=config.dataset_split,
+        dataset_config=config.dataset_config,
+        format=config.format,
+        quoting=config.quoting,
         fetching=Fetching.of(config),
     )
 
@@ -46,6 +49,8 @@ def _hub(config: DataConfig) -> TextSource:
         revision=config.revision,
         text_unit=config.text_unit,
         encoding=config.encoding,
+        format=config.format,
+        quoting=config.quoting,
         fetching=Fetching.of(config),
     )
 
@@ -100,4 +105,5 @@ def listing_of(source: TextSource, config: DataConfig) -> Listing:
     if type(source).iter_texts is FileSource.iter_texts:
         return files
     # A subclass may filter the texts.
-    return plugin_listing(source, source_kind(config))._replace(stamp=files.stamp, unstamped=files.unstamped)
+    listing = plugin_listing(source, source_kind(config), files.stamp)
+    return listing._replace(notes=[*listing.notes, *files.notes], unstamped=files.unstamped)

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from shardmill.pipelines.fingerprint import fingerprint_of
 from shardmill.pipelines.sources.base import Fate
+from shardmill.pipelines.sources.formats.columns import no_text_column
 from shardmill.pipelines.stages.corpus import Corpus
 from shardmill.pipelines.stages.count import Tally, add_tallies
 from shardmill.pipelines.stages.parts import Part
@@ -130,7 +131,7 @@ def _nothing_to_train_on(settings: Settings, tally: Tally, corpus: Corpus) -> Sh
     if settings.max_tokens and any(part.tokens for part in corpus.parts):
         return ConfigError(f"the first document alone exceeds --max-tokens {settings.max_tokens}; raise it")
     for cause in corpus.files_without_text():
-        return SourceError(f"no document has any text.\n{cause}; set --text-column to one of them")
+        return no_text_column(cause)
     fates = "".join(f", {count:,} {fate.name.lower()}" for fate, count in tally.fates.items())
     return SourceError(
         f"no document has any text: {plural(tally.fates.total(), 'record')} read{fates}; "

@@ -9,7 +9,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from shardmill.pipelines.cache import Findings
-from shardmill.pipelines.sources.base import Fate, Piece, Record, Skip, Task
+from shardmill.pipelines.sources.base import Fate, Piece, Record, Skip, Task, describe_skip
 from shardmill.pipelines.stages.budget import UNLIMITED
 from shardmill.pipelines.stages.parts import ENTRY, Entries
 from shardmill.schemas.errors import SourceError
@@ -123,12 +123,12 @@ class TaskReader:
         findings = self._pending.findings
         if skip.is_error and not self._skips_errors:
             raise SourceError(
-                f"{piece.place(index, position)}: {skip.cause}.\n"
+                f"{describe_skip(skip, piece, index, position)}.\n"
                 "To pass over bad records and count them, use --on-error skip"
             )
         findings.errors += skip.is_error
         if skip.fate == Fate.MISSING_TEXT and piece.is_first and piece.name not in findings.missing:
-            findings.missing[piece.name] = f"{piece.place(index, position)}: {skip.cause}"
+            findings.missing[piece.name] = describe_skip(skip, piece, index, position)
 
 
 def _hash_and_repair(texts: list[str]) -> tuple[NDArray[np.uint64], list[bool]]:

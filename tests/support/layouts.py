@@ -2,6 +2,8 @@
 
 import gzip
 import io
+import tarfile
+import zipfile
 import zlib
 
 import pyarrow as pa
@@ -28,6 +30,28 @@ C4_FILES = [f"en/c4-train.{number:05d}-of-01024.json.gz" for number in range(102
 def parquet(columns, **options):
     sink = io.BytesIO()
     pq.write_table(pa.table(columns), sink, **options)
+    return sink.getvalue()
+
+
+def tar(members, mode="w", **options):
+    """`members` are contents by name. A `TarInfo` stands for a member without content, such as a link."""
+    sink = io.BytesIO()
+    with tarfile.open(fileobj=sink, mode=mode, **options) as archive:
+        for name, data in members.items():
+            if isinstance(data, tarfile.TarInfo):
+                archive.addfile(data)
+            else:
+                entry = tarfile.TarInfo(name)
+                entry.size = len(data)
+                archive.addfile(entry, io.BytesIO(data))
+    return sink.getvalue()
+
+
+def zipped(members, compression=zipfile.ZIP_DEFLATED):
+    sink = io.BytesIO()
+    with zipfile.ZipFile(sink, "w", compression) as archive:
+        for name, data in members.items():
+            archive.writestr(name, data)
     return sink.getvalue()
 
 

@@ -1,5 +1,6 @@
 """Parquet, of which only the text column is read, and Arrow."""
 
+import dataclasses
 import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -7,15 +8,17 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from shardmill.pipelines.sources.base import EMPTY, Advance, Fate, Record, Skip, Span
+from shardmill.pipelines.sources.base import EMPTY, Advance, Fate, RawFile, Record, Skip, Span
 from shardmill.pipelines.sources.formats.columns import as_text, find_path, not_text
 from shardmill.pipelines.sources.formats.piece import FilePiece
-from shardmill.pipelines.sources.formats.streams import open_content
+from shardmill.pipelines.sources.formats.streams import open_content, raise_if_out_of_memory
 
 _BATCH_BYTES = 2**21
 _BATCH_ROWS = 1024
 # pyarrow reports damage as OSError too. A `SourceFile`'s own failures arrive as SourceError.
 _DAMAGE = (pa.ArrowException, OSError)
+# Past any row, for a piece that cannot tell which rows it has.
+_NO_ROW = 2**62
 
 
 def _fields(kind: Any) -> Mapping[str, Any]:
@@ -45,6 +48,7 @@ def texts_in(batch: pa.RecordBatch, column: str) -> Iterator[str | Skip]:
 
 
 def _damaged(format_name: str, error: Exception) -> Skip:
+    raise_if_out_of_memory(error)
     return Skip(
         Fate.DAMAGED_FILE,
         f"the file is damaged or cut short, or is not {format_name} ({str(error).strip()}); "
@@ -70,8 +74,12 @@ class Parquet(FilePiece):
                     raw, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True
                 )
             except _DAMAGE as error:
+                damage = _damaged(self.format_name, error)
                 if self.is_first:
-                    yield 0, _damaged(self.format_name, error)
+                    yield 0, damage
+                elif self._has_its_end(raw):  # Otherwise the first piece fails too, and counts the file.
+                    place = f"{self.file.location}, from byte {self.start:,}"
+                    yield _NO_ROW + self.start, dataclasses.replace(damage, place=place)
                 return
             groups = self._share(parquet.num_row_groups)
             first = sum(parquet.metadata.row_group(index).num_rows for index in range(groups.start))
@@ -88,6 +96,10 @@ class Parquet(FilePiece):
             raw.advance = lambda size: advance(round(size * scale))
             texts = (text for index in groups for text in self._group(parquet, index, path))
             yield from enumerate(texts, first)
+
+    def _has_its_end(self, raw: RawFile) -> bool:
+        raw.seek(max(0, (self.file.size or 0) - 4))
+        return raw.read(4) == b"PAR1"
 
     def _share(self, groups: int) -> range:
         if not (self.stop and self.file.size):

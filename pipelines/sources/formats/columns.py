@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Mapping
 from typing import TypeVar
 
 from shardmill.pipelines.sources.base import EMPTY, MAX_RECORD_BYTES, TOO_LARGE, Fate, Skip
+from shardmill.schemas.errors import SourceError
 
 T = TypeVar("T")
 
@@ -22,8 +23,17 @@ def find_column(names: Collection[str], wanted: str) -> str | Skip:
         return matches[0]
     if matches:
         return Skip(Fate.MALFORMED, f"the columns {matches} could all be {wanted!r}; set --text-column")
+    return missing_column(names, wanted)
+
+
+def missing_column(names: Collection[str], wanted: str) -> Skip:
     found = ", ".join(repr(name[:40]) for name in list(names)[:30]) or "none"
     return Skip(Fate.MISSING_TEXT, f"there is no column {wanted!r}; the columns found are {found}")
+
+
+def no_text_column(cause: str) -> SourceError:
+    """For a corpus without any text. `cause` lists the columns that a file has."""
+    return SourceError(f"no document has any text.\n{cause}; set --text-column to one of them")
 
 
 def find_path(fields: T, wanted: str, children: Callable[[T], Mapping[str, T]]) -> tuple[list[str], T] | Skip:
@@ -38,6 +48,8 @@ def find_path(fields: T, wanted: str, children: Callable[[T], Mapping[str, T]]) 
         parent = find_column(named, head) if dot else name
         if isinstance(parent, Skip):
             return name
+        if not children(named[parent]):
+            return missing_column(named, f"{head}.{wanted}")
         path.append(parent)
         fields = named[parent]
 
@@ -46,7 +58,8 @@ def text_in(record: object, column: str) -> str | Skip:
     """The text of a record that has been parsed into Python's types."""
     if not isinstance(record, dict):
         kind = type(record).__name__
-        remedy = "; a file that is one JSON array must be named .json" if isinstance(record, list) else ""
+        remedy = "; a file that is one JSON array must be named .json, or read with --format json"
+        remedy = remedy if isinstance(record, list) else ""
         return Skip(
             Fate.MALFORMED, f'expected an object such as {{"{column}": "..."}}, found a {kind}{remedy}'
         )

@@ -7,12 +7,13 @@ import re
 from collections.abc import Iterator
 from typing import ClassVar, NamedTuple
 
-from shardmill.pipelines.events import note
+from shardmill.pipelines.events import Note, emit, note
 from shardmill.pipelines.sources.base import EMPTY, MAX_RECORD_BYTES, TOO_LARGE, Advance, Fate, Record, Skip
 from shardmill.pipelines.sources.formats.columns import decode, find_column
 from shardmill.pipelines.sources.formats.lines import read_lines, with_line_feeds
-from shardmill.pipelines.sources.formats.piece import FilePiece
-from shardmill.pipelines.sources.formats.streams import open_content
+from shardmill.pipelines.sources.formats.piece import FilePiece, Reading
+from shardmill.pipelines.sources.formats.quotes import QuoteWatch
+from shardmill.pipelines.sources.formats.streams import open_content, refuse_tar
 from shardmill.schemas.errors import SourceError
 
 SEPARATORS = ",;\t|"
@@ -43,15 +44,16 @@ class Csv(FilePiece):
     def _read(self, advance: Advance) -> Iterator[Record]:
         csv.field_size_limit(MAX_RECORD_BYTES)
         with open_content(self.file, advance, self.reading.encoding) as stream:
+            refuse_tar(stream)
             lines = _text_lines(stream, self.file.location)
             top = list(
                 itertools.islice(itertools.dropwhile(lambda line: not line[1].strip(), lines), _HEADER_LINES)
             )
-            if header := _find_header(top, self.reading.column, self.separator, self.file.location):
+            if header := _find_header(top, self.reading, self.separator, self.file.location):
                 if header.line > top[0][0]:
                     note(f"{self.file.location}: line {header.line + 1} is taken for the header")
                 below = (line for number, line in itertools.chain(top, lines) if number > header.line)
-                yield from _rows(below, header, self.reading.column)
+                yield from _rows(below, header, self.reading, self.file.location)
 
 
 class Tsv(Csv):
@@ -67,8 +69,9 @@ def _text_lines(stream: io.BufferedReader, location: str) -> Iterator[tuple[int,
         yield number, line.decode("utf-8", "surrogateescape")
 
 
-def _find_header(top: list[tuple[int, str]], column: str, usual: str, location: str) -> _Header | None:
+def _find_header(top: list[tuple[int, str]], reading: Reading, usual: str, location: str) -> _Header | None:
     """The first line that names the column, under any separator, if only a title or notes are above it."""
+    column, is_quoted = reading.column, reading.quoting is not False
     readings, in_quotes = [], False
     for number, line in top:
         if line.strip() and not in_quotes and not _EXCEL_HINT.fullmatch(line):
@@ -76,7 +79,7 @@ def _find_header(top: list[tuple[int, str]], column: str, usual: str, location: 
             readings.append([_split_header(number, text, each) for each in dict.fromkeys(usual + SEPARATORS)])
         # Below a line that names the column, a line end may be inside a quoted cell.
         named = any(_names_column(each, column) for line in readings for each in line)
-        in_quotes = named and in_quotes != bool(line.count('"') % 2)
+        in_quotes = is_quoted and named and in_quotes != bool(line.count('"') % 2)
     naming = [each for line in readings for each in line if _names_column(each, column)]
     if not naming:  # The widest is the best guess at which columns there are.
         return max(
@@ -109,25 +112,37 @@ def _names_column(header: _Header, column: str) -> bool:
     return any(name.strip().casefold() == column.casefold() for name in header.names)
 
 
-def _rows(lines: Iterator[str], header: _Header, column: str) -> Iterator[Record]:
-    name = find_column(header.names, column)
+def _rows(lines: Iterator[str], header: _Header, reading: Reading, location: str) -> Iterator[Record]:
+    name = find_column(header.names, reading.column)
     if isinstance(name, str) and header.names.count(name) > 1:
         name = Skip(Fate.MALFORMED, f"the header has two columns named {name!r}; rename one")
     elif isinstance(name, Skip) and isinstance(flaw := _checked("".join(header.names)), Skip):
         name = flaw
-    reader = csv.reader(lines, delimiter=header.separator, skipinitialspace=header.spaced, strict=True)
+    is_sure = reading.quoting is not None or isinstance(name, Skip)
+    watch = QuoteWatch(header.separator, len(header.names), is_sure)
+    reader = csv.reader(
+        watch.follow(lines),
+        delimiter=header.separator,
+        skipinitialspace=header.spaced,
+        strict=True,
+        quoting=csv.QUOTE_NONE if reading.quoting is False else csv.QUOTE_MINIMAL,
+    )
     while True:
         position = header.line + 1 + reader.line_num
         try:
             cells = next(reader, None)
+            if cells is None:
+                break
+            cause = watch.judge_row(position)
         except csv.Error as error:
-            cause = f'a quote is out of place ({error}); put the cell in quotes, and write each " in it twice'
+            cause = watch.explain(error)
+        if cause:
             for lost in range(position, header.line + 1 + reader.line_num):  # An open quote swallows lines.
                 yield lost, name if isinstance(name, Skip) else Skip(Fate.MALFORMED, cause)
-            continue
-        if cells is None:
-            return
-        yield position, name if isinstance(name, Skip) else _text_of(cells, header, name)
+        else:
+            yield position, name if isinstance(name, Skip) else _text_of(cells or [], header, name)
+    if doubt := watch.doubt():
+        emit(Note(f"{location}, {doubt}", warning=True))
 
 
 def _text_of(cells: list[str], header: _Header, name: str) -> str | Skip:

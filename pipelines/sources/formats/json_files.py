@@ -1,23 +1,24 @@
-"""JSON Lines, and a JSON array of records."""
+"""JSON Lines, and JSON: an array of records, one record, or an object that wraps an array of them."""
 
 import codecs
 import functools
 import io
 import json
-import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import msgspec
 
-from shardmill.pipelines.sources.base import EMPTY, MAX_RECORD_BYTES, TOO_LARGE, Fate, Record, Skip
-from shardmill.pipelines.sources.formats.columns import decode, text_in
-from shardmill.pipelines.sources.formats.lines import Lines
-from shardmill.pipelines.sources.formats.streams import BUFFER_BYTES, open_content
+from shardmill.pipelines.sources.base import EMPTY, TOO_LARGE, Fate, Record, Skip
+from shardmill.pipelines.sources.formats.columns import decode, missing_column, text_in
+from shardmill.pipelines.sources.formats.json_scanner import JsonScanner, ValueTooLargeError
+from shardmill.pipelines.sources.formats.lines import Lines, read_lines
+from shardmill.pipelines.sources.formats.streams import BUFFER_BYTES, open_content, take_head
 
-_SPACE = re.compile(r"[ \t\r\n]*")
-# An array's positions start past any byte, which tells `place` that they are no lines.
+# These positions start past any byte, which tells `place` that they are no lines.
 _FIRST_ITEM = 2**62
+_FIRST_OBJECT = 2**62 + 2**61
+_DEEPEST_WRAPPING = 3
 
 
 class JsonLines(Lines):
@@ -28,7 +29,7 @@ class JsonLines(Lines):
 
 
 class Json(JsonLines):
-    """`.json` is used for both forms, so the first character decides. An array is not cut."""
+    """`.json` is used for lines, arrays and objects, so the file's start decides. Only lines are cut."""
 
     format_name = "JSON"
 
@@ -36,22 +37,129 @@ class Json(JsonLines):
         if not super()._can_cut():
             return False
         with open_content(self.file, lambda size: None, span=(0, BUFFER_BYTES)) as stream:
-            return not _is_array(stream)
+            return _is_lines(stream.read(BUFFER_BYTES))
 
     def _parse(self, stream: io.BufferedReader) -> Iterator[Record]:
-        if self.stop or not _is_array(stream):
+        if self.start:
             return super()._parse(stream)
-        records = _ArrayReader(stream).records(self.reading.column)
-        return ((_FIRST_ITEM + number, record) for number, record in enumerate(records))
+        head, stream = take_head(stream, BUFFER_BYTES)
+        if self.stop or _is_lines(head):
+            return self._first_lines(stream)
+        scanner = JsonScanner(stream)
+        return enumerate(
+            _texts(scanner, self.reading.column), _FIRST_ITEM if scanner.peek() == "[" else _FIRST_OBJECT
+        )
+
+    def _first_lines(self, stream: io.BufferedReader) -> Iterator[Record]:
+        """A file of one line may be an object that wraps the records."""
+        column, is_first = self.reading.column, True
+        parse = _record_parser(column)
+        for position, line in read_lines(stream, 0, self.stop):
+            text = TOO_LARGE if line is None else parse(line)
+            if is_first and line and line.strip():
+                is_first = False
+                if _lacks_column(text) and not stream.peek(1).strip():
+                    inner = _unwrap(line, column)
+                    yield from (
+                        [(position, inner)] if isinstance(inner, Skip) else enumerate(inner, _FIRST_OBJECT)
+                    )
+                    continue
+            yield position, text
 
     def place(self, index: int, position: int) -> str:
+        if position >= _FIRST_OBJECT:
+            return f"{self.file.location}, record {position - _FIRST_OBJECT + 1}"
         if position >= _FIRST_ITEM:
-            return f"{self.file.location}, item {index + 1} of the array"
+            return f"{self.file.location}, item {position - _FIRST_ITEM + 1} of the array"
         return super().place(index, position)
 
 
-def _is_array(stream: io.BufferedReader) -> bool:
-    return stream.peek(1).removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"[")
+def _is_lines(head: bytes) -> bool:
+    """Whether a file that starts so has a record on each line, even if the first of them is broken."""
+    lines = filter(None, map(bytes.strip, head.removeprefix(codecs.BOM_UTF8).splitlines()))
+    first, second = next(lines, b""), next(lines, b"")
+    if not (first.startswith(b"{") and second):
+        return not first.startswith(b"[")
+    try:
+        json.loads(first.decode("utf-8", "replace"))
+    except json.JSONDecodeError as error:
+        goes_on = error.pos == len(error.doc)
+        return not (goes_on and (first.endswith((b"{", b"[")) or not second.startswith(b"{")))
+    except (ValueError, RecursionError):
+        pass
+    return True
+
+
+def _texts(scanner: JsonScanner, column: str) -> Iterator[str | Skip]:
+    """Of an array, or of objects that follow one another, as `jq` prints them."""
+    parse = _record_parser(column)
+    try:
+        if scanner.peek() == "[":
+            yield from (EMPTY if item == b"null" else parse(item) for item in scanner.items())
+            if scanner.peek():
+                raise ValueError("more follows its end")
+            return
+        value = scanner.value()
+        text = parse(value)
+        if _lacks_column(text) and not scanner.peek():
+            inner = _unwrap(value, column)
+            yield from [inner] if isinstance(inner, Skip) else inner
+            return
+        yield text
+        while scanner.peek():
+            yield parse(scanner.value())
+    except ValueTooLargeError:
+        yield Skip(Fate.DAMAGED_FILE, f"{TOO_LARGE.cause}, or save the records as JSON Lines")
+    except (ValueError, RecursionError) as error:
+        yield Skip(
+            Fate.DAMAGED_FILE,
+            f"the JSON is malformed or cut short here ({_describe(error)}), so the rest of it "
+            "cannot be read; mend the file",
+        )
+
+
+def _lacks_column(text: str | Skip) -> bool:
+    return isinstance(text, Skip) and text.fate == Fate.MISSING_TEXT
+
+
+def _unwrap(data: bytes, column: str) -> Iterator[str | Skip] | Skip:
+    """The texts of the records in an object such as `{"data": [...]}`, or why it has none."""
+    found = _find_records(json.loads(data.decode("utf-8-sig", "surrogateescape")), column)
+    if isinstance(found, Skip):
+        return found
+    path, parse = found[0], _record_parser(found[1])
+    scanner = JsonScanner(io.BytesIO(data))
+    for key in path:
+        scanner.enter(key)
+    return (EMPTY if item == b"null" else parse(item) for item in scanner.items())
+
+
+def _find_records(wrapper: dict[str, Any], column: str) -> tuple[tuple[str, ...], str] | Skip:
+    """The keys that lead to the one array whose items have the column, and the column's name in them."""
+    arrays = dict(_arrays_of_objects(wrapper))
+    matches = []
+    for path, items in arrays.items():
+        inner = column.removeprefix(".".join(path) + ".")
+        if not all(_lacks_column(text_in(item, inner)) for item in items):
+            matches.append((path, inner))
+    if len(matches) == 1:
+        return matches[0]
+    if matches:
+        choices = [".".join((*path, inner)) for path, inner in matches[:30]]
+        return Skip(Fate.MALFORMED, f"several arrays hold records; set --text-column to one of {choices}")
+    names = [key for key in wrapper if (key,) not in arrays]
+    names += [".".join((*path, key)) for path, items in arrays.items() for key in items[0]]
+    return missing_column(names, column)
+
+
+def _arrays_of_objects(
+    record: dict[str, Any], path: tuple[str, ...] = ()
+) -> Iterator[tuple[tuple[str, ...], list[dict[str, Any]]]]:
+    for key, value in record.items():
+        if isinstance(value, dict) and len(path) < _DEEPEST_WRAPPING:
+            yield from _arrays_of_objects(value, (*path, key))
+        elif isinstance(value, list) and (items := [item for item in value if isinstance(item, dict)]):
+            yield (*path, key), items
 
 
 def _describe(error: Exception) -> str:
@@ -73,7 +181,8 @@ def _record_parser(column: str) -> Callable[[bytes], str | Skip]:
             return Skip(
                 Fate.MALFORMED,
                 f"this is not one whole JSON object ({_describe(error)}): {text.strip()[:60]!r}; mend or "
-                "remove the line. A file must hold an object on each line, or be a .json array of objects",
+                "remove the line. A file must hold an object on each line, unless it is named .json or "
+                "read with --format json",
             )
 
     try:
@@ -91,72 +200,3 @@ def _record_parser(column: str) -> Callable[[bytes], str | Skip]:
         return text
 
     return parse
-
-
-class _ArrayReader:
-    """Holds an item or two of the array at a time."""
-
-    def __init__(self, stream: io.BufferedReader) -> None:
-        self._stream = stream
-        self._decode = codecs.getincrementaldecoder("utf-8-sig")("surrogateescape").decode
-        self._raw_decode = json.JSONDecoder().raw_decode
-        self._text, self._at = "", 0
-
-    def records(self, column: str) -> Iterator[str | Skip]:
-        parse = _record_parser(column)
-        try:
-            self._take("[")
-            ended = self._peek() == "]" and bool(self._take("]"))
-            while not ended:
-                item = self._item()
-                if item is None:
-                    yield Skip(Fate.DAMAGED_FILE, TOO_LARGE.cause)
-                    return
-                yield parse(item.encode("utf-8", "surrogateescape")) if item != "null" else EMPTY
-                ended = self._take(",]") == "]"
-            if self._peek():
-                raise ValueError("more follows its end")
-        except (ValueError, RecursionError) as error:
-            yield Skip(
-                Fate.DAMAGED_FILE,
-                f"the JSON array is malformed or cut short here ({_describe(error)}), so the rest of it "
-                "cannot be read; mend the file",
-            )
-
-    def _read_more(self) -> bool:
-        # Doubling keeps the time for one enormous item linear.
-        data = self._stream.read(min(max(BUFFER_BYTES, len(self._text) - self._at), MAX_RECORD_BYTES // 4))
-        if data:
-            self._text, self._at = self._text[self._at :] + self._decode(data), 0
-        return bool(data)
-
-    def _peek(self) -> str:
-        """The next character that is not white space, or nothing at the end."""
-        while True:
-            self._at = _SPACE.match(self._text, self._at).end()  # type: ignore[union-attr]
-            if self._at < len(self._text) or not self._read_more():
-                return self._text[self._at : self._at + 1]
-
-    def _take(self, allowed: str) -> str:
-        found = self._peek()
-        if not found or found not in allowed:
-            raise ValueError(f"expected one of {allowed!r}, found {repr(found) if found else 'the end'}")
-        self._at += 1
-        return found
-
-    def _item(self) -> str | None:
-        """The next item's own JSON, or None if it is too long."""
-        self._peek()
-        while True:
-            try:
-                _, end = self._raw_decode(self._text, self._at)
-            except json.JSONDecodeError as error:
-                may_go_on = error.msg.startswith("Unterminated") or error.pos > len(self._text) - 16
-                if may_go_on and len(self._text) - self._at > MAX_RECORD_BYTES:
-                    return None
-                if not (may_go_on and self._read_more()):
-                    raise
-            else:
-                if end < len(self._text) - 16 or not self._read_more():  # A number, too, may go on.
-                    item, self._at = self._text[self._at : end], end
-                    return item

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from shardmill.pipelines.sources.base import MAX_RECORD_BYTES, TOO_LARGE, Advance, Record, Skip
 from shardmill.pipelines.sources.formats.columns import decode
 from shardmill.pipelines.sources.formats.piece import FilePiece
-from shardmill.pipelines.sources.formats.streams import BUFFER_BYTES, compression_of, open_content
+from shardmill.pipelines.sources.formats.streams import BUFFER_BYTES, compression_of, open_content, refuse_tar
 
 # Further into a file, an error gives the byte: counting the lines before it would take minutes.
 _MAX_COUNTED_BYTES = 2**31
@@ -56,6 +56,8 @@ class Lines(FilePiece):
         # The last line ends a little past `stop`.
         span = (max(0, self.start - 1), self.stop + 2 * BUFFER_BYTES) if self.stop else None
         with open_content(self.file, advance, self.reading.encoding, span) as stream:
+            if not self.start:
+                refuse_tar(stream)
             yield from self._parse(stream)
 
     def _parse(self, stream: io.BufferedReader) -> Iterator[Record]:
@@ -88,6 +90,7 @@ class WholeText(FilePiece):
     def _read(self, advance: Advance) -> Iterator[Record]:
         data = bytearray()
         with open_content(self.file, advance, self.reading.encoding) as stream:
+            refuse_tar(stream)
             while len(data) <= MAX_RECORD_BYTES and (block := stream.read1(BUFFER_BYTES)):
                 data += block
         text = TOO_LARGE if len(data) > MAX_RECORD_BYTES else decode(bytes(data), "utf-8-sig")

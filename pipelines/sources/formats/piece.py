@@ -8,7 +8,11 @@ from dataclasses import dataclass
 from typing import ClassVar, Self
 
 from shardmill.pipelines.sources.base import Advance, Fate, Record, Skip, SourceFile
-from shardmill.pipelines.sources.formats.streams import CorruptArchiveError, compression_of
+from shardmill.pipelines.sources.formats.streams import (
+    CorruptArchiveError,
+    UnexpectedTarError,
+    compression_of,
+)
 from shardmill.schemas.errors import SourceError
 
 
@@ -19,6 +23,17 @@ class Reading:
     column: str = "text"
     text_unit: str = "line"
     encoding: str = "utf-8"
+    format: str | None = None
+    """Of files whose names don't say."""
+    quoting: bool | None = None
+    format_covers_txt: bool = False
+    """Whether `format` is that of .txt files too."""
+
+    def fingerprinted(self) -> list[object]:
+        """The later settings count only where they are set, so that earlier fingerprints stay."""
+        later = {"format": self.format, "quoting": self.quoting}
+        chosen = [(name, value) for name, value in later.items() if value is not None]
+        return [self.column, self.text_unit, self.encoding, *chosen]
 
     @functools.cached_property
     def identity(self) -> str:
@@ -73,6 +88,14 @@ class FilePiece(abc.ABC):
             for record in self._read(advance):
                 position = record[0]
                 yield record
+        except MemoryError:
+            raise SourceError(
+                f"the memory ran out while reading {self.file.location}; try fewer --workers. "
+                "If there is plenty, the file may state a wrong size: fetch it again"
+            ) from None
+        except UnexpectedTarError:
+            name = f".tar{compression_of(self.name) or ''}"
+            yield 0, Skip(Fate.DAMAGED_FILE, f"this is a tar archive; end its name in {name}")
         except EOFError:
             yield position + 1, Skip(Fate.DAMAGED_FILE, "the archive is cut short here; fetch it again")
         except UnicodeError as error:  # UTF-16 and UTF-32 refuse a file that lacks a byte order mark.

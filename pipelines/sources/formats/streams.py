@@ -3,9 +3,12 @@
 import bz2
 import codecs
 import contextlib
+import errno
 import io
 import lzma
+import re
 import sys
+import tarfile
 from collections.abc import Callable, Iterator
 from typing import Any, cast
 
@@ -21,8 +24,34 @@ else:
 BUFFER_BYTES = 2**18
 
 
+_NO_MEMORY = re.compile(
+    r"bad_alloc|out of memory|not enough memory|cannot allocate|alloc.* failed", re.IGNORECASE
+)
+
+
 class CorruptArchiveError(Exception):
     pass
+
+
+class UnexpectedTarError(Exception):
+    """What was opened as text is a tar archive."""
+
+
+def raise_if_out_of_memory(error: Exception) -> None:
+    """Native libraries report a lack of memory with the same types as damage, which would be skipped."""
+    is_no_memory = isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM
+    if is_no_memory or _NO_MEMORY.search(str(error)):
+        raise MemoryError from error
+
+
+def starts_tar(content: bytes) -> bool:
+    if b"\0" not in content[:160]:  # Text is told at once: a header has one after its name or its checksum.
+        return False
+    try:
+        tarfile.TarInfo.frombuf(content[: tarfile.BLOCKSIZE], "utf-8", "replace")
+    except tarfile.HeaderError:
+        return False
+    return True
 
 
 def _open_zstd(stream: io.BufferedReader) -> Any:
@@ -66,8 +95,9 @@ DECOMPRESSORS: dict[str, Callable[[io.BufferedReader], Any]] = {
     ".xz": lambda stream: io.BufferedReader(_Streams(stream, lzma.LZMADecompressor), BUFFER_BYTES),
     ".bz2": lambda stream: io.BufferedReader(_Streams(stream, bz2.BZ2Decompressor), BUFFER_BYTES),
 }
+SHORT_TAR_SUFFIXES = {".tgz": ".gz", ".txz": ".xz", ".tbz": ".bz2", ".tbz2": ".bz2", ".tzst": ".zst"}
 # gzip and bzip2 raise OSError. A `SourceFile`'s own failures arrive as SourceError.
-_CORRUPTION: tuple[Any, ...] = (OSError, isal_zlib.error, zstd.ZstdError, lzma.LZMAError)
+CORRUPTION: tuple[Any, ...] = (OSError, isal_zlib.error, zstd.ZstdError, lzma.LZMAError)
 
 # What cannot be decoded becomes invalid UTF-8, so that the record that holds it is the one refused.
 codecs.register_error("shardmill.mark", lambda error: ("\udcff", cast(UnicodeDecodeError, error).end))
@@ -80,7 +110,7 @@ def suffix_of(name: str) -> str:
 
 def compression_of(name: str) -> str | None:
     suffix = suffix_of(name)
-    return suffix if suffix in DECOMPRESSORS else None
+    return suffix if suffix in DECOMPRESSORS else SHORT_TAR_SUFFIXES.get(suffix)
 
 
 class _AsUtf8(io.RawIOBase):
@@ -94,6 +124,26 @@ class _AsUtf8(io.RawIOBase):
         data = self._text.read(len(buffer) // 4).encode("utf-8", "surrogatepass")
         buffer[: len(data)] = data
         return len(data)
+
+
+class _Rejoined(io.RawIOBase):
+    def __init__(self, head: bytes, rest: io.BufferedReader) -> None:
+        self._head, self._rest = io.BytesIO(head), rest
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        return self._head.readinto(buffer) or self._rest.readinto1(buffer)
+
+
+def take_head(stream: io.BufferedReader, size: int) -> tuple[bytes, io.BufferedReader]:
+    """The first `size` bytes, which `peek` does not promise, and a stream that starts with them again."""
+    head = bytearray()
+    with contextlib.suppress(EOFError):  # The records before a cut come first. Reading on raises it again.
+        while len(head) < size and (block := stream.read1(size - len(head))):
+            head += block
+    return bytes(head), io.BufferedReader(_Rejoined(bytes(head), stream), min(size, len(head) + 1))
 
 
 @contextlib.contextmanager
@@ -117,5 +167,12 @@ def open_content(
                 else io.BufferedReader(_AsUtf8(content, encoding), BUFFER_BYTES)
             )
             yield text
-        except _CORRUPTION as error:
+        except CORRUPTION as error:
+            raise_if_out_of_memory(error)
             raise CorruptArchiveError(str(error)) from None
+
+
+def refuse_tar(stream: io.BufferedReader) -> None:
+    """At the start of a file of text. A tar's headers are valid UTF-8, and would be stored with the text."""
+    if starts_tar(stream.peek(tarfile.BLOCKSIZE)):
+        raise UnexpectedTarError

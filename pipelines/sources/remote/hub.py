@@ -1,7 +1,18 @@
 """A dataset on the Hugging Face Hub."""
 
+import posixpath
+
 from shardmill.pipelines.pool import run_apart
-from shardmill.pipelines.sources.files import FileSource, format_of, piece_for
+from shardmill.pipelines.sources.archives.peek import first_files
+from shardmill.pipelines.sources.files import FileSource, find_archives, piece_for, pieces_for, side_by_side
+from shardmill.pipelines.sources.folders.split_names import TRAIN, may_hold_other_split
+from shardmill.pipelines.sources.formats.choose import (
+    is_named_archive,
+    is_zip,
+    known_format,
+    may_be_tar,
+    named_format,
+)
 from shardmill.pipelines.sources.formats.delimited import SEPARATORS
 from shardmill.pipelines.sources.formats.piece import FilePiece, Reading
 from shardmill.pipelines.sources.remote.download import Address
@@ -18,6 +29,7 @@ _UNLISTED_SPLITS = {
     (THEPILE_PRESET.dataset_name, "test"): "test.jsonl.zst",
 }
 _OUR_BUILDERS = ("json", "parquet", "arrow", "csv", "text")
+_WEBDATASET_SAMPLE = 50
 
 
 class HFStreamTextSource(FileSource):
@@ -36,9 +48,11 @@ class HFStreamTextSource(FileSource):
         revision: str | None = None,
         text_unit: str = "line",
         encoding: str = "utf-8",
+        format: str | None = None,
+        quoting: bool | None = None,
         fetching: Fetching = DEFAULT_FETCHING,
     ) -> None:
-        reading = Reading(text_column, text_unit, encoding)
+        reading = Reading(text_column, text_unit, encoding, known_format(format), quoting)
         if preset := find_preset(dataset_name):
             dataset_config = dataset_config or resolve_preset(dataset_name).dataset_config
             dataset_name = preset.dataset_name
@@ -49,29 +63,63 @@ class HFStreamTextSource(FileSource):
         names = dataset_name.split("/")
         repo = "/".join(names[:2])
         pattern = "/".join(names[2:]) or _UNLISTED_SPLITS.get((repo, dataset_split))
-        listed = run_apart(list_files, repo, dataset_config, dataset_split, pattern, revision, fetching)
+        listed = run_apart(
+            list_files, repo, dataset_config, dataset_split, pattern, revision, fetching, reading
+        )
         self.revision = listed.commit
-        notes = [f"From {repo} ({listed.config}, {dataset_split}) at commit {listed.commit}"]
-        if unused := [path for path in listed.beside if format_of(path, "line")]:
+        notes = [f"From {repo} ({listed.config}, {dataset_split}) at commit {listed.commit}", *listed.notes]
+        if unused := [path for path in listed.beside if named_format(path)]:
             notes.append(
                 f"Passed over {len(unused):,} (`datasets` puts them in no split), such as {unused[0]}"
             )
         super().__init__(
-            _pieces(listed, reading, fetching), reading, notes, [repo, listed.commit, listed.config]
+            _pieces(listed, reading, dataset_split, fetching),
+            reading,
+            notes,
+            [repo, listed.commit, listed.config],
         )
 
 
-def _pieces(listed: HubFiles, reading: Reading, fetching: Fetching) -> list[FilePiece]:
+def _pieces(listed: HubFiles, reading: Reading, split: str, fetching: Fetching) -> list[FilePiece]:
     # The Hub serves ranges. Where something on the way does not, reads are slower and still right.
     files = [
         RemoteFile(path, Address(url, fetching), size, honours_range=True, content_id=blob)
         for path, url, size, blob in listed.files
     ]
-    options = listed.builder_options
-    is_usual = listed.builder in _OUR_BUILDERS and options in ({}, *({"sep": each} for each in SEPARATORS))
-    if is_usual and all(format_of(file.name, "line") for file in files):
-        return [piece_for(file, reading) for file in files]
-    return [
-        DatasetsPiece(file, reading, builder=listed.builder, builder_options=listed.builder_options)
-        for file in files
-    ]
+    if _is_for_datasets(listed, files, reading, split):
+        return [
+            DatasetsPiece(file, reading, builder=listed.builder, builder_options=listed.builder_options)
+            for file in files
+        ]
+    # `datasets` calls any archive train that nothing else claims, whatever splits it holds.
+    of_split = {file.location for file in files if split != TRAIN}
+    return pieces_for(files, find_archives(files, reading, {}), reading, split, of_split)
+
+
+def _is_for_datasets(listed: HubFiles, files: list[RemoteFile], reading: Reading, split: str) -> bool:
+    """Whether the files are streamed through `datasets`, and not by our own readers."""
+    if not listed.builder:
+        return False
+    if listed.builder_options not in ({}, *({"sep": each} for each in SEPARATORS)):
+        return True
+    if listed.builder == "webdataset":
+        # A WebDataset's columns are what follows the first dot in its members' names.
+        names = (
+            posixpath.basename(path) for path, _ in first_files(files[0], reading, _WEBDATASET_SAMPLE).files
+        )
+        columns = {"__key__", *(name.partition(".")[2].casefold() for name in names)}
+        return any(f"{reading.column.casefold()}.".startswith(f"{column}.") for column in columns)
+    if listed.builder not in _OUR_BUILDERS:
+        return not reading.format
+    others = [file for file in files if not named_format(file.name)]
+    if not others or reading.format:
+        return False
+    if not all(is_named_archive(file.name) or may_be_tar(file.name) for file in others):
+        return True
+    # `datasets` reads a zip too, with its own order and numbering, which built datasets' fingerprints hold.
+    # It knows no splits inside one, though, and no whole file as a document.
+    zips = [file for file in others if is_zip(file.name)]
+    if len(zips) < len(others) or reading.text_unit == "file" or reading.quoting is not None:
+        return False
+    inside = side_by_side(lambda file: first_files(file, reading).files, zips)
+    return split != TRAIN or not may_hold_other_split([path for each in inside for path, _ in each])

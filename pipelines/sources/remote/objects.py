@@ -117,6 +117,9 @@ class ObjectTree:
     def is_folder(self, location: str) -> bool:
         return location in self._folders
 
+    def is_file(self, location: str) -> bool:
+        return location in self._objects
+
     def names(self, folder: str) -> list[str]:
         return list(self._folders[folder])
 

@@ -4,11 +4,15 @@ import os
 
 from shardmill.pipelines.pool import run_apart
 from shardmill.pipelines.sources.base import SourceFile
+from shardmill.pipelines.sources.folders.search import Search
+from shardmill.pipelines.sources.folders.split_names import ALL
+from shardmill.pipelines.sources.folders.splits import Wanted
+from shardmill.pipelines.sources.formats.choose import named_format
+from shardmill.pipelines.sources.formats.piece import Reading
 from shardmill.pipelines.sources.remote.download import Address
 from shardmill.pipelines.sources.remote.fetching import Fetching
 from shardmill.pipelines.sources.remote.file import RemoteFile
 from shardmill.pipelines.sources.remote.resolve import read_text
-from shardmill.pipelines.sources.search import Search
 from shardmill.schemas.errors import SourceError
 from shardmill.schemas.presets import REDPAJAMA
 from shardmill.schemas.urls import below, is_object_url, is_url
@@ -60,11 +64,11 @@ def redpajama_files(
 def _stored_copy(
     copy: str, subset: str, fetching: Fetching, way_out: str
 ) -> tuple[list[SourceFile], list[str]]:
-    folder, search = os.path.join(copy, subset), Search("line", "train", fetching)
+    folder, search = os.path.join(copy, subset), Search(Reading(), Wanted(ALL), fetching)
     if not is_object_url(folder) and not os.path.isdir(folder):
         raise SourceError(f"{folder} is not a folder; {way_out}")
     search.add(folder)
-    files, notes = search.files(f"{subset}/"), search.notes()
+    files, notes = [file for file in search.files(f"{subset}/") if named_format(file.name)], search.notes()
     if len(files) != _FILES[subset]:
         notes.append(f"{folder} has {len(files):,} file(s), where the whole subset has {_FILES[subset]:,}")
     return sorted(files, key=lambda file: file.name), notes

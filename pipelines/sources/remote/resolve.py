@@ -15,6 +15,12 @@ import httpx2
 
 from shardmill.loader.remote.http import Patience, raise_if_passing, refusal
 from shardmill.pipelines.events import note
+from shardmill.pipelines.sources.folders.cards import CARD_FILES
+from shardmill.pipelines.sources.folders.clutter import PassedOver, clutter_kind
+from shardmill.pipelines.sources.folders.split_names import ALL, TRAIN, compile_globs
+from shardmill.pipelines.sources.folders.splits import FolderSplits, Wanted, no_such_split
+from shardmill.pipelines.sources.formats.choose import format_of, is_named_archive, may_be_tar
+from shardmill.pipelines.sources.formats.piece import Reading
 from shardmill.pipelines.sources.remote.fetching import Fetching
 from shardmill.schemas.errors import SourceError
 from shardmill.schemas.urls import without_secrets
@@ -39,8 +45,10 @@ class HubFiles:
     beside: list[str]
     """Other files in their folders that no split of this configuration has."""
     builder: str
+    """Empty where `datasets` knows none of the files."""
     builder_options: dict[str, Any]
     """What the dataset's card sets, such as a CSV's column names."""
+    notes: list[str] = dataclasses.field(default_factory=list)
 
 
 class _PatientClient(httpx2.Client):
@@ -107,7 +115,13 @@ def _ask(repo: str, revision: str | None, fetching: Fetching, question: Callable
 
 
 def list_files(
-    repo: str, config: str | None, split: str, pattern: str | None, revision: str | None, fetching: Fetching
+    repo: str,
+    config: str | None,
+    split: str,
+    pattern: str | None,
+    revision: str | None,
+    fetching: Fetching,
+    reading: Reading,
 ) -> HubFiles:
     """The files of one split, or those that match `pattern`."""
 
@@ -121,10 +135,11 @@ def list_files(
                 f"hf://datasets/{repo}", config, revision=commit, data_files=data_files
             )
         except FileNotFoundError:
-            raise SourceError(
-                f"{repo} has no data files that `datasets` knows"
-                + (f" at {pattern}; for a folder, write {pattern}/*" if pattern else "")
-            ) from None
+            return _without_builder(repo, commit, Wanted(split, config), pattern, reading)
+        except RuntimeError as error:
+            if not (pattern and "script" in str(error)):  # Named files need no loading script.
+                raise
+            return _without_builder(repo, commit, Wanted(split, config), pattern, reading)
         except ValueError as error:
             if "config" not in str(error).lower():
                 raise
@@ -168,6 +183,50 @@ def list_files(
         return HubFiles(commit, builder.config.name, files, beside, builder.info.builder_name, options)
 
     return _ask(repo, revision, fetching, question)
+
+
+def _without_builder(
+    repo: str, commit: str, wanted: Wanted, pattern: str | None, reading: Reading
+) -> HubFiles:
+    """Files that only we read, such as .tgz and those that --format is for, chosen as in a folder."""
+    import huggingface_hub as hub
+
+    tree = hub.HfApi().list_repo_tree(repo, recursive=True, revision=commit, repo_type="dataset")
+    entries = {entry.path: entry for entry in tree if isinstance(entry, hub.RepoFile)}
+    paths = [
+        path
+        for path in sorted(filter(compile_globs([pattern or "**"]).match, entries))
+        if not any(clutter_kind(name, reading) for name in path.split("/"))
+        and (is_named_archive(path) or may_be_tar(path) or format_of(path, reading))
+    ]
+    if not paths:
+        raise SourceError(
+            f"{repo} has no data files that `datasets` knows"
+            + (f" at {pattern}; for a folder, write {pattern}/*" if pattern else "")
+            + ". If their names don't say their format, pass --format"
+        )
+    passed_over, splits = PassedOver(), FolderSplits(repo, wanted, reading)
+    if not pattern:
+        for name in filter(entries.__contains__, CARD_FILES):
+            card = hub.hf_hub_download(repo, name, repo_type="dataset", revision=commit)
+            splits.add_card("", name, Path(card).read_bytes())
+        paths = sorted(splits.choose(paths, (), passed_over))
+        if wanted.config and not splits.has_config:
+            raise SourceError(f"{repo} has no configurations; leave out --dataset-config")
+        if wanted.split not in (TRAIN, ALL) and not splits.of_split:
+            raise SourceError(no_such_split(repo, wanted.split, [TRAIN]))
+    files = [
+        (
+            path,
+            hub.hf_hub_url(repo, path, repo_type="dataset", revision=commit),
+            entries[path].size,
+            entries[path].blob_id,
+        )
+        for path in paths
+    ]
+    return HubFiles(
+        commit, wanted.config or "default", files, [], "", {}, [*passed_over.notes(), *splits.notes]
+    )
 
 
 def read_text(repo: str, path: str, revision: str | None, fetching: Fetching) -> str:

@@ -4,7 +4,7 @@ import io
 import pytest
 
 from corpora import write
-from shardmill.pipelines import LocalLineTextSource
+from shardmill.pipelines import LocalLineTextSource, events
 from shardmill.schemas import SourceError
 
 TEXTS = [
@@ -28,8 +28,8 @@ def table(delimiter=",", header=("id", "text"), **options):
     return sink.getvalue()
 
 
-def read(tmp_path, name, text):
-    return list(LocalLineTextSource(write(tmp_path / name, text.encode())).iter_texts())
+def read(tmp_path, name, text, **options):
+    return list(LocalLineTextSource(write(tmp_path / name, text.encode()), **options).iter_texts())
 
 
 SAME_TEXTS = {
@@ -88,3 +88,40 @@ def test_skipping_errors_does_not_drop_a_table_with_an_ambiguous_header(stages, 
     table = write(tmp_path / "a.csv", b"Text\nid;text\n1;a\n")
     with pytest.raises(SourceError, match=r"a\.csv: lines 1 and 2 could both be the header"):
         stages.run([source, table], out, on_error="skip")
+
+
+UNQUOTED = ['"Open, he said', "plain", 'a nail of 5"', "last"]
+SWALLOWING = {
+    "ids.tsv": "id\ttext\n" + "".join(f"{number}\t{text}\n" for number, text in enumerate(UNQUOTED)),
+    "labels.tsv": "text\tlabel\r\n" + "".join(f"{text}\tgood\r\n" for text in UNQUOTED),
+    "bars.csv": "id|text|n\n" + "".join(f"{number}|{text}|\n" for number, text in enumerate(UNQUOTED)),
+}
+
+
+@pytest.mark.parametrize("name", SWALLOWING)
+def test_a_quote_that_swallows_rows_is_named_with_the_way_out(tmp_path, name):
+    with pytest.raises(SourceError, match=r'line 2: a quote \("\) joins .* next 2 .*--no-quoting'):
+        read(tmp_path, name, SWALLOWING[name])
+    assert read(tmp_path, name, SWALLOWING[name], quoting=False) == UNQUOTED
+    assert len(read(tmp_path, name, SWALLOWING[name], quoting=True)) == 2
+
+
+def test_swallowed_rows_are_counted_under_skip(stages, tmp_path, out):
+    source = write(tmp_path / "a.tsv", SWALLOWING["ids.tsv"].encode())
+    assert stages.run(source, out, on_error="skip").manifest.counts.skipped == {"malformed": 3}
+
+
+@pytest.mark.parametrize(
+    ("text", "texts", "is_doubted"),
+    [
+        ('text\n"a\nb"\nc\n', ["a\nb", "c"], True),
+        ('id\ttext\n1\t"def f():\n\treturn"\n', ["def f():\n\treturn"], True),
+        ('id,text\n1,"a, b"\n2,"Price\n2,000"\n', ["a, b", "Price\n2,000"], False),
+        ('id\ttext\n1\t"a\nb"\n', ["a\nb"], False),
+    ],
+)
+def test_a_quoted_cell_of_several_lines_stays_one_document(tmp_path, monkeypatch, text, texts, is_doubted):
+    notes = []
+    monkeypatch.setattr(events, "listeners", [notes.append])
+    assert read(tmp_path, "a.tsv", text) == texts
+    assert ["--no-quoting" in note.text for note in notes] == [True] * is_doubted

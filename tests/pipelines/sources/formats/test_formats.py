@@ -5,6 +5,7 @@ import json
 import lzma
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -12,7 +13,8 @@ from hypothesis import strategies as st
 from corpora import jsonl, make_texts, write
 from layouts import parquet
 from shardmill.pipelines import LocalLineTextSource
-from shardmill.pipelines.sources.formats import json_files, lines
+from shardmill.pipelines.sources.base import Fate
+from shardmill.pipelines.sources.formats import json_scanner, lines
 from shardmill.pipelines.sources.formats.streams import zstd
 from shardmill.schemas import SourceError
 
@@ -58,6 +60,11 @@ SAME_TEXTS = {
     "pretty.json": b"\xef\xbb\xbf\r\n" + json.dumps([None, *RECORDS], indent=2, ensure_ascii=False).encode(),
     "array.json.gz": gzip.compress(json.dumps(RECORDS).encode()),
     "lines.json": jsonl(TEXTS),
+    "wrapped.json": json.dumps({"version": 1, "tags": [{"a": 1}], "data": RECORDS}).encode(),
+    "wrapped pretty.json": json.dumps({"data": RECORDS, "n": 300}, indent=1).encode(),
+    "wrapped twice.json.gz": gzip.compress(json.dumps({"a": {"rows": RECORDS}}, indent="\t").encode()),
+    "wrapped lines.json": b'{"data": [\n' + b",\n".join(jsonl(TEXTS).splitlines()) + b"\n]}\n",
+    "jq.json": "\n".join(json.dumps(record, indent=2) for record in RECORDS).encode(),
     "stream.arrow": arrow(pa.ipc.new_stream, {"text": TEXTS}),
     "file.feather": arrow(pa.ipc.new_file, {"text": TEXTS}, compression="zstd"),
     "pandas.parquet.gzip": parquet({"text": TEXTS}, compression="gzip"),
@@ -106,7 +113,7 @@ def test_parquet_is_cut_by_row_groups_and_an_archive_is_not_cut(tmp_path, name, 
 
 @pytest.mark.parametrize("size", [1, 7, 100])
 def test_an_array_reads_the_same_in_blocks_of_any_size(tmp_path, monkeypatch, size):
-    monkeypatch.setattr(json_files, "BUFFER_BYTES", size)
+    monkeypatch.setattr(json_scanner, "BUFFER_BYTES", size)
     assert read(write(tmp_path / "a.json", SAME_TEXTS["pretty.json"])) == TEXTS
 
 
@@ -149,7 +156,7 @@ def test_a_byte_that_the_named_encoding_lacks_is_an_error_on_its_line(tmp_path):
 
 
 def test_an_endless_item_of_an_array_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(json_files, "MAX_RECORD_BYTES", 1000)
+    monkeypatch.setattr(json_scanner, "MAX_RECORD_BYTES", 1000)
     with pytest.raises(SourceError, match="a record is limited to"):
         read(write(tmp_path / "a.json", b'[{"text": "' + b"a" * 10**6))
 
@@ -187,6 +194,15 @@ BROKEN = {
     "time.parquet": (parquet({"text": pa.array([2**62], pa.timestamp("ms"))}), "of type timestamp"),
     "latin.csv": ("id,text\n1,café".encode("latin-1"), "line 2: .*--encoding"),
     "wide.csv": ("id,text\n1,a".encode("utf-16"), "--encoding"),
+    "half.json.gz": (SAME_TEXTS["c4.json.gz"][:3000], r"line \d\d: the archive is cut short"),
+    "half.json.xz": (SAME_TEXTS["a.jsonl.xz"][:3000], "the archive is cut short"),
+    "first.json": (b'{"text": "a",\n{"text": "b"}\n', "line 1: this is not one whole"),
+    "pretty half.json": (SAME_TEXTS["wrapped pretty.json"][:3000], "record 1: .*cut short"),
+    "splits.json": (b'{"a": [{"text": "x"}], "b": [{"text": "y"}]}', r"one of \['a.text', 'b.text'\]"),
+    "body.json": (b'{"data": [{"body": "x"}]}', "the columns found are 'data.body'; set --text-column"),
+    "wrapped latin.json": (b'{\n"data": [{"text": "a"}, {"text": "\xe9"}]}', "UTF-8"),
+    "body.jsonl": (jsonl("ab", "body"), "no document has any text.\n.*line 1: .*found are 'body'"),
+    "body.parquet": (parquet({"body": ["a"]}), "found are 'body'; set --text-column"),
     "unknown.dat": (b"", "does not tell its format"),
 }
 
@@ -211,3 +227,96 @@ def test_a_file_that_changes_after_it_was_listed_is_refused(source):
     source.write_bytes(source.read_bytes() * 2)
     with pytest.raises(SourceError, match="changed during the build"):
         list(listed.iter_texts())
+
+
+def test_a_pretty_printed_object_is_one_record(tmp_path):
+    record = {"segments": [{"text": "a"}, {"text": "b"}], "text": "a b"}
+    assert read(write(tmp_path / "a.json", json.dumps(record, indent=2).encode())) == ["a b"]
+
+
+def test_the_text_column_chooses_among_wrapped_arrays(tmp_path):
+    path = write(tmp_path / "a.json", b'{"a": [{"text": "x"}], "b": [{"text": "y"}]}')
+    assert read(path, text_column="b.text") == ["y"]
+
+
+def test_a_wrapped_array_on_one_line_is_read_once_though_the_file_is_cut(tmp_path):
+    path = write(tmp_path / "a.json", SAME_TEXTS["wrapped.json"])
+    assert [text for _, text in read_in_pieces(path, 9000)[1]] == TEXTS
+
+
+def test_lines_that_hold_arrays_are_not_unwrapped(tmp_path):
+    assert read(write(tmp_path / "a.json", b'{"turns": [{"text": "x"}]}\n{"text": "a"}\n')) == ["a"]
+
+
+def test_a_file_without_the_column_among_others_gets_a_warning(tmp_path, caplog):
+    write(tmp_path / "a.jsonl", jsonl("a"))
+    write(tmp_path / "b.jsonl", jsonl("b", "body"))
+    assert read(tmp_path) == ["a"]
+    assert "b.jsonl, line 1: there is no column 'text'" in caplog.text
+
+
+UNNAMED = {
+    "jsonl": (jsonl(TEXTS), "pass --format jsonl"),
+    "json": (SAME_TEXTS["array.json"], "pass --format json"),
+    "parquet": (SAME_TEXTS["plain.parquet"], "pass --format parquet"),
+    "arrow": (SAME_TEXTS["stream.arrow"], "pass --format arrow"),
+    "csv": (b"id,text\n1,a\n", "--format jsonl|"),
+    "tsv": (b"id\ttext\n1\ta\n", "--format jsonl|"),
+}
+
+
+@pytest.mark.parametrize("format", UNNAMED)
+def test_format_is_for_files_whose_names_do_not_say_and_is_the_flag_suggested(tmp_path, format):
+    data, advice = UNNAMED[format]
+    write(tmp_path / "_SUCCESS", b"")
+    for path in (write(tmp_path / "part-00000", data), tmp_path):
+        with pytest.raises(SourceError) as caught:
+            read(path)
+        assert advice in str(caught.value)
+        assert "--text-unit" not in str(caught.value)
+    write(tmp_path / "part-00001.gz", gzip.compress(data) if format != "parquet" else data)
+    write(tmp_path / "part-00002.tmp", data)
+    write(tmp_path / "z.txt", b"named")
+    assert read(tmp_path, format=format) == [*(["a"] if "sv" in format else TEXTS) * 2, "named"]
+
+
+def test_format_is_for_txt_files_if_there_are_no_others(tmp_path):
+    assert read(write(tmp_path / "a.txt", jsonl(TEXTS)), format="jsonl") == TEXTS
+
+
+def test_plain_text_of_an_unknown_name_is_offered_both_flags(tmp_path):
+    path = write(tmp_path / "a.md", b"one\ntwo")
+    with pytest.raises(SourceError, match=r"--format .*--text-unit file"):
+        read(path)
+    assert read(path, format="text") == ["one", "two"]
+    assert read(path, format="text", text_unit="file") == ["one\ntwo"]
+
+
+def fail_second_opening(monkeypatch, error):
+    real, calls = pq.ParquetFile, []
+
+    def opening(*args, **options):
+        calls.append(None)
+        if len(calls) == 2:
+            raise error
+        return real(*args, **options)
+
+    monkeypatch.setattr(pq, "ParquetFile", opening)
+
+
+def test_a_later_piece_of_parquet_that_fails_to_open_is_counted(tmp_path, monkeypatch):
+    fail_second_opening(monkeypatch, OSError("Couldn't deserialize thrift"))
+    _, records = read_in_pieces(write(tmp_path / "a.parquet", SAME_TEXTS["plain.parquet"]), 9000)
+    assert [text.fate for _, text in records if not isinstance(text, str)] == [Fate.DAMAGED_FILE]
+
+
+def test_parquet_that_is_cut_short_counts_once(tmp_path):
+    _, records = read_in_pieces(write(tmp_path / "a.parquet", SAME_TEXTS["plain.parquet"][:-9]), 9000)
+    assert [text.fate for _, text in records] == [Fate.DAMAGED_FILE]
+
+
+@pytest.mark.parametrize("error", [pa.ArrowMemoryError("malloc"), OSError("thrift: std::bad_alloc")])
+def test_lack_of_memory_is_not_damage(tmp_path, monkeypatch, error):
+    fail_second_opening(monkeypatch, error)
+    with pytest.raises(SourceError, match="the memory ran out"):
+        read_in_pieces(write(tmp_path / "a.parquet", SAME_TEXTS["plain.parquet"]), 9000)

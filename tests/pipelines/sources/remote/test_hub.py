@@ -1,11 +1,10 @@
 """Hub datasets, through the real client libraries, from a stand-in on loopback."""
 
 import collections
-import io
 import json
+import lzma
 import os
 import subprocess
-import tarfile
 import threading
 
 import pytest
@@ -20,7 +19,9 @@ from layouts import (
     card,
     content,
     repo,
+    tar,
     texts_of,
+    zipped,
 )
 from shardmill.pipelines import HFStreamTextSource, source_fingerprint_from_config
 from shardmill.schemas import DataConfig, SourceError, apply_to_config, list_presets, resolve_preset
@@ -131,13 +132,7 @@ def test_the_token_goes_to_the_hub_only_and_is_written_nowhere(hub, out, monkeyp
 
 
 def webdataset(texts):
-    sink = io.BytesIO()
-    with tarfile.open(fileobj=sink, mode="w") as archive:
-        for number, text in enumerate(texts):
-            member = tarfile.TarInfo(f"{number}.txt")
-            member.size = len(text.encode())
-            archive.addfile(member, io.BytesIO(text.encode()))
-    return sink.getvalue()
+    return tar({f"{number}.txt": text.encode() for number, text in enumerate(texts)})
 
 
 TEXTS = [" ".join(text.split()) for text in make_texts(20)]
@@ -160,6 +155,21 @@ def test_other_formats_are_streamed_through_datasets(hub, out, kind):
     hub.repos["me/other"] = OTHER_FORMATS[kind]
     build([], out, dataset_name="me/other", text_column="text" if kind == "paragraphs" else "txt")
     assert read_texts(out) == TEXTS
+
+
+ONLY_OURS = {
+    "a tar of tars": ({"subsets/0.tar": tar({"owt/x_data.xz": lzma.compress(webdataset(TEXTS))})}, {}),
+    "tgz": ({"train.tgz": tar({"a.jsonl": jsonl(TEXTS)}, "w:gz"), "test.tgz": tar({}, "w:gz")}, {}),
+    "splits in a zip": ({"a.zip": zipped({"train.jsonl": jsonl(TEXTS), "test.jsonl": jsonl("x")})}, {}),
+    "no suffix": ({"train/part-0": jsonl(TEXTS), "test/part-0": jsonl("x")}, {"format": "jsonl"}),
+}
+
+
+@pytest.mark.parametrize("kind", ONLY_OURS)
+@pytest.mark.integration
+def test_archives_and_unnamed_formats_are_read_as_local_ones_are(hub, kind):
+    hub.repos["me/other"], options = ONLY_OURS[kind]
+    assert list(HFStreamTextSource("me/other", **options).iter_texts()) == TEXTS
 
 
 GATED = (403, {"X-Error-Code": "GatedRepo"})

@@ -1,0 +1,1 @@
+"""Tar and zip archives, which are streamed like folders and never unpacked."""

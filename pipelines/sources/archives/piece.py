@@ -1,0 +1,118 @@
+"""An archive as one file of the corpus, whose records are those of its members."""
+
+import dataclasses
+import posixpath
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from shardmill.pipelines.events import Note, emit, note
+from shardmill.pipelines.sources.archives.members import BrokenError, Member
+from shardmill.pipelines.sources.archives.splits import ArchiveSplit, MemberChoice
+from shardmill.pipelines.sources.archives.walk import BombError, Walk
+from shardmill.pipelines.sources.base import MAX_RECORD_BYTES, TOO_LARGE, Advance, Fate, Record, Skip
+from shardmill.pipelines.sources.folders.cards import CARD_FILES
+from shardmill.pipelines.sources.folders.clutter import ABOUT, UNKNOWN
+from shardmill.pipelines.sources.formats.choose import Reader, advice_for, format_of
+from shardmill.pipelines.sources.formats.columnar import Arrow, Parquet
+from shardmill.pipelines.sources.formats.lines import WholeText
+from shardmill.pipelines.sources.formats.piece import FilePiece
+from shardmill.pipelines.sources.formats.streams import compression_of
+from shardmill.schemas.errors import SourceError
+
+
+@dataclass(frozen=True)
+class Archive(FilePiece):
+    """It is read by one task. A position is a record's number, counted through all the members."""
+
+    format_name = "archive"
+    record_name = "record"
+
+    split: ArchiveSplit | None = None
+    """None reads every member."""
+    is_alone: bool = False
+    """Whether it is the whole corpus, so that having nothing to read is an error."""
+
+    @property
+    def identity(self) -> str | None:
+        return super().identity and f"{super().identity} {self.split}"
+
+    def _read(self, advance: Advance) -> Iterator[Record]:
+        return enumerate(_ArchiveReader(self, advance).texts())
+
+
+class _ArchiveReader:
+    def __init__(self, archive: Archive, advance: Advance) -> None:
+        self._archive, self._reading = archive, archive.reading
+        self._walk = Walk(archive.file, archive.reading, advance)
+        self._choice = MemberChoice(archive.file, archive.reading, archive.split)
+        self._members_read = 0
+        self._last_with_text: Member | None = None
+        self._advice = ""
+        self._is_damaged = False
+
+    def texts(self) -> Iterator[str | Skip]:
+        try:
+            for text in self._walk.run(self._visit):
+                yield self._count_damage(text) if isinstance(text, BrokenError) else text
+        except BombError as error:
+            yield Skip(Fate.TOO_LARGE, str(error), self._archive.file.location)
+            return
+        self._report()
+
+    def _visit(self, path: str, member: Member, is_clutter: bool) -> Iterator[str | Skip]:
+        if is_clutter:
+            if member.is_file and posixpath.basename(path) in CARD_FILES:
+                self._choice.check_card(member)
+        elif not (reader := format_of(member.name, self._reading)):
+            self._walk.passed_over.add(UNKNOWN, member.label)
+            if not (self._advice or self._members_read):
+                self._advice = f"For {member.label}: {advice_for(member.head())}"
+        elif reason := self._choice.reason_to_leave(path):
+            self._walk.passed_over.add(reason, member.label)
+        else:
+            self._members_read += 1
+            yield from self._texts_of(member, reader)
+
+    def _texts_of(self, member: Member, reader: Reader) -> Iterator[str | Skip]:
+        is_compressed = compression_of(member.name)
+        if reader in (Parquet, Arrow) and member.size <= MAX_RECORD_BYTES:
+            member.hold()
+        if reader is WholeText and member.size > MAX_RECORD_BYTES and not is_compressed:
+            yield dataclasses.replace(TOO_LARGE, place=member.location)
+            return
+        piece = reader(member, self._reading)
+        for index, (position, text) in enumerate(piece.records(lambda size: None)):
+            if isinstance(text, str):
+                self._last_with_text = member
+            elif text.fate != Fate.EMPTY:
+                text = Skip(text.fate, text.cause, text.place or piece.place(index, position))
+            if is_compressed:  # The archive states only its packed size.
+                self._walk.count(_unpacked_size(text))
+            yield text
+
+    def _count_damage(self, error: BrokenError) -> Skip:
+        place, self._is_damaged = error.place, True
+        if error.taints and self._last_with_text and self._last_with_text.is_within(error.file):
+            # A checksum comes after the data, so what was read so far may be wrong as well.
+            raise SourceError(f"{place}: {error}. No part of it can be trusted")
+        return Skip(Fate.DAMAGED_FILE, str(error), place)
+
+    def _report(self) -> None:
+        location, passed_over = self._archive.file.location, self._walk.passed_over
+        if self._members_read or self._is_damaged:
+            for line in passed_over.notes() if set(passed_over.counts) - {ABOUT} else ():
+                note(f"{location}: {line}")
+            for line in self._choice.notes():
+                note(f"{location}: {line}")
+            return
+        problem = self._choice.problem() or f"{location} has no file to read"
+        message = "\n".join(filter(None, [problem, *passed_over.notes(), self._advice]))
+        if self._archive.is_alone:
+            raise SourceError(message)
+        emit(Note(message, warning=True))
+
+
+def _unpacked_size(text: str | Skip) -> int:
+    if isinstance(text, str):
+        return len(text) + 1
+    return MAX_RECORD_BYTES if text.fate == Fate.TOO_LARGE else 1

@@ -1,0 +1,105 @@
+"""Go through an archive and those inside it, as through a folder: pass over clutter, and refuse bombs."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
+
+from shardmill.pipelines.sources.archives.members import BrokenError, Member, members_of
+from shardmill.pipelines.sources.base import MAX_RECORD_BYTES, Advance, SourceFile
+from shardmill.pipelines.sources.folders.clutter import PassedOver, clutter_kind
+from shardmill.pipelines.sources.folders.tables import table_at, table_refusal
+from shardmill.pipelines.sources.formats.choose import is_archive, is_zip, may_be_tar
+from shardmill.pipelines.sources.formats.piece import Reading
+from shardmill.schemas.quantities import format_size
+
+MAX_DEPTH = 4
+"""Of archives in archives, with the outermost."""
+# Text shrinks some 3 to 20 times. An archive is a bomb if it is past both of these.
+MAX_RATIO = 500
+FREE_BYTES = 2 * MAX_RECORD_BYTES
+# What a member costs besides its bytes, so that endless empty ones end too.
+_MEMBER_BYTES = 2**12
+_MAP_CACHE = re.compile(r"(^|/)cache-[0-9a-f]{16}\w*\.arrow$")
+
+
+class BombError(Exception):
+    pass
+
+
+T = TypeVar("T")
+
+Visitor = Callable[[str, Member, bool], Iterable[T]]
+"""Gets a member's path, in which inner archives count as folders, the member, and whether it is clutter."""
+
+
+class Walk:
+    def __init__(self, archive: SourceFile, reading: Reading, advance: Advance = lambda size: None) -> None:
+        self._archive, self._reading, self._advance = archive, reading, advance
+        self._read_bytes = self._unpacked_bytes = 0
+        self.passed_over = PassedOver()
+
+    def run(self, visit: Visitor[T]) -> Iterator[T | BrokenError]:
+        """What `visit` gives for each member that is no archive, and any damage. A bomb raises."""
+        return self._enter(self._archive, "", 1, visit)
+
+    def files(self) -> Iterator[tuple[str, int] | BrokenError]:
+        """The path and size of each member that is neither an archive nor clutter."""
+        return self.run(lambda path, member, is_clutter: [] if is_clutter else [(path, member.size)])
+
+    def count(self, size: int) -> None:
+        """So many more bytes come out of the archive."""
+        self._unpacked_bytes += size
+        packed = self._archive.size or self._read_bytes
+        if self._unpacked_bytes > max(FREE_BYTES, MAX_RATIO * packed):
+            raise BombError(
+                f"{format_size(packed)} unpack to over {format_size(self._unpacked_bytes)}, as in a "
+                "decompression bomb; leave the archive out, or unpack it if you trust it"
+            )
+
+    def _note_read(self, size: int) -> None:
+        self._read_bytes += size
+        self._advance(size)
+
+    def _enter(
+        self, archive: SourceFile, prefix: str, depth: int, visit: Visitor[T]
+    ) -> Iterator[T | BrokenError]:
+        if depth > MAX_DEPTH:
+            raise BombError(
+                f"{prefix[-300:-1]!r} is an archive inside {MAX_DEPTH} others, as in a decompression bomb; "
+                "leave the archive out, or unpack it if you trust it"
+            )
+        try:
+            if isinstance(archive, Member) and is_zip(archive.name) and archive.size <= MAX_RECORD_BYTES:
+                archive.hold()
+            for member in members_of(archive, self._note_read):
+                try:
+                    yield from self._meet(member, prefix + member.name, depth, visit)
+                except BrokenError as error:
+                    error.met_at = error.met_at or member
+                    if error.file is not member:
+                        raise
+                    yield error
+        except BrokenError as error:
+            if error.file is not archive:
+                raise
+            yield error
+
+    def _meet(self, member: Member, path: str, depth: int, visit: Visitor[T]) -> Iterable[T | BrokenError]:
+        self.count(member.size + _MEMBER_BYTES)
+        if kind := table_at(member.name):
+            raise table_refusal(f"{member.location} is part of", kind)
+        if reason := self._clutter_kind(member):
+            self.passed_over.add(reason, member.label)
+            return visit(path, member, True)
+        if is_archive(member.head() if may_be_tar(member.name) else member, self._reading):
+            return self._enter(member, f"{path}/", depth + 1, visit)
+        return visit(path, member, False)
+
+    def _clutter_kind(self, member: Member) -> str | None:
+        if not member.is_file:
+            return "a link, or no regular file"
+        if _MAP_CACHE.search(member.name):
+            return "a cache of a saved dataset"
+        return next(
+            filter(None, (clutter_kind(name, self._reading) for name in member.name.split("/"))), None
+        )

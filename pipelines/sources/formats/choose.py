@@ -1,0 +1,123 @@
+"""Which reader a file gets."""
+
+import re
+import tarfile
+
+from shardmill.pipelines.sources.base import SourceFile
+from shardmill.pipelines.sources.formats.columnar import Arrow, Parquet
+from shardmill.pipelines.sources.formats.delimited import Csv, Tsv
+from shardmill.pipelines.sources.formats.json_files import Json, JsonLines
+from shardmill.pipelines.sources.formats.lines import TextLines, WholeText
+from shardmill.pipelines.sources.formats.piece import FilePiece, Reading
+from shardmill.pipelines.sources.formats.streams import (
+    BUFFER_BYTES,
+    DECOMPRESSORS,
+    SHORT_TAR_SUFFIXES,
+    CorruptArchiveError,
+    open_content,
+    starts_tar,
+    suffix_of,
+)
+from shardmill.schemas.errors import ConfigError
+
+Reader = type[FilePiece]
+
+FORMATS: dict[str, Reader] = {
+    "jsonl": JsonLines,
+    "json": Json,
+    "parquet": Parquet,
+    "arrow": Arrow,
+    "csv": Csv,
+    "tsv": Tsv,
+    "text": TextLines,
+}
+"""By the values of --format."""
+_SUFFIXES = {f".{name}": reader for name, reader in FORMATS.items()} | {
+    ".ndjson": JsonLines,
+    ".feather": Arrow,
+    ".txt": TextLines,
+}
+KNOWN_FORMATS = (
+    f"shardmill reads {', '.join(sorted(_SUFFIXES))}, plain or as {', '.join(DECOMPRESSORS)}, "
+    "and tar and zip archives of them"
+)
+_ARCHIVE_SUFFIXES = (".zip", ".tar", *SHORT_TAR_SUFFIXES, *(f".tar{each}" for each in DECOMPRESSORS))
+_WORD_SUFFIX = re.compile(r"\.[a-z]+$", re.IGNORECASE)
+_NAME_IT = f"name the format with --format {'|'.join(FORMATS)}"
+
+
+def known_format(name: str | None) -> str | None:
+    if name is not None and name not in FORMATS:
+        raise ConfigError(f"there is no format {name!r}; choose from {', '.join(FORMATS)}")
+    return name
+
+
+def _without_compression(name: str) -> str:
+    return name.rpartition(".")[0] if suffix_of(name) in DECOMPRESSORS else name
+
+
+def named_format(name: str) -> Reader | None:
+    """By the last suffix before that of the file's compression."""
+    return _SUFFIXES.get(suffix_of(_without_compression(name)))
+
+
+def format_of(name: str, reading: Reading) -> Reader | None:
+    """The reader for a file that is no archive."""
+    reader = named_format(name)
+    if reading.format and (reader is None or (reader is TextLines and reading.format_covers_txt)):
+        reader = FORMATS[reading.format]
+    return WholeText if reading.text_unit == "file" and reader in (None, TextLines) else reader
+
+
+def is_zip(name: str) -> bool:
+    return suffix_of(name) == ".zip"
+
+
+def is_named_archive(name: str) -> bool:
+    return name.lower().endswith(_ARCHIVE_SUFFIXES)
+
+
+def may_be_tar(name: str) -> bool:
+    """Whether the name, like `x_data.xz`, gives a compression and nothing else."""
+    inner = _without_compression(name)
+    return inner != name and not _WORD_SUFFIX.search(inner)
+
+
+def is_archive(file: SourceFile, reading: Reading) -> bool:
+    """It reads the file's start if the name leaves that open."""
+    if not may_be_tar(file.name):
+        return is_named_archive(file.name)
+    head = head_of(file)
+    # Damage must not pass for an unknown format. Whichever reader gets the file reports it.
+    return format_of(file.name, reading) is None if head is None else starts_tar(head)
+
+
+def head_of(file: SourceFile) -> bytes | None:
+    """The first bytes of the file's content, or None if they cannot be decompressed."""
+    try:
+        with open_content(file, lambda size: None, span=(0, BUFFER_BYTES)) as stream:
+            return stream.read(tarfile.BLOCKSIZE)
+    except (EOFError, CorruptArchiveError):
+        return None
+
+
+def advice_for(file: SourceFile) -> str:
+    """For a file of no known format. A flag for plain text is named only where it would store the text."""
+    head = head_of(file) or b"\0"
+    start = head.removeprefix(b"\xef\xbb\xbf").lstrip()
+    if starts_tar(head) or head.startswith(b"PK\3\4"):
+        return "it looks like an archive; if it holds text files, give it the suffix .tar or .zip"
+    if head.startswith((b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ", b"BZh")):
+        return (
+            f"it looks compressed; give it the suffix for that ({', '.join(DECOMPRESSORS)}), and {_NAME_IT}"
+        )
+    if head.startswith(b"PAR1"):
+        return "it looks like Parquet; if so, pass --format parquet"
+    if head.startswith((b"ARROW1", b"\xff\xff\xff\xff")):
+        return "it looks like Arrow; if so, pass --format arrow"
+    if re.match(rb'\{\s*"|\[\s*\{', start):
+        name = "jsonl" if start.startswith(b'{"') else "json"
+        return f"it looks like JSON; if so, pass --format {name}"
+    if b"\0" in head or re.match(rb"[\w\"]+([,;\t|][\w\"]+)+\r?\n", start):
+        return _NAME_IT
+    return f"{_NAME_IT}. If each file is one document of plain text, pass --text-unit file"

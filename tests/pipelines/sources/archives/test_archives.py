@@ -1,0 +1,205 @@
+import bz2
+import gzip
+import json
+import lzma
+import tarfile
+import tracemalloc
+import zipfile
+
+import pytest
+
+from corpora import build, jsonl, make_texts, read_texts, run_cli, write
+from layouts import parquet, tar, zipped
+from shardmill.pipelines import LocalLineTextSource
+from shardmill.pipelines.sources.archives import piece, walk
+from shardmill.pipelines.sources.formats import lines
+from shardmill.pipelines.sources.formats.streams import zstd
+from shardmill.schemas import SourceError
+
+TEXTS = make_texts(300)
+MEMBERS = {
+    "./d/a.jsonl": jsonl(TEXTS[:100]),
+    "d/README.txt": b"about",
+    "d/b.parquet": parquet({"text": TEXTS[100:200]}, row_group_size=30),
+    "__MACOSX/d/._a.jsonl": b"junk",
+    "d/.git/x.txt": b"hidden",
+    "d/picture.png": b"\x89PNG",
+    "d/_temporary/0/a.jsonl": jsonl(["again"]),
+    "../../" + "long" * 50 + ".jsonl.gz": gzip.compress(jsonl(TEXTS[200:250])),
+    "/etc/c.json": json.dumps([{"text": text} for text in TEXTS[250:]]).encode(),
+}
+TAR = tar(MEMBERS)
+SAME_TEXTS = {
+    "a.tar": TAR,
+    "gnu.TAR": tar(MEMBERS, format=tarfile.GNU_FORMAT),
+    "a.tar.gz": gzip.compress(TAR),
+    "a.tgz": gzip.compress(TAR),
+    "a.tar.zst": zstd.compress(TAR),
+    "x_data.xz": lzma.compress(TAR),
+    "x_data.bz2": bz2.compress(TAR),
+    "x-1.0.gz": gzip.compress(TAR),
+    "a.zip": zipped(MEMBERS),
+    "stored.zip": zipped(MEMBERS, zipfile.ZIP_STORED),
+    "bzip2.zip": zipped(MEMBERS, zipfile.ZIP_BZIP2),
+    "lzma.zip": zipped(MEMBERS, zipfile.ZIP_LZMA),
+    "openwebtext.tar.xz": lzma.compress(tar({"owt/x_data.xz": lzma.compress(TAR)})),
+    "zip in.tar": tar({"a.zip": zipped(MEMBERS)}),
+    "tar in.zip": zipped({"a.tgz": gzip.compress(TAR)}),
+}
+
+
+def read(path, **options):
+    return list(LocalLineTextSource(path, **options).iter_texts())
+
+
+@pytest.mark.parametrize("name", SAME_TEXTS)
+def test_every_form_gives_its_members_documents(tmp_path, site, name):
+    path = write(tmp_path / "a/b/c" / name, SAME_TEXTS[name])
+    assert read(path) == read(path.parent) == read(site.put(name, SAME_TEXTS[name])) == TEXTS
+    assert [each for each in tmp_path.rglob("*") if each.is_file()] == [path]
+
+
+def test_a_member_is_a_document_with_text_unit_file_and_a_link_is_not_followed(tmp_path):
+    link = tarfile.TarInfo("c.txt")
+    link.type, link.linkname = tarfile.SYMTYPE, str(write(tmp_path / "secret.txt", b"secret"))
+    members = {"a.txt": b"one\r\ntwo", "c.txt": link, "b": b"three", "d.gz": gzip.compress(b"four")}
+    path = write(tmp_path / "x_data.xz", lzma.compress(tar(members)))
+    assert read(path, text_unit="file") == ["one\ntwo", "three", "four"]
+
+
+def test_format_holds_inside(tmp_path):
+    path = write(tmp_path / "a.tar", tar({"part-00000": jsonl(TEXTS)}))
+    with pytest.raises(SourceError, match=r"no file to read[\s\S]*For part-00000: .*--format jsonl"):
+        read(path)
+    assert read(path, format="jsonl") == TEXTS
+
+
+def test_an_archive_with_nothing_new_is_passed_over_and_changes_no_fingerprint(tmp_path):
+    write(tmp_path / "web/a.jsonl", jsonl("a"))
+    before = LocalLineTextSource(tmp_path).source_fingerprint()
+    write(tmp_path / "web.tar.gz", tar({"a.jsonl": jsonl("a")}, "w:gz"))
+    write(tmp_path / "download.zip", zipped({"web/a.jsonl": jsonl("a")}))
+    write(tmp_path / "pictures.zip", zipped({"a.png": b"\x89PNG"}))
+    write(tmp_path / "dump.gz", gzip.compress(b"no tar"))
+    write(tmp_path / "pointer.zip", b"version https://git-lfs")
+    assert LocalLineTextSource(tmp_path).source_fingerprint() == before
+    write(tmp_path / "z.zip", zipped({"b.jsonl": jsonl("b")}))
+    assert read(tmp_path) == ["a", "b"]
+
+
+TWO = {"a.txt": b"a\n" * 256, "b.txt": b"b\n" * 256}
+SECOND = 1024
+
+
+def changed(data, at, to=b"#"):
+    return data[:at] + to + data[at + len(to) :]
+
+
+def nested(depth):
+    return zipped({"a.zip": nested(depth - 1)} if depth else {"a.txt": b"a"})
+
+
+def claiming(size, kind=tarfile.REGTYPE):
+    entry = tarfile.TarInfo("a.txt")
+    entry.size, entry.type = size, kind
+    return entry.tobuf(tarfile.GNU_FORMAT) + bytes(2048)
+
+
+def overlapping():
+    data = zipped(TWO)
+    return changed(data, data.rindex(b"PK\1\2") + 42, bytes(4))
+
+
+BROKEN = {
+    "record.tar": (
+        tar({"d/a\x1b.jsonl": b'{"text": "a"}\n{'}),
+        r"member d/a\\x1b\.jsonl, line 2: this is not",
+    ),
+    "deep.tar": (
+        tar({"x.zip": zipped({"a.txt": b"\xff"})}),
+        r"member x\.zip, member a\.txt, line 1: .*UTF-8",
+    ),
+    "in a member.tar": (tar(TWO)[:1600], r"member b\.txt: the archive is cut short"),
+    "between members.tar": (tar(TWO)[:SECOND], "cut short"),
+    "in a header.tar": (tar(TWO)[: SECOND + 9], "cut short"),
+    "header.tar": (changed(tar(TWO), SECOND), "header at byte 1,024 is not valid"),
+    "zeroed.tar": (changed(tar(TWO), SECOND, bytes(512)), "more follows its end"),
+    "joined.tar": (tar(TWO) * 2, "joined with `cat`"),
+    "inner.tar": (tar({"x.tar": tar(TWO)[:SECOND]}), r"member x\.tar: the archive is cut short"),
+    "half.tgz": (SAME_TEXTS["a.tgz"][:9000], "cut short"),
+    "trailer.tgz": (SAME_TEXTS["a.tgz"][:-4], "cut short"),
+    "checksum.tgz": (changed(gzip.compress(tar(TWO)), -6, b"##")[:], "damaged"),
+    "start_data.xz": (SAME_TEXTS["x_data.xz"][:40], "cut short"),
+    "text.tar": (b"not an archive\n" * 99, "is no tar"),
+    "half.zip": (SAME_TEXTS["a.zip"][:9000], "cut short"),
+    "checksum.zip": (changed(zipped(TWO, zipfile.ZIP_STORED), 700), r"member b\.txt: it is damaged"),
+    "tar.txt.gz": (gzip.compress(tar(TWO)), r"is a tar archive; end its name in \.tar\.gz"),
+    "nested.zip": (nested(9), "inside 4 others"),
+    "claims.tar": (claiming(2**50), "decompression bomb"),
+    "name.tar": (claiming(2**33, tarfile.GNUTYPE_LONGNAME), "a header claims"),
+    "negative.tar": (claiming(-512), "negative|not valid|invalid"),
+    "overlap.zip": (overlapping(), "members overlap"),
+}
+
+
+@pytest.mark.parametrize("name", BROKEN)
+def test_a_broken_archive_is_named_with_the_cause(tmp_path, name):
+    data, cause = BROKEN[name]
+    with pytest.raises(SourceError, match=cause) as caught:
+        read(write(tmp_path / name, data))
+    assert name in str(caught.value)
+
+
+def test_damage_is_counted_under_skip_and_the_other_members_are_kept(stages, tmp_path, out):
+    members = {"x.tar": tar(TWO)[:SECOND], "y.zip": BROKEN["checksum.zip"][0], "z.txt": b"z"}
+    manifest = stages.run(write(tmp_path / "a.tar", tar(members)), out, on_error="skip").manifest
+    assert read_texts(out) == ["a"] * 512 + ["z"]
+    assert manifest.counts.skipped == {"damaged_file": 2}
+
+
+def test_a_failed_checksum_stops_the_build_even_under_skip(stages, tmp_path, out):
+    data = gzip.compress(tar({f"{number}.txt": b"a" * 10**5 for number in range(20)}))
+    with pytest.raises(SourceError, match="No part of it can be trusted"):
+        stages.run(write(tmp_path / "a.tgz", changed(data, -7, b"##")), out, on_error="skip")
+
+
+@pytest.mark.parametrize("text_unit", ["line", "file"])
+def test_the_limit_on_a_record_holds_inside(tmp_path, monkeypatch, text_unit):
+    for module in (lines, piece):
+        monkeypatch.setattr(module, "MAX_RECORD_BYTES", 1000)
+    with pytest.raises(SourceError, match=r"member a\.txt.*a record is limited to"):
+        read(write(tmp_path / "a.zip", zipped({"a.txt": b"a" * 10**6})), text_unit=text_unit)
+
+
+def test_many_small_bombs_add_up(tmp_path, monkeypatch):
+    monkeypatch.setattr(walk, "FREE_BYTES", 10**6)
+    inner = zipped({f"{number}.png": bytes(10**5) for number in range(9)})
+    with pytest.raises(SourceError, match="decompression bomb"):
+        read(write(tmp_path / "a.tgz", tar({f"{number}.zip": inner for number in range(99)}, "w:gz")))
+
+
+def test_memory_does_not_grow_with_the_members(tmp_path):
+    def peak(count):
+        path = write(tmp_path / "a.tar", tar({f"{number}.txt": b"a" for number in range(count)}))
+        source = LocalLineTextSource(path)
+        tracemalloc.start()
+        assert sum(1 for _ in source.iter_texts()) == count
+        _, most = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        return most
+
+    assert peak(3000) < peak(600) + 200_000
+
+
+@pytest.mark.integration
+def test_the_audit_commands_work_on_a_dataset_from_an_archive(tmp_path, out):
+    build(write(tmp_path / "x_data.xz", SAME_TEXTS["x_data.xz"]), out)
+    assert read_texts(out) == TEXTS
+    for words in (
+        ["verify", out, "--source"],
+        ["inspect", out],
+        ["trace", out, "--step=0", "--batch-size=1"],
+    ):
+        done = run_cli(*words)
+        assert done.returncode == 0, done.stderr
+    assert "x_data.xz" in done.stdout

@@ -1,0 +1,195 @@
+import subprocess
+import sys
+
+import datasets
+import pytest
+import yaml
+
+from corpora import jsonl, read_texts, write
+from layouts import card, tar, zipped
+from shardmill.pipelines import LocalLineTextSource
+from shardmill.pipelines.sources.folders import split_names
+from shardmill.schemas import ConfigError, SourceError
+
+
+def files_of(paths):
+    """Each file's one document is its path."""
+    return {path: jsonl([path]) if ".json" in path else path.encode() for path in paths}
+
+
+def lay_out(root, paths, readme=None):
+    for path, data in (files_of(paths) | ({"README.md": readme} if readme else {})).items():
+        write(root / path, data)
+    return root
+
+
+def read(path, **options):
+    return list(LocalLineTextSource(path, **options).iter_texts())
+
+
+# Each is the files of train, and those of test.
+LAYOUTS = {
+    "sharded": (["data/train-00000-of-00001.jsonl"], ["data/test-00000-of-00001.jsonl"]),
+    "file names": (["c4-train.0.jsonl", "x/training_2.jsonl"], ["c4-eval.0.jsonl", "x/test.jsonl"]),
+    "folders": (["train/a.jsonl", "train/test-drive.jsonl"], ["my_test_set/a.jsonl"]),
+}
+BEYOND_DATASETS = {
+    "a file of no split": (["news.jsonl", "train-times.jsonl"], ["test.jsonl"]),
+    "no train": (["contest.jsonl", "news.jsonl"], ["test-1.jsonl"]),
+    "the Pile": (["train/00.jsonl"], ["test.jsonl"]),
+    "a name that datasets refuses": (
+        ["data/c4-train-00000-of-00001.jsonl"],
+        ["data/c4-test-00000-of-00001.jsonl"],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_splits_are_those_of_datasets(tmp_path, name):
+    root = lay_out(tmp_path / "d", [path for paths in LAYOUTS[name] for path in paths])
+    globs = datasets.data_files.get_data_patterns(str(root))
+    for split, files in datasets.data_files.DataFilesDict.from_patterns(globs, str(root)).items():
+        assert read(root, split=str(split)) == sorted(file.removeprefix(f"{root}/") for file in files)
+
+
+@pytest.mark.parametrize("name", LAYOUTS | BEYOND_DATASETS)
+@pytest.mark.parametrize("form", ["folder", "a.zip", "a.tgz"])
+def test_only_files_of_another_split_are_left_out(tmp_path, name, form):
+    train, test = (LAYOUTS | BEYOND_DATASETS)[name]
+    members = files_of(test + train)
+    if form == "folder":
+        path = lay_out(tmp_path / "my [data]", members)
+        assert f"(of the split test): {path}/{test[0]}" in "\n".join(
+            LocalLineTextSource(path).listing().notes
+        )
+    else:
+        path = write(tmp_path / form, zipped(members) if form == "a.zip" else tar(members, "w:gz"))
+    assert read(path) == train
+    assert read(path, split="test") == test
+    assert sorted(read(path, split="all")) == sorted(members)
+
+
+@pytest.mark.parametrize(
+    "paths",
+    [
+        ["news.jsonl", "train-times.jsonl"],
+        ["data/part-00000-of-00002.jsonl", "data/part-00001-of-00002.jsonl"],
+        ["data/de-00000-of-00001.jsonl", "data/en-00000-of-00001.jsonl"],
+    ],
+)
+def test_a_folder_without_held_out_files_is_read_whole_and_without_datasets(tmp_path, paths):
+    script = (
+        "import sys; from shardmill.pipelines import LocalLineTextSource as Source; "
+        "print(*Source(sys.argv[1]).iter_texts(), 'datasets' in sys.modules)"
+    )
+    root = lay_out(tmp_path, paths, b"---\nlicense: mit\n---\n")
+    assert subprocess.check_output([sys.executable, "-c", script, root], text=True).split() == [
+        *paths,
+        "False",
+    ]
+
+
+def test_the_hints_cover_every_word_of_datasets():
+    for split, words in datasets.data_files.SPLIT_KEYWORDS.items():
+        assert all(split_names.may_name_split(f"a_{word}1") for word in words)
+        assert all(split_names.may_hold_other_split([f"a_{word}1"]) == (split != "train") for word in words)
+
+
+def test_named_files_and_globs_are_read_as_given(tmp_path):
+    lay_out(tmp_path, ["test/a.jsonl", "train/a.jsonl"])
+    assert read(f"{tmp_path}/*") == read(f"{tmp_path}/**/*.jsonl") == ["test/a.jsonl", "train/a.jsonl"]
+    assert read(tmp_path / "test") == read(tmp_path / "test/a.jsonl") == ["test/a.jsonl"]
+
+
+@pytest.mark.parametrize(
+    ("paths", "choices"),
+    [
+        (["test.jsonl"], "test"),
+        (
+            ["data/train_sft-00000-of-00001.jsonl", "data/test_sft-00000-of-00001.jsonl"],
+            "test_sft, train_sft",
+        ),
+    ],
+)
+def test_a_folder_without_train_is_refused(tmp_path, paths, choices):
+    with pytest.raises(SourceError, match=f"no split 'train'; choose with --split from {choices},"):
+        read(lay_out(tmp_path, paths))
+
+
+def test_an_archive_without_train_is_refused(tmp_path):
+    with pytest.raises(SourceError, match="no split 'train'; choose with --split from test,"):
+        read(write(tmp_path / "a.tar", tar(files_of(["d/test.jsonl"]))))
+
+
+def test_an_archives_own_name_gives_a_split_too(tmp_path):
+    write(tmp_path / "train.tar", tar(files_of(["dev-notes.txt"])))
+    write(tmp_path / "test.tar", tar(files_of(["a.txt"])))
+    assert (read(tmp_path), read(tmp_path, split="test")) == (["dev-notes.txt"], ["a.txt"])
+
+
+@pytest.mark.parametrize(
+    ("paths", "left_out"),
+    [
+        (["test/data.txt", "test/test_a.py", "train/run.py", "zoo.py"], []),
+        (["requirements-dev.txt", "test.py", "train.py"], []),
+        (["guide.md", "test-plan.md", "training-tips.md"], []),
+        (["a.txt", "test/b.txt"], []),
+        (["test/pos/1.txt", "train/pos/1.txt", "words.vocab"], ["test/pos/1.txt"]),
+        (["test/a.py", "train/a.py"], ["test/a.py"]),
+    ],
+)
+def test_a_source_trees_test_folder_is_no_split(tmp_path, paths, left_out):
+    for path in (lay_out(tmp_path / "d", paths), write(tmp_path / "a.tgz", tar(files_of(paths), "w:gz"))):
+        assert read(path, text_unit="file") == [each for each in paths if each not in left_out]
+
+
+def test_a_card_gives_the_splits_even_from_a_folder_below(tmp_path):
+    readme = card({"default": {"train": ["a/*", "test-tube.jsonl"], "holdout": "b/*"}})
+    lay_out(tmp_path / "d", ["a/1.jsonl", "b/1.jsonl", "c.jsonl", "test-tube.jsonl"], readme)
+    for root in (tmp_path, tmp_path / "d"):
+        assert read(root) == ["a/1.jsonl", "c.jsonl", "test-tube.jsonl"]
+        assert read(root, split="holdout") == ["b/1.jsonl"]
+
+
+def test_dataset_config_chooses_among_a_cards_configurations(tmp_path):
+    configs = [{"config_name": name, "data_dir": name} for name in ("en", "de", "fr")]
+    readme = f"---\n{yaml.safe_dump({'configs': configs})}---\n".encode()
+    lay_out(tmp_path, ["en/train.jsonl", "en/test.jsonl"], readme)
+    assert read(tmp_path) == ["en/train.jsonl"]
+    lay_out(tmp_path, ["de/a.jsonl"])
+    assert read(tmp_path, dataset_config="de") == ["de/a.jsonl"]
+    assert read(tmp_path, dataset_config="en", split="test") == ["en/test.jsonl"]
+    for wanted in (None, "fr"):
+        with pytest.raises(SourceError, match=r"choose with --dataset-config from en, de$"):
+            read(tmp_path, dataset_config=wanted)
+    with pytest.raises(ConfigError, match="leave it out"):
+        read(tmp_path / "de", dataset_config="de")
+
+
+@pytest.mark.parametrize("readme", [b"---\nconfigs:\n- en\n---\n", b"---\nconfigs: [\n---\n"])
+def test_names_give_the_splits_where_a_card_is_not_valid(tmp_path, readme):
+    source = LocalLineTextSource(lay_out(tmp_path, ["train.jsonl", "test.jsonl"], readme))
+    assert list(source.iter_texts()) == ["train.jsonl"]
+    assert "is not valid" in source.listing().notes[-1]
+
+
+def test_a_card_in_an_archive_must_agree_with_the_names(tmp_path):
+    def archive(test):
+        readme = card({"default": {"train": "data/train-*", "test": f"{test}*"}})
+        return write(
+            tmp_path / "a.tar",
+            tar(files_of(["data/train-0.jsonl", f"{test}0.jsonl"]) | {"README.md": readme}),
+        )
+
+    assert read(archive("data/test-")) == ["data/train-0.jsonl"]
+    with pytest.raises(SourceError, match=r"member README\.md is a card .* unpack it"):
+        read(archive("data/secret-"))
+
+
+def test_a_bucket_folder_has_splits_too(stages, on_gcs, out):
+    for path, data in files_of(["a/1.jsonl", "b/1.jsonl"]).items():
+        on_gcs.put(path, data)
+    on_gcs.put("a/2.zip", zipped(files_of(["2.jsonl"])))
+    on_gcs.put("README.md", card({"default": {"train": "a/*", "test": "b/*"}}))
+    stages.run(on_gcs.url, out)
+    assert read_texts(out) == ["a/1.jsonl", "2.jsonl"]

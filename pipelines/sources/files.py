@@ -114,7 +114,7 @@ class FileSource:
         """Covers the files' names, and their sizes or origin. The dataset's fingerprint covers content."""
         files = [piece.name if self._origin else (piece.name, piece.file.size) for piece in self.files]
         # One archive can give several corpora, as a folder can.
-        splits = sorted({str(piece.split) for piece in self.files if isinstance(piece, Archive)})
+        splits = sorted({piece.split_name for piece in self.files if isinstance(piece, Archive)})
         return fingerprint_of([self._reading.fingerprinted(), self._origin, files, *splits])
 
     def listing(self, only_start: bool = False) -> Listing:

@@ -18,7 +18,7 @@ class _Stretch:
     name: str
     pickled: bytes
     """By cloudpickle, which unlike Beam's coder takes a class from a script or a notebook."""
-    identity: str
+    identity: str | None
 
     size = 0
     is_first = True
@@ -32,19 +32,21 @@ class _Stretch:
         return f"{self.name}, record {index + 1}"
 
 
-def plugin_listing(source: TextSource, kind: str, files_stamp: str = "") -> Listing:
-    """`files_stamp` is that of the files which a subclass of a built-in source reads."""
-    code = code_fingerprint_of(source)
+def plugin_listing(source: TextSource, kind: str, files: Listing | None = None) -> Listing:
+    """`files` lists what a subclass of a built-in source reads."""
+    code, files = code_fingerprint_of(source), files or Listing(iter(()), None, stamp="", notes=[])
     return Listing(
-        _tasks(source, kind, code),
+        _tasks(source, kind, None if files.unstamped else code),
         size=None,
-        stamp=f"{files_stamp} {code}",
-        notes=[f"Reading from the source {kind}"],
-        stamp_without_code=files_stamp,
+        stamp=f"{files.stamp} {code}",
+        notes=[f"Reading from the source {kind}", *files.notes],
+        unstamped=files.unstamped,
+        stamp_without_code=files.stamp,
     )
 
 
-def _tasks(source: TextSource, kind: str, code: str) -> Iterator[Task]:
+def _tasks(source: TextSource, kind: str, code: str | None) -> Iterator[Task]:
+    """Without `code`, nothing is cached."""
     names, fingerprint = set(), source.source_fingerprint()
     for number, stretch in enumerate(source.split() if hasattr(source, "split") else [source]):
         name = str(getattr(stretch, "name", f"{kind}-{number:05d}"))
@@ -60,4 +62,4 @@ def _tasks(source: TextSource, kind: str, code: str) -> Iterator[Task]:
                 f"the source {kind} cannot be sent to a worker ({error}); "
                 "open files and connections inside its iter_texts()"
             ) from None
-        yield (_Stretch(name, pickled, f"{kind} {fingerprint} {name} {code} {Checksum(pickled)}"),)
+        yield (_Stretch(name, pickled, code and f"{kind} {fingerprint} {name} {code} {Checksum(pickled)}"),)

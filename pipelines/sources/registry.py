@@ -105,5 +105,4 @@ def listing_of(source: TextSource, config: DataConfig) -> Listing:
     if type(source).iter_texts is FileSource.iter_texts:
         return files
     # A subclass may filter the texts.
-    listing = plugin_listing(source, source_kind(config), files.stamp)
-    return listing._replace(notes=[*listing.notes, *files.notes], unstamped=files.unstamped)
+    return plugin_listing(source, source_kind(config), files)

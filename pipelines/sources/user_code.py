@@ -11,6 +11,7 @@ import functools
 import hashlib
 import importlib
 import importlib.util
+import itertools
 import os
 import site
 import sys
@@ -21,6 +22,7 @@ from pathlib import Path
 from typing import Any
 
 from shardmill.pipelines.sources.files import FileSource
+from shardmill.schemas.config import DataConfig
 
 _PLAIN = (str, int, float, complex, bool, type(None), type(...))
 _FILE_SOURCE_FIELDS = {"files", "revision", "_reading", "_notes", "_origin"}
@@ -52,13 +54,15 @@ class _Walk:
     def __init__(self, own_package: str) -> None:
         """The source's own package is the user's even where it is installed among the libraries."""
         self._own_package = own_package
+        self._is_users = functools.cache(self._look_up_owner)
+        self._module_file = functools.cache(_hash_module_file)
         paths = sysconfig.get_paths()
         folders = [paths["stdlib"], paths["purelib"], paths["platlib"], *site.getsitepackages()]
         self._library_folders = tuple(os.path.join(os.path.realpath(folder), "") for folder in folders)
 
     def parts_of(self, value: Any) -> Iterator[object]:
         """What stands for `value`."""
-        if isinstance(value, types.FunctionType | type) and not self._is_users(value.__module__):
+        if isinstance(value, types.FunctionType | type) and not self._is_users(_home_of(value)):
             yield from (value.__module__, value.__qualname__, _version_of(value.__module__))
             if isinstance(value, types.FunctionType):  # It may be a decorator's, around the user's.
                 yield [cell for cell in _closure(value) if callable(cell)]
@@ -76,7 +80,7 @@ class _Walk:
     def _function(self, function: types.FunctionType) -> Iterator[object]:
         closure = _closure(function)
         yield from (function.__code__, function.__defaults__, function.__kwdefaults__, closure)
-        yield self._module_file(function.__module__)
+        yield self._module_file(_home_of(function))
         codes = list(_codes(function.__code__))
         names = sorted({name for code in codes for name in code.co_names})
         used = {name: function.__globals__[name] for name in names if name in function.__globals__}
@@ -116,7 +120,7 @@ class _Walk:
                             yield importlib.import_module(name)
                             yield sys.modules[name.partition(".")[0]]
 
-    def _is_users(self, module: str | None) -> bool:
+    def _look_up_owner(self, module: str | None) -> bool:
         package = (module or "__main__").partition(".")[0]
         if package == "shardmill" or package in sys.stdlib_module_names:
             return False
@@ -132,12 +136,21 @@ class _Walk:
             str(path).startswith(self._library_folders) or "site-packages" in path.parts for path in real
         )
 
-    def _module_file(self, module: str | None) -> bytes | None:
-        """Workers import a module anew, so its file counts too. A script's code travels as it is."""
-        path = getattr(sys.modules.get(module or ""), "__file__", None)
-        if module == "__main__" or not path or not os.path.isfile(path):
-            return None
-        return hashlib.sha256(Path(path).read_bytes()).digest()
+
+def _home_of(value: types.FunctionType | type) -> str | None:
+    """The module whose code it is. None for code that was given to `exec`."""
+    if isinstance(value, types.FunctionType):
+        return value.__globals__.get("__name__")  # A decorator sets `__module__` to that of what it wraps.
+    has_python = any(isinstance(each, types.FunctionType) for each in vars(value).values())
+    return None if value.__module__ == "builtins" and has_python else value.__module__
+
+
+def _hash_module_file(module: str | None) -> bytes | None:
+    """Workers import a module anew, so its file counts too. A script's code travels as it is."""
+    path = getattr(sys.modules.get(module or ""), "__file__", None)
+    if module == "__main__" or not path or not os.path.isfile(path):
+        return None
+    return hashlib.sha256(Path(path).read_bytes()).digest()
 
 
 def _parts_of_data(value: Any) -> Iterator[object]:
@@ -161,6 +174,8 @@ def _parts_of_data(value: Any) -> Iterator[object]:
         yield from (type(value), FileSource.source_fingerprint(value))
         yield [piece.file.identity for piece in value.files]
         yield {name: each for name, each in vars(value).items() if name not in _FILE_SOURCE_FIELDS}
+    elif isinstance(value, DataConfig):  # From `output_dir` on, its fields change no document.
+        yield list(itertools.takewhile(lambda field: field[0] != "output_dir", value))
     elif value is not os.environ:
         yield type(value)
         # What cannot be pickled, such as a lock, counts by its type alone.

@@ -61,6 +61,8 @@ class Member:
         self._archive = archive
         self.read_on: Callable[[int], bytes] = lambda size: b""
         """Gives the next bytes, and fewer than were asked for only at the end."""
+        self.check_name: Callable[[], None] = lambda: None
+        """Raises if the name is damaged. Reading does too, so this is for a member that is passed over."""
         self._held = io.BytesIO()
 
     @property
@@ -213,10 +215,20 @@ def _tar_members(archive: SourceFile, advance: Advance) -> Iterator[Member]:
         stream.finish()
 
 
+def _open_zip(stream: io.BufferedReader) -> zipfile.ZipFile:
+    """`zipfile` does not count the entries, so a damaged length in one would hide those after it."""
+    directory = zipfile.ZipFile(stream)
+    stated = zipfile._EndRecData(stream)[zipfile._ECD_ENTRIES_TOTAL]  # type: ignore[attr-defined]
+    found = len(directory.infolist())
+    if found < stated and stated != 0xFFFF:  # Old tools write this, or the count's low bits, for any more.
+        raise zipfile.BadZipFile(f"it lists {found:,} of its {stated:,} members")
+    return directory
+
+
 def _zip_members(archive: SourceFile, advance: Advance) -> Iterator[Member]:
     with archive.open() as raw:
         try:
-            directory = zipfile.ZipFile(io.BufferedReader(raw, BUFFER_BYTES))
+            directory = _open_zip(io.BufferedReader(raw, BUFFER_BYTES))
         except _ZIP_DAMAGE as error:
             cause = f"the archive is damaged or cut short, or is no zip ({error})"
             raise BrokenError(archive, f"{cause}; fetch it again, or leave it out") from None
@@ -226,12 +238,12 @@ def _zip_members(archive: SourceFile, advance: Advance) -> Iterator[Member]:
         raw.advance = advance
         raw.expect([(0, archive.size or 0)])
         for entry in entries:
-            if not entry.filename.endswith(("/", "\\")):
+            if entry.file_size or not entry.filename.endswith(("/", "\\")):
                 member = Member(
                     archive, entry.filename, entry.file_size, not stat.S_ISLNK(entry.external_attr >> 16)
                 )
                 with contextlib.closing(_ZipEntry(directory, entry, member)) as content:
-                    member.read_on = content.read
+                    member.read_on, member.check_name = content.read, content.check_name
                     yield member
 
 
@@ -259,6 +271,15 @@ class _ZipEntry:
         except _ZIP_DAMAGE as error:
             raise_if_out_of_memory(error)
             raise BrokenError(self._member, f"it is damaged ({error}); fetch it again", taints=True) from None
+
+    def check_name(self) -> None:
+        """The directory has no checksum, but opening compares its name with the one before the data."""
+        try:
+            self._directory.open(self._entry).close()
+        except RuntimeError:
+            pass  # It is encrypted, or compressed in an unknown way, which is seen after the name.
+        except _ZIP_DAMAGE as error:
+            raise BrokenError(self._member, f"it is damaged ({error}); fetch it again") from None
 
     def close(self) -> None:
         if self._opened:

@@ -11,6 +11,7 @@ from shardmill.pipelines.sources.formats.choose import format_of, head_of, is_zi
 from shardmill.pipelines.sources.formats.piece import Reading
 from shardmill.pipelines.sources.formats.streams import starts_tar
 
+_FEW_FILES = 8
 _MOST_FILES = 10_000
 _MOST_BYTES = 2**26
 
@@ -42,21 +43,28 @@ def first_files(archive: SourceFile, reading: Reading, most: int = _MOST_FILES) 
 
 def reason_to_pass_over(archive: SourceFile, tree: Tree, reading: Reading) -> str | None:
     """For an archive that lies among plain files."""
-    peek = first_files(archive, reading)
+    peek = first_files(archive, reading, _FEW_FILES)
     if peek.is_damaged and not peek.files:
         head = head_of(archive)
         is_other_file = head is not None and not (head.startswith(b"PK") or starts_tar(head))
         return "no archive, though named so" if is_other_file else None
     readable = [(path, size) for path, size in peek.files if format_of(path, reading)]
+    if readable and not _are_beside(archive, tree, readable):  # So most archives need no long look.
+        return None
+    peek = peek if peek.is_all else first_files(archive, reading)
+    readable = [(path, size) for path, size in peek.files if format_of(path, reading)]
     if not readable:
         return "an archive with no file of a known format" if peek.is_all else None
+    return "an archive that is unpacked beside it" if _are_beside(archive, tree, readable) else None
+
+
+def _are_beside(archive: SourceFile, tree: Tree, files: list[tuple[str, int]]) -> bool:
+    """In the archive's folder, or in one that is named after it."""
+
+    def is_in(root: str, path: str, size: int) -> bool:
+        location = os.path.join(root, path)
+        return tree.is_file(location) and tree.file(path, location).size == size
+
     folder, name = os.path.split(archive.location)
-    stems = {name.rsplit(".", dots)[0] for dots in (1, 2)}
-    for root in (folder, *(os.path.join(folder, stem) for stem in stems)):
-        if all(_has_file(tree, os.path.join(root, path), size) for path, size in readable):
-            return "an archive that is unpacked beside it"
-    return None
-
-
-def _has_file(tree: Tree, location: str, size: int) -> bool:
-    return tree.is_file(location) and tree.file("", location).size == size
+    roots = {folder, *(os.path.join(folder, name.rsplit(".", dots)[0]) for dots in (1, 2))}
+    return any(all(is_in(root, *file) for file in files) for root in roots)

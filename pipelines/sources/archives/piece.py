@@ -12,6 +12,7 @@ from shardmill.pipelines.sources.archives.walk import BombError, Walk
 from shardmill.pipelines.sources.base import MAX_RECORD_BYTES, TOO_LARGE, Advance, Fate, Record, Skip
 from shardmill.pipelines.sources.folders.cards import CARD_FILES
 from shardmill.pipelines.sources.folders.clutter import ABOUT, UNKNOWN
+from shardmill.pipelines.sources.folders.split_names import ALL
 from shardmill.pipelines.sources.formats.choose import Reader, advice_for, format_of
 from shardmill.pipelines.sources.formats.columnar import Arrow, Parquet
 from shardmill.pipelines.sources.formats.lines import WholeText
@@ -31,6 +32,10 @@ class Archive(FilePiece):
     """None reads every member."""
     is_alone: bool = False
     """Whether it is the whole corpus, so that having nothing to read is an error."""
+
+    @property
+    def split_name(self) -> str:
+        return self.split.name if self.split else ALL
 
     @property
     def identity(self) -> str | None:
@@ -61,12 +66,14 @@ class _ArchiveReader:
 
     def _visit(self, path: str, member: Member, is_clutter: bool) -> Iterator[str | Skip]:
         if is_clutter:
+            member.check_name()
             if member.is_file and posixpath.basename(path) in CARD_FILES:
                 self._choice.check_card(member)
         elif not (reader := format_of(member.name, self._reading)):
+            member.check_name()
             self._walk.passed_over.add(UNKNOWN, member.label)
             if not (self._advice or self._members_read):
-                self._advice = f"For {member.label}: {advice_for(member.head())}"
+                self._advice = _advice_for(member)
         elif reason := self._choice.reason_to_leave(path):
             self._walk.passed_over.add(reason, member.label)
         else:
@@ -110,6 +117,15 @@ class _ArchiveReader:
         if self._archive.is_alone:
             raise SourceError(message)
         emit(Note(message, warning=True))
+
+
+def _advice_for(member: Member) -> str:
+    try:
+        return f"For {member.label}: {advice_for(member.head())}"
+    except BrokenError as error:
+        if error.file is not member:
+            raise
+        return f"For {member.label}: {error}"  # It is no part of the corpus, so nothing is lost.
 
 
 def _unpacked_size(text: str | Skip) -> int:

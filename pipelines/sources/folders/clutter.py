@@ -27,7 +27,7 @@ def is_marker(name: str) -> bool:
 
 def clutter_kind(name: str, reading: Reading) -> str | None:
     """Why a file or folder of this name is passed over, if it is."""
-    if name.startswith(".") or is_marker(name):
+    if name.startswith(".") or _MARKER.fullmatch(name):
         return ABOUT
     # Without --format, an unfinished file is one of no known format.
     if _STAGING.fullmatch(name) or (reading.format and _UNFINISHED.fullmatch(name)):

@@ -66,12 +66,16 @@ def may_name_split(path: str) -> bool:
     return bool(HELD_OUT_HINT.search(path) or _TRAIN_HINT.search(path) or _SHARDED_HINT.match(path))
 
 
+def suggesting_held_out(paths: Collection[str]) -> list[str]:
+    every = "/".join(paths).lower()  # One look at all is several times faster, and mostly finds nothing.
+    is_any = any(word in every for word in _HELD_OUT_WORDS.split("|"))
+    return list(filter(HELD_OUT_HINT.search, paths)) if is_any else []
+
+
 def may_hold_other_split(paths: Collection[str]) -> bool:
     """Than train. `data/part-00000-of-00016` counts as a split only beside one that is named for training."""
     sharded = {found[1] for path in paths if (found := _SHARDED_HINT.match(path))}
-    return any(map(HELD_OUT_HINT.search, paths)) or (
-        len(sharded) > 1 and any(map(_TRAIN_HINT.search, sharded))
-    )
+    return bool(suggesting_held_out(paths)) or (len(sharded) > 1 and any(map(_TRAIN_HINT.search, sharded)))
 
 
 def splits_by_name(paths: Collection[str]) -> Splits:

@@ -8,13 +8,13 @@ from shardmill.pipelines.sources.folders.cards import UnusableCardError, configs
 from shardmill.pipelines.sources.folders.clutter import PassedOver
 from shardmill.pipelines.sources.folders.split_names import (
     ALL,
-    HELD_OUT_HINT,
     TRAIN,
     SplitPatterns,
     Splits,
     is_source_tree,
     may_hold_other_split,
     splits_by_name,
+    suggesting_held_out,
     telling_part,
 )
 from shardmill.pipelines.sources.formats.piece import Reading
@@ -87,9 +87,7 @@ class FolderSplits:
         for path in paths:
             if path not in chosen:
                 passed_over.add(other_split(splits.get(path, ())), f"{self._folder}/{path}")
-        doubtful = [
-            path for path in filter(HELD_OUT_HINT.search, paths) if path in chosen and path not in archives
-        ]
+        doubtful = [path for path in suggesting_held_out(paths) if path in chosen]
         if split == TRAIN and doubtful:
             self.notes.append(doubtful_names(len(doubtful), f"{self._folder}/{doubtful[0]}"))
         return chosen

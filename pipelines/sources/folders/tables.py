@@ -18,23 +18,24 @@ _TABLES = {
     "a Hive transactional table": r"(delete_)?delta_\d{7,}_\d{7,}(_\w+)?(/|$)",
     "a DuckLake table": r"ducklake-[0-9a-f-]{36}(-delete)?\.parquet$",
 }
-_ANY_TABLE = re.compile("(?:^|/)(?:" + "|".join(f"(?:{path})" for path in _TABLES.values()) + ")")
+_ANY_SIGN = re.compile("|".join(_TABLES.values()))
+_SIGN_BELOW = re.compile(f"(?:^|/)({_ANY_SIGN.pattern})")
 _LOG_FOLDERS = ("metadata", "snapshot", "_versions")
 _TRANSACTION = re.compile(r"_(started|committed)_(\d+)")
 
 
 def table_at(path: str) -> str | None:
     """The kind of table whose log or data file this is."""
-    if not (found := _ANY_TABLE.search(path)):
+    if not (found := _SIGN_BELOW.search(path)):
         return None
-    return next(kind for kind, sign in _TABLES.items() if re.match(sign, path[found.start() :].lstrip("/")))
+    return next(kind for kind, sign in _TABLES.items() if re.match(sign, found[1]))
 
 
 def table_in(tree: Tree, folder: str, names: list[str]) -> str | None:
     """The kind of table that the folder is. `names` are its entries."""
     logs = (name for name in _LOG_FOLDERS if name in names and tree.is_folder(os.path.join(folder, name)))
     below = [f"{log}/{name}" for log in logs for name in tree.names(os.path.join(folder, log))]
-    return next(filter(None, map(table_at, [*names, *below])), None)
+    return next(map(table_at, filter(_ANY_SIGN.match, [*names, *below])), None)
 
 
 def refuse_partition(tree: Tree, folder: str) -> None:

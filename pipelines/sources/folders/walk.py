@@ -61,7 +61,9 @@ class FolderWalk:
             live = tables.streamed_files(tree, place.folder)
         for name in self._members(tree, place.folder, names):
             location = above + name
-            rests = list({rest for pattern in place.patterns for rest in _after(pattern, name)})
+            rests = place.patterns
+            if () not in rests:
+                rests = list({rest for pattern in rests for rest in _after(pattern, name)})
             is_folder = tree.is_folder(location)
             if not (rests if is_folder else () in rests):
                 continue

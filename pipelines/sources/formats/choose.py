@@ -42,6 +42,7 @@ KNOWN_FORMATS = (
     "and tar and zip archives of them"
 )
 _ARCHIVE_SUFFIXES = (".zip", ".tar", *SHORT_TAR_SUFFIXES, *(f".tar{each}" for each in DECOMPRESSORS))
+_COMPRESSIONS = tuple(DECOMPRESSORS)
 _WORD_SUFFIX = re.compile(r"\.[a-z]+$", re.IGNORECASE)
 _NAME_IT = f"name the format with --format {'|'.join(FORMATS)}"
 
@@ -52,13 +53,10 @@ def known_format(name: str | None) -> str | None:
     return name
 
 
-def _without_compression(name: str) -> str:
-    return name.rpartition(".")[0] if suffix_of(name) in DECOMPRESSORS else name
-
-
 def named_format(name: str) -> Reader | None:
     """By the last suffix before that of the file's compression."""
-    return _SUFFIXES.get(suffix_of(_without_compression(name)))
+    suffix = suffix_of(name)
+    return _SUFFIXES.get(suffix_of(name[: -len(suffix)]) if suffix in DECOMPRESSORS else suffix)
 
 
 def format_of(name: str, reading: Reading) -> Reader | None:
@@ -79,8 +77,7 @@ def is_named_archive(name: str) -> bool:
 
 def may_be_tar(name: str) -> bool:
     """Whether the name, like `x_data.xz`, gives a compression and nothing else."""
-    inner = _without_compression(name)
-    return inner != name and not _WORD_SUFFIX.search(inner)
+    return name.lower().endswith(_COMPRESSIONS) and not _WORD_SUFFIX.search(name.rpartition(".")[0])
 
 
 def is_archive(file: SourceFile, reading: Reading) -> bool:
@@ -96,7 +93,10 @@ def head_of(file: SourceFile) -> bytes | None:
     """The first bytes of the file's content, or None if they cannot be decompressed."""
     try:
         with open_content(file, lambda size: None, span=(0, BUFFER_BYTES)) as stream:
-            return stream.read(tarfile.BLOCKSIZE)
+            head = b""  # `read` would decompress a whole buffer.
+            while len(head) < tarfile.BLOCKSIZE and (more := stream.read1(tarfile.BLOCKSIZE - len(head))):
+                head += more
+            return head
     except (EOFError, CorruptArchiveError):
         return None
 

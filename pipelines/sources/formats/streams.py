@@ -134,14 +134,23 @@ class _Rejoined(io.RawIOBase):
         return True
 
     def readinto(self, buffer: Any) -> int:
-        return self._head.readinto(buffer) or self._rest.readinto1(buffer)
+        if count := self._head.readinto(buffer):
+            return count
+        data = _read_buffered(self._rest, len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
+
+def _read_buffered(stream: io.BufferedReader, most: int) -> bytes:
+    """No more than the stream's own buffer, since a decompressor drops all of a read that meets a cut."""
+    return stream.read(min(most, len(stream.peek(1))))
 
 
 def take_head(stream: io.BufferedReader, size: int) -> tuple[bytes, io.BufferedReader]:
     """The first `size` bytes, which `peek` does not promise, and a stream that starts with them again."""
     head = bytearray()
     with contextlib.suppress(EOFError):  # The records before a cut come first. Reading on raises it again.
-        while len(head) < size and (block := stream.read1(size - len(head))):
+        while len(head) < size and (block := _read_buffered(stream, size - len(head))):
             head += block
     return bytes(head), io.BufferedReader(_Rejoined(bytes(head), stream), min(size, len(head) + 1))
 

@@ -10,7 +10,6 @@ from shardmill.pipelines.sources.formats.choose import (
     is_named_archive,
     is_zip,
     known_format,
-    may_be_tar,
     named_format,
 )
 from shardmill.pipelines.sources.formats.delimited import SEPARATORS
@@ -68,7 +67,7 @@ class HFStreamTextSource(FileSource):
         )
         self.revision = listed.commit
         notes = [f"From {repo} ({listed.config}, {dataset_split}) at commit {listed.commit}", *listed.notes]
-        if unused := [path for path in listed.beside if named_format(path)]:
+        if unused := [path for path in listed.beside if named_format(path) or is_named_archive(path)]:
             notes.append(
                 f"Passed over {len(unused):,} (`datasets` puts them in no split), such as {unused[0]}"
             )
@@ -86,17 +85,20 @@ def _pieces(listed: HubFiles, reading: Reading, split: str, fetching: Fetching) 
         RemoteFile(path, Address(url, fetching), size, honours_range=True, content_id=blob)
         for path, url, size, blob in listed.files
     ]
-    if _is_for_datasets(listed, files, reading, split):
+    archives = find_archives(files, reading, {})
+    if _is_for_datasets(listed, files, archives, reading, split):
         return [
             DatasetsPiece(file, reading, builder=listed.builder, builder_options=listed.builder_options)
             for file in files
         ]
     # `datasets` calls any archive train that nothing else claims, whatever splits it holds.
     of_split = {file.location for file in files if split != TRAIN}
-    return pieces_for(files, find_archives(files, reading, {}), reading, split, of_split)
+    return pieces_for(files, archives, reading, split, of_split)
 
 
-def _is_for_datasets(listed: HubFiles, files: list[RemoteFile], reading: Reading, split: str) -> bool:
+def _is_for_datasets(
+    listed: HubFiles, files: list[RemoteFile], archives: set[str], reading: Reading, split: str
+) -> bool:
     """Whether the files are streamed through `datasets`, and not by our own readers."""
     if not listed.builder:
         return False
@@ -114,7 +116,7 @@ def _is_for_datasets(listed: HubFiles, files: list[RemoteFile], reading: Reading
     others = [file for file in files if not named_format(file.name)]
     if not others or reading.format:
         return False
-    if not all(is_named_archive(file.name) or may_be_tar(file.name) for file in others):
+    if not all(file.name in archives for file in others):
         return True
     # `datasets` reads a zip too, with its own order and numbering, which built datasets' fingerprints hold.
     # It knows no splits inside one, though, and no whole file as a document.

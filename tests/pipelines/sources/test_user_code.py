@@ -11,7 +11,7 @@ from shardmill.pipelines import SOURCE_REGISTRY, LocalLineTextSource
 
 FILES = {
     "main.py": """
-import sys
+import os
 import filters
 from shardmill.pipelines import LocalLineTextSource
 from shardmill.pipelines.sources.registry import listing_of
@@ -29,6 +29,7 @@ class Mine(filters.Base):
 
 source = Mine("a.jsonl")
 source.least = 7
+source.config = DataConfig(workers=os.getpid() % 1000 + 1)
 listing = listing_of(source, DataConfig())
 print(listing.stamp)  # unrelated
 """,

@@ -172,6 +172,12 @@ def test_archives_and_unnamed_formats_are_read_as_local_ones_are(hub, kind):
     assert list(HFStreamTextSource("me/other", **options).iter_texts()) == TEXTS
 
 
+@pytest.mark.integration
+def test_the_files_of_a_loading_script_can_be_named(hub):
+    hub.repos["me/owt"] = ONLY_OURS["a tar of tars"][0] | {"owt.py": b"# A loading script."}
+    assert list(HFStreamTextSource("me/owt/subsets/*.tar").iter_texts()) == TEXTS
+
+
 GATED = (403, {"X-Error-Code": "GatedRepo"})
 
 

@@ -12,10 +12,10 @@ from importlib.metadata import version
 from multiprocessing.pool import ThreadPool
 from typing import Any
 
+from shardmill.pipelines.already_built import doubts, inputs_fingerprint, require_same
 from shardmill.pipelines.cache import TokenCache
 from shardmill.pipelines.code_version import code_fingerprint, engine_versions, require_same_code
 from shardmill.pipelines.events import Note
-from shardmill.pipelines.fingerprint import fingerprint_of
 from shardmill.pipelines.forecast import make_forecast
 from shardmill.pipelines.job import run_job
 from shardmill.pipelines.locations import cache_location, output_location
@@ -37,17 +37,15 @@ from shardmill.pipelines.tokenizer import (
     warm_up,
 )
 from shardmill.pipelines.workspace import Workspace
-from shardmill.schemas.config import MAX_SHARD_BYTES, DataConfig, Settings
+from shardmill.schemas.config import MAX_SHARD_BYTES, DataConfig
 from shardmill.schemas.errors import BuildError, ConfigError, JobLeftRunningError, ShardmillError
-from shardmill.schemas.manifest import BUILD_FILE, Manifest
+from shardmill.schemas.manifest import BUILD_FILE
 from shardmill.schemas.quantities import format_size
 from shardmill.schemas.urls import absolute, is_object_url
 
 _LIBRARIES = ("shardmill", "apache-beam", "pyarrow", "transformers", "tokenizers", "gigatoken")
 # These hold credentials, or may.
 _UNREPORTED = {"data_files", "source_options", "beam_options", "hub_token_secret"}
-# Added since the first release. They are left out at their defaults, so that its builds are still the same.
-_LATER_SETTINGS = {"eos_token"}
 _BYTES_PER_EARLY_WORKER = 2**23
 # Their pieces need nothing that tokenizers 1.x would break, as a plug-in's may need transformers.
 _BUILT_IN_SOURCES = ("local", "hf", "demo")
@@ -108,7 +106,7 @@ class _Launch:
                 runner = self.cluster or local_runner(config, pool)
                 recipe = preparing.get()
             if existing and is_built:
-                _require_same(existing, output, self._inputs_fingerprint(recipe))
+                require_same(existing, recipe, self._listing)
                 self._leave_as_built(recipe)
             else:
                 engine = recipe.tokenizer.engine
@@ -168,17 +166,7 @@ class _Launch:
         self._output.remove_litter()
         if self._config.remove_cache:
             self._cache.remove(filter(None, (cache_key(recipe, task) for task in self._listing.tasks)))
-        doubts, report = [], self._output.report()
-        if recipe.tokenizer.was_inexact and report["versions"]["shardmill"].startswith("0.1."):
-            doubts.append(
-                "shardmill 0.1 built this dataset, and with this tokenizer it could give some documents "
-                "other ids than AutoTokenizer's. `shardmill verify --source` looks for them"
-            )
-        if self._config.engine == "tokenizers" and report["engine"]["name"] != "tokenizers":
-            doubts.append("gigatoken built this dataset")
-        if self._listing.unstamped:
-            doubts.append(f"whether {self._listing.unstamped} has changed since the build is not known")
-        for doubt in doubts:
+        for doubt in doubts(recipe, self._listing, self._config):
             self._display.show(Note(f"{doubt}; pass --overwrite to redo it", warning=True))
 
     @contextlib.contextmanager
@@ -219,22 +207,12 @@ class _Launch:
             self._display.show(Note(warning, warning=True))
         return recipe
 
-    def _inputs_fingerprint(self, recipe: Recipe) -> str:
-        settings = {
-            name: value
-            for name, value in recipe.settings.model_dump().items()
-            if name not in _LATER_SETTINGS or value != Settings.model_fields[name].default
-        }
-        return fingerprint_of(
-            [settings, recipe.tokenizer.identity.fingerprint, recipe.source_fingerprint, self._listing.stamp]
-        )
-
     def _begin_report(self, recipe: Recipe) -> dict[str, Any]:
         """build.json, which the job completes."""
         config, tokenizer = self._config, recipe.tokenizer
         return {
             "build_id": recipe.workspace.build_id,
-            "inputs_fingerprint": self._inputs_fingerprint(recipe),
+            "inputs_fingerprint": inputs_fingerprint(recipe, self._listing.stamp),
             "locations": [absolute(path) for path in config.data_files],
             "revision": self._source.revision if isinstance(self._source, FileSource) else None,
             "cache": self._cache.location,
@@ -259,14 +237,3 @@ def _check_shard_size(recipe: Recipe) -> None:
             f"--shard-size is {format_size(size)}, but a shard holds from one row ({format_size(row_bytes)}) "
             f"to 2 GiB; write a size such as 128MB"
         )
-
-
-def _require_same(existing: Manifest, output: OutputFolder, inputs: str) -> None:
-    if (built_from := output.report().get("inputs_fingerprint")) != inputs:
-        how = "built from other files or with other settings" if built_from else f"whose {BUILD_FILE} is lost"
-        raise BuildError(
-            f"{output.location} already holds a dataset, {how}; "
-            "pass --overwrite to replace it, or choose another --out"
-        )
-    if flaw := output.first_flaw(existing, output.location):
-        raise BuildError(f"{flaw}; copy it again, or pass --overwrite to build it again")

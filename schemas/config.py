@@ -126,7 +126,7 @@ class DataConfig(Settings):
     tokenizer_type: Annotated[Literal["hf", "bytes"], Flag(None)] = "hf"
     """hf loads `tokenizer_path`; bytes is the built-in tokenizer."""
     tokenizer_path: Annotated[Location, Flag("tokenizer")] = "openai-community/gpt2"
-    """A tokenizer's name on the Hugging Face Hub, its folder, or bytes."""
+    """A tokenizer's name on the Hugging Face Hub, its folder, its tokenizer.json, or bytes."""
 
     # Nothing below changes a byte of the shards.
     output_dir: Annotated[Location | None, Flag("out")] = None

@@ -35,6 +35,8 @@ _READING = (
     "text_column",
     "encoding",
     "text_unit",
+    "format",
+    "quoting",
 )
 
 

@@ -22,6 +22,7 @@ from shardmill.pipelines.sources.folders.splits import FolderSplits, Wanted, no_
 from shardmill.pipelines.sources.formats.choose import format_of, is_named_archive, may_be_tar
 from shardmill.pipelines.sources.formats.piece import Reading
 from shardmill.pipelines.sources.remote.fetching import Fetching
+from shardmill.pipelines.storage.library_locks import optional_locks
 from shardmill.schemas.errors import SourceError
 from shardmill.schemas.urls import without_secrets
 
@@ -82,6 +83,7 @@ class _PatientClient(httpx2.Client):
         return response
 
 
+@optional_locks()
 def _ask(repo: str, revision: str | None, fetching: Fetching, question: Callable[[str], T]) -> T:
     """`question(commit)`, with every failure put in the user's terms."""
     import huggingface_hub as hub

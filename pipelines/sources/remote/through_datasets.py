@@ -12,6 +12,7 @@ from shardmill.pipelines.sources.formats.columns import text_in
 from shardmill.pipelines.sources.formats.piece import FilePiece
 from shardmill.pipelines.sources.formats.streams import BUFFER_BYTES
 from shardmill.pipelines.sources.remote.file import OpenRemoteFile, RemoteFile
+from shardmill.pipelines.storage.library_locks import optional_locks
 from shardmill.schemas.errors import SourceError
 
 _PROTOCOL = "shardmill"
@@ -70,8 +71,9 @@ class DatasetsPiece(FilePiece):
     def _texts(self, url: str) -> Iterator[str | Skip]:
         import datasets
 
-        rows = datasets.load_dataset(
-            self.builder, data_files=url, split="train", streaming=True, **self.builder_options
-        )
+        with optional_locks():
+            rows = datasets.load_dataset(
+                self.builder, data_files=url, split="train", streaming=True, **self.builder_options
+            )
         for row in rows.decode(False) if rows.features else rows:  # Images and sound stay as they are.
             yield text_in(row, self.reading.column)

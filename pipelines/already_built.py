@@ -1,0 +1,55 @@
+"""Whether the dataset in the output folder is the one that this command would build."""
+
+from collections.abc import Iterator
+
+from shardmill.pipelines.fingerprint import fingerprint_of
+from shardmill.pipelines.sources.base import Listing
+from shardmill.pipelines.stages.recipe import Recipe
+from shardmill.schemas.config import DataConfig, Settings
+from shardmill.schemas.errors import BuildError
+from shardmill.schemas.manifest import BUILD_FILE, Manifest
+
+# Added since the first release. They are left out at their defaults, so that its builds are still the same.
+_LATER_SETTINGS = {"eos_token"}
+
+
+def inputs_fingerprint(recipe: Recipe, stamp: str | None) -> str:
+    """Kept in build.json. `stamp` is the listing's."""
+    settings = {
+        name: value
+        for name, value in recipe.settings.model_dump().items()
+        if name not in _LATER_SETTINGS or value != Settings.model_fields[name].default
+    }
+    return fingerprint_of([settings, recipe.tokenizer.identity.fingerprint, recipe.source_fingerprint, stamp])
+
+
+def require_same(existing: Manifest, recipe: Recipe, listing: Listing) -> None:
+    output = recipe.output
+    built_from = output.report().get("inputs_fingerprint")
+    # Version 0.1 did not look at a plug-in's code.
+    if built_from not in (
+        inputs_fingerprint(recipe, each) for each in (listing.stamp, listing.stamp_without_code)
+    ):
+        how = "built from other files or with other settings" if built_from else f"whose {BUILD_FILE} is lost"
+        raise BuildError(
+            f"{output.location} already holds a dataset, {how}; "
+            "pass --overwrite to replace it, or choose another --out"
+        )
+    if flaw := output.first_flaw(existing, output.location):
+        raise BuildError(f"{flaw}; copy it again, or pass --overwrite to build it again")
+
+
+def doubts(recipe: Recipe, listing: Listing, config: DataConfig) -> Iterator[str]:
+    """Why a dataset that passed `require_same` may still not be what the user wants."""
+    report = recipe.output.report()
+    if recipe.tokenizer.was_inexact and report["versions"]["shardmill"].startswith("0.1."):
+        yield (
+            "shardmill 0.1 built this dataset, and with this tokenizer it could give some documents other "
+            "ids than AutoTokenizer's. `shardmill verify --source` looks for them"
+        )
+    if config.engine == "tokenizers" and report["engine"]["name"] != "tokenizers":
+        yield "gigatoken built this dataset"
+    if report["inputs_fingerprint"] != inputs_fingerprint(recipe, listing.stamp):
+        yield "whether the source's code has changed since the build is not known"
+    if listing.unstamped:
+        yield f"whether {listing.unstamped} has changed since the build is not known"

@@ -27,9 +27,8 @@ def require_same(existing: Manifest, recipe: Recipe, listing: Listing) -> None:
     output = recipe.output
     built_from = output.report().get("inputs_fingerprint")
     # Version 0.1 did not look at a plug-in's code.
-    if built_from not in (
-        inputs_fingerprint(recipe, each) for each in (listing.stamp, listing.stamp_without_code)
-    ):
+    stamps = (listing.stamp, listing.stamp_without_code)
+    if built_from not in [inputs_fingerprint(recipe, stamp) for stamp in stamps]:
         how = "built from other files or with other settings" if built_from else f"whose {BUILD_FILE} is lost"
         raise BuildError(
             f"{output.location} already holds a dataset, {how}; "

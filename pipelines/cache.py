@@ -12,7 +12,6 @@ from pydantic import BaseModel
 from shardmill.pipelines.fingerprint import fingerprint_of
 from shardmill.pipelines.locations import CACHE_NAME
 from shardmill.pipelines.storage.base import Chunk, Storage, storage_for
-from shardmill.pipelines.tokenizer import EngineName
 from shardmill.schemas.manifest import Checksum
 
 CACHE_VERSION = 3
@@ -55,7 +54,7 @@ class Receipt(BaseModel):
     text_digest: int
     """Of the records as they were read."""
     findings: Findings
-    engine: EngineName
+    engine: str
     checksum: str
 
 

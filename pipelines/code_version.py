@@ -31,5 +31,6 @@ def require_same_code(launchers: str) -> None:
         )
 
 
+@functools.cache
 def engine_versions() -> dict[str, str]:
     return {name: version(name) for name in ("tokenizers", "gigatoken")}

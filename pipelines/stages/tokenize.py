@@ -15,7 +15,7 @@ from shardmill.pipelines.stages.budget import UNLIMITED, Budget
 from shardmill.pipelines.stages.parts import ENTRY, Entries, Part, Tokens, lay_out_part
 from shardmill.pipelines.stages.reading import Batch, TaskReader
 from shardmill.pipelines.stages.recipe import Recipe
-from shardmill.pipelines.tokenizer import CheckedEncoder
+from shardmill.pipelines.tokenizer import REFERENCE_LABEL, CheckedEncoder, engine_label
 from shardmill.schemas.manifest import Checksum
 
 
@@ -78,6 +78,7 @@ def tokenize(recipe: Recipe, task: TokenizeTask) -> Tokenized:
 class _Run:
     def __init__(self, recipe: Recipe, task: TokenizeTask, reuse: bool) -> None:
         self._recipe, self._budget = recipe, task.budget
+        self._engine = engine_label(recipe.tokenizer)
         pieces = pickle.loads(task.pickled)
         self._reader = TaskReader(pieces, recipe.settings.on_error == "skip", task.budget is not None)
         key, is_lasting = cache_key(recipe, pieces), True
@@ -116,12 +117,8 @@ class _Run:
         receipt = self._recipe.cache.find(self._result.key, first) if self._reuse else None
         if receipt and receipt.findings.errors and self._recipe.settings.on_error == "fail":
             return None
-        # Whoever asks for the reference gets none of gigatoken's ids.
-        return (
-            receipt
-            if receipt and receipt.engine in ("tokenizers", self._recipe.tokenizer.engine.name)
-            else None
-        )
+        # Whoever asks for the reference gets no other engine's ids.
+        return receipt if receipt and receipt.engine in (REFERENCE_LABEL, self._engine) else None
 
     def _read_past(self, unread: list[Receipt]) -> None:
         """A compressed file has no way into its middle, so its cached records are read, but not encoded."""
@@ -172,7 +169,7 @@ class _Run:
             source_bytes=source_bytes,
             text_digest=digest % 2**64,
             findings=findings,
-            engine=recipe.tokenizer.engine.name,
+            engine=self._engine,
             checksum=str(Checksum(*chunks)),
         )
         if receipt.records or receipt.is_last:

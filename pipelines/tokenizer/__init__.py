@@ -6,8 +6,7 @@ A task gives that `FrozenTokenizer` to a `CheckedEncoder`, and never learns whic
 
 from shardmill.pipelines.tokenizer.auto import load_frozen, reference_ids
 from shardmill.pipelines.tokenizer.checked import CheckedEncoder, unload, warm_up
-from shardmill.pipelines.tokenizer.encoder import EngineName
-from shardmill.pipelines.tokenizer.environment import Workers, faster_workers
+from shardmill.pipelines.tokenizer.environment import REFERENCE_LABEL, Workers, engine_label, faster_workers
 from shardmill.pipelines.tokenizer.frozen import FrozenTokenizer
 from shardmill.pipelines.tokenizer.markers import (
     chat_eos_warning,
@@ -17,12 +16,13 @@ from shardmill.pipelines.tokenizer.markers import (
 from shardmill.pipelines.tokenizer.obtain import obtain_tokenizer
 
 __all__ = [
+    "REFERENCE_LABEL",
     "CheckedEncoder",
-    "EngineName",
     "FrozenTokenizer",
     "Workers",
     "chat_eos_warning",
     "count_special_tokens",
+    "engine_label",
     "faster_workers",
     "load_frozen",
     "obtain_tokenizer",

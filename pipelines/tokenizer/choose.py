@@ -29,7 +29,7 @@ def choose_engine(
 ) -> tuple[EngineChoice, Probe]:
     """For the tokenizer.json in `definition`. Of `cuts`, only those that hold in a trial are kept."""
     values = json.loads(definition)
-    real, awkward = real_texts(), awkward_texts([token["content"] for token in values["added_tokens"]])
+    real, awkward = real_texts(), awkward_texts(values["added_tokens"])
     probe = Probe.record(reference, [*real, *runs(), *awkward, *map(in_context, character_groups())])
 
     def encoder_for(choice: EngineChoice) -> Encoder:

@@ -11,7 +11,7 @@ import numpy as np
 
 from shardmill.pipelines.tokenizer.encoded import Encoded, Ids
 
-CutName = Literal["space", "line", "comma"]
+CutName = Literal["space", "line", "line_end", "comma"]
 Encode = Callable[[Sequence[str]], Encoded]
 
 # A piece is encoded with this many characters of the one before, whose ids are then dropped. So whatever a
@@ -37,6 +37,9 @@ _KINDS: dict[CutName, _Kind] = {
         f"(?<={_ALNUM})(?= {_ALNUM})", f"{_ALNUM}[ \u2581]", [("of", " the"), ("1", " 2"), ("中", " 文")]
     ),
     "line": _Kind(rf"(?<=\S\n)(?={_ALNUM})", rf"\n{_ALNUM}", [("of\n", "the"), (".\n", "2"), ("。\n", "文")]),
+    "line_end": _Kind(
+        rf"(?<={_ALNUM})(?=[\t\r\n])", rf"{_ALNUM}[\t\r\n]", [("of", "\r\na"), ("1", "\t2"), ("中", "\n\n文")]
+    ),
     "comma": _Kind(
         f"(?<={_ALNUM})(?={_COMMA})", _ALNUM + _COMMA, [("of", ",a"), ("1", ",2"), ("中", "。文")]
     ),

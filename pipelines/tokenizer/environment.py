@@ -13,6 +13,7 @@ from shardmill.pipelines.tokenizer.frozen import FrozenTokenizer, read_frozen_fi
 from shardmill.pipelines.tokenizer.probe import Probe, differs
 from shardmill.schemas.errors import ShardmillError, TokenizerError
 
+REFERENCE_LABEL = "tokenizers"
 FAST_PYTHON_VARIABLE = "SHARDMILL_FAST_PYTHON"
 """It names a Python with tokenizers 1.x, which the workers take if that helps. `make shards` sets it."""
 
@@ -29,6 +30,12 @@ def load_encoder(tokenizer: FrozenTokenizer, dataset: str) -> Encoder:
     if objection := _objection(encoder, tokenizer, dataset):
         raise _unfit(tokenizer, objection)
     return encoder
+
+
+def engine_label(tokenizer: FrozenTokenizer) -> str:
+    """What computes the ids in this process. It is `REFERENCE_LABEL` for the library behind AutoTokenizer."""
+    is_reference = engine_versions()["tokenizers"].startswith("0.")
+    return tokenizer.engine.name if is_reference else f"{tokenizer.engine.name}, with tokenizers 1.x"
 
 
 def _objection(encoder: Encoder, tokenizer: FrozenTokenizer, dataset: str) -> str:
@@ -74,7 +81,7 @@ def faster_workers(tokenizer: FrozenTokenizer, dataset: str, given: Workers, may
             with Pool(1, emit, python) as pool:
                 versions = pool.submit(_try_here, code_fingerprint(), tokenizer, dataset).result()
         except (ShardmillError, OSError) as error:
-            remedy = f"{python} is of no use: {str(error).splitlines()[0]}"
+            remedy = f"The workers in {python} were passed over: {str(error).splitlines()[0]}"
         else:
             note(f"The workers use tokenizers {versions['tokenizers']}, in {python}")
             return Workers(python, versions)

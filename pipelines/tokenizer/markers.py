@@ -21,10 +21,11 @@ def with_eos_token(tokenizer: FrozenTokenizer, definition: str, token: str) -> F
         encoded = Encoder(definition, True, EngineChoice(name="tokenizers")).encode([token]).ids.tolist()
         special = {ids[each] for each in tokenizer.special_tokens}
         if len(encoded) != 1 or encoded[0] in special:  # such as the unknown token
+            typed = "; a shell gives a line break as $'\\n'" * ("\\" in token)
             close = difflib.get_close_matches(token, tokenizer.special_tokens, 8, 0)
             raise TokenizerError(
                 f"--eos-token {token!r} is not one token of {tokenizer.identity.name}; "
-                f"its special tokens include {', '.join(close) or 'none'}"
+                f"its special tokens include {', '.join(close) or 'none'}{typed}"
             )
         token = next(name for name, id_ in ids.items() if id_ == encoded[0])
     if ids[token] == tokenizer.identity.eos_id:

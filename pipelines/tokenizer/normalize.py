@@ -9,6 +9,9 @@ import numpy as np
 from shardmill.pipelines.tokenizer.unicode import recent_code_points
 from shardmill.schemas.errors import TokenizerError
 
+# The angstrom sign. Every form replaces it, so no normalized text has it.
+_BREAK = "\u212b"
+
 
 class Unicode9Normalizer:
     """A character that Unicode 9 lacks neither changes nor lets marks pass it. Between such characters, every
@@ -21,6 +24,13 @@ class Unicode9Normalizer:
         added = [each for each in values["added_tokens"] if parse_special or not each["special"]]
         literal = sorted((each["content"] for each in added if not each["normalized"]), key=len, reverse=True)
         self._literal = re.compile(f"({'|'.join(map(re.escape, literal)) or '(?!)'})")
+        # The others are found in the normalized text, by their normalized spelling.
+        spellings = (each["content"] for each in values["added_tokens"] if each["normalized"])
+        changed = {old: new for old in spellings if (new := self._normalize_stretch(old)) != old}
+        replacements = [*sorted(changed.items(), key=lambda pair: -len(pair[0])), (_BREAK, "")]
+        steps = [{"type": "Replace", "pattern": {"String": old}, "content": new} for old, new in replacements]
+        self.remaining_steps = {"type": "Sequence", "normalizers": steps}
+        """The normalizer of a tokenizer that is given the texts from `normalize`."""
 
     @classmethod
     def of(cls, values: dict[str, Any], parse_special: bool) -> Self | None:
@@ -32,13 +42,18 @@ class Unicode9Normalizer:
 
     def normalize(self, text: str) -> str:
         stretches = self._literal.split(text)
-        stretches[::2] = map(self._normalize_stretch, stretches[::2])
-        if any(map(self._literal.search, stretches[::2])):
+        stretches[::2] = (self._break_spellings(self._normalize_stretch(each)) for each in stretches[::2])
+        if any(map(self._literal.search, stretches[::2])):  # a token of one character
             raise TokenizerError(
                 f"tokenizers 1.x cannot give AutoTokenizer's ids for the document that starts {text[:80]!a}; "
-                "install 'tokenizers<0.24' on the workers"
+                "build with --engine tokenizers and no --worker-python, or install 'tokenizers<0.24' on a "
+                "cluster's workers"
             )
         return "".join(stretches)
+
+    def _break_spellings(self, text: str) -> str:
+        """A literal token that only normalizing has spelt is no token."""
+        return _BREAK.join(text) if self._literal.search(text) else text
 
     def _normalize_stretch(self, text: str) -> str:
         codes = np.frombuffer(text.encode("utf-32-le"), np.uint32)

@@ -49,7 +49,7 @@ def _recall_or_freeze(config: DataConfig, dataset: str) -> FrozenTokenizer:
     entry = entry_for(name, state, config.engine, config.special_tokens, version("transformers"))
     with contextlib.suppress(OSError, ValueError, TokenizerError):  # Absent or damaged: freeze it again.
         frozen = FrozenTokenizer.model_validate_json((entry / "frozen.json").read_bytes())
-        return _copy(frozen, str(entry), dataset)
+        return _copy(frozen, str(entry), dataset, _needs_probe(frozen, config))
 
     from shardmill.pipelines.tokenizer.freeze import freeze
 
@@ -58,12 +58,18 @@ def _recall_or_freeze(config: DataConfig, dataset: str) -> FrozenTokenizer:
         frozen = run_apart(freeze, name, location, revision, config, Path(folder))
         if state is not None:
             with contextlib.suppress(BuildError):
-                remember(entry / "frozen.json", _copy(frozen, folder, str(entry)).model_dump_json())
-        return _copy(frozen, folder, dataset)
+                _copy(frozen, folder, str(entry), with_probe=True)
+                remember(entry / "frozen.json", frozen.model_dump_json())
+        return _copy(frozen, folder, dataset, _needs_probe(frozen, config))
 
 
-def _copy(frozen: FrozenTokenizer, source: str, target: str) -> FrozenTokenizer:
-    for stored in (*frozen.identity.files, frozen.probe):
+def _needs_probe(frozen: FrozenTokenizer, config: DataConfig) -> bool:
+    """Whether workers with other libraries may run the tasks."""
+    return config.has_foreign_workers or frozen.engine.name != "gigatoken"
+
+
+def _copy(frozen: FrozenTokenizer, source: str, target: str, with_probe: bool) -> FrozenTokenizer:
+    for stored in [*frozen.identity.files, frozen.probe] if with_probe else frozen.identity.files:
         storage_for(target).write(f"{target}/{stored.path}", [read_frozen_file(stored, source)])
     return frozen
 
@@ -71,10 +77,23 @@ def _copy(frozen: FrozenTokenizer, source: str, target: str) -> FrozenTokenizer:
 def _folder_or_file(location: str) -> str:
     """A tokenizer's file stands for its folder where that has the rest, such as which token is EOS."""
     path = Path(os.path.expanduser(location))
-    is_part = path.is_file() and (path.name == "tokenizer.json" or path.suffix == ".model")
-    if is_part and any(path.with_name(name).exists() for name in ("tokenizer_config.json", "config.json")):
-        return os.path.abspath(path.parent)
-    return os.path.expanduser(location)
+    if not path.is_file() or (path.name != "tokenizer.json" and path.suffix != ".model"):
+        return os.path.expanduser(location)
+    has_config = any(path.with_name(name).exists() for name in ("tokenizer_config.json", "config.json"))
+    if path.suffix == ".model":
+        vocabularies = (*path.parent.glob("*.model"), *path.parent.glob("vocab.*"))
+        others = [each for each in (path.with_name("tokenizer.json"), *vocabularies) if each != path]
+        if other := next(filter(Path.exists, others), None):
+            raise TokenizerError(
+                f"AutoTokenizer reads a whole folder, and might take {other.name} in place of {path.name}; "
+                f"pass --tokenizer {path.parent}, or put the file and its config in a folder of their own"
+            )
+        if not has_config:
+            raise TokenizerError(
+                f"{location} does not say which kind of tokenizer it belongs to; put the model's "
+                "tokenizer_config.json or config.json beside it"
+            )
+    return os.path.abspath(path.parent) if has_config else os.path.expanduser(location)
 
 
 def _local_state(location: Path) -> object:
@@ -88,7 +107,7 @@ def _hub_revision(name: str) -> str | None:
     """The commit that `name` stands for now. If that cannot be had, AutoTokenizer will say why."""
     from huggingface_hub import hf_hub_download
 
-    try:
-        return Path(hf_hub_download(name, "tokenizer_config.json")).parent.name
-    except Exception:
-        return None
+    for file in ("tokenizer_config.json", "config.json"):
+        with contextlib.suppress(Exception):
+            return Path(hf_hub_download(name, file)).parent.name
+    return None

@@ -1,9 +1,11 @@
 """The texts on which every engine is compared with AutoTokenizer."""
 
+import itertools
 import string
 import sysconfig
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -51,14 +53,30 @@ def runs() -> list[str]:
     return [*every, *(f"a {run} end|{run}|" for run in every)]
 
 
-def awkward_texts(added_tokens: Sequence[str]) -> list[str]:
+def _one_of_each_kind(added_tokens: Sequence[dict[str, Any]]) -> list[str]:
+    """How an added token is matched turns on its flags, and on what it starts and ends with."""
+
+    def kind(token: dict[str, Any]) -> tuple[bool, ...]:
+        flags = (token[flag] for flag in ("single_word", "lstrip", "rstrip", "normalized", "special"))
+        ends = token["content"][:1], token["content"][-1:]
+        return (*flags, *map(str.isspace, ends), *map(str.isalnum, ends))
+
+    return list({kind(token): token["content"] for token in added_tokens}.values())
+
+
+def awkward_texts(added_tokens: Sequence[dict[str, Any]]) -> list[str]:
     """Odd white space, many scripts, combining marks and added tokens, alone and side by side."""
-    fragments = [*_FRAGMENTS, *added_tokens[:16]]
+    spellings, kinds = [token["content"] for token in added_tokens], _one_of_each_kind(added_tokens)
+    fragments = [*_FRAGMENTS, *spellings[:16], *kinds]
+    pairs = {*itertools.product(kinds, fragments), *itertools.product(fragments, kinds)}
     draws = (mix(np.arange(2500 * 12)) % len(fragments)).reshape(-1, 12).tolist()
     return [
         *fragments,
         *(fragment * 150 for fragment in _FRAGMENTS),
-        *(f"{token}a {token} b{token}{token}\n" for token in added_tokens[:2000]),
+        *(f"{token}a {token} b{token}{token}\n" for token in spellings),
+        *(f"a{left}{right}b {left} {right} c" for left, right in sorted(pairs)),
+        # A recent character takes a text down another path.
+        *(f"{token} \u088f" for token in spellings),
         *(f"a{chr(code)}b {chr(code)}" for code in range(0x100)),
         *("".join(fragments[at] for at in draw[: 2 + number % 11]) for number, draw in enumerate(draws)),
     ]

@@ -40,16 +40,16 @@ class _Version1:
         self._tokenizer = tokenizers.Tokenizer.from_str(self._definition).compile()
 
     @functools.cached_property
-    def _without_normalizer(self) -> Any:
-        tokenizer = tokenizers.Tokenizer.from_str(self._definition)
-        tokenizer.normalizer = None
-        return tokenizer.compile()
+    def _for_normalized_texts(self) -> Any:
+        assert self._normalizer
+        values = json.loads(self._definition) | {"normalizer": self._normalizer.remaining_steps}
+        return tokenizers.Tokenizer.from_str(json.dumps(values)).compile()
 
     def encode(self, texts: Sequence[str]) -> Encoded:
         encoded = self._encode(self._tokenizer, texts)
         if self._normalizer and (recent := texts_with(recent_code_points(), texts)):
             normalized = [self._normalizer.normalize(texts[index]) for index in recent]
-            again = self._encode(self._without_normalizer, normalized).documents()
+            again = self._encode(self._for_normalized_texts, normalized).documents()
             return encoded.replace(dict(zip(recent, again, strict=True)))
         return encoded
 

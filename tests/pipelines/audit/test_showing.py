@@ -40,7 +40,7 @@ def test_a_row_shows_its_boundaries_special_tokens_and_padding(command, dataset)
 
 def test_the_glance_says_whether_there_is_bos(command, dataset, stages, source, out):
     stages.run(source, out)
-    assert "BOS is 257" in command("inspect", dataset).text
+    assert "BOS is <|startoftext|> (id 257)" in command("inspect", dataset).text
     assert "no BOS" in command("inspect", out).text
     assert command("inspect", dataset, "--json").values["counts"]["skipped"] == {"empty": 1}
 

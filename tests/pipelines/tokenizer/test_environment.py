@@ -5,8 +5,8 @@ import sys
 
 import pytest
 from huggingface_hub import hf_hub_download
-from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import PreTrainedTokenizerFast
+from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from corpora import run_cli
 from reference import BERT, GPT2, T5, autotokenizer_ids, build_texts, report_of
@@ -44,7 +44,48 @@ def test_a_fast_python_that_is_of_no_use_costs_only_time(tmp_path, out, monkeypa
     with caplog.at_level("INFO", "shardmill"):
         _, documents = build_texts(tmp_path, ["------- end"], tokenizer_path=T5)
     assert documents == [[3, 18, 14817, 14817, 414, 1]]
-    assert f"{python} is of no use" in caplog.text
+    assert f"The workers in {python} were passed over" in caplog.text
+
+
+def with_added_tokens(source, folder, tokens, normalizer=None):
+    tokenizer = AutoTokenizer.from_pretrained(source)
+    tokenizer.backend_tokenizer.normalizer = normalizer
+    tokenizer.add_tokens(tokens)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def test_added_tokens_keep_their_ids_beside_a_recent_character(tmp_path, out, family, fast_python):
+    tokens = [AddedToken("m\u00b2", normalized=True), AddedToken("<think>", normalized=False)]
+    folder = with_added_tokens(family("own-pattern"), tmp_path / "nfkc", tokens, normalizers.NFKC())
+    texts = ["5 m\u00b2 or m2 \U0001f970", "\uff1cthink\uff1e <think> m\u00b2 \u212b \U0001f970"]
+    _, documents = build_texts(tmp_path, texts, tokenizer_path=folder, eos=False, worker_python=fast_python)
+    assert documents == autotokenizer_ids(folder, texts)
+
+    build_texts(tmp_path, texts, tokenizer_path=folder, eos=False, engine="tokenizers", overwrite=True)
+    assert report_of(out)["reused_documents"] == 0
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize(
+    "tokens",
+    [
+        [
+            *(f"<{n}>" for n in range(2100)),
+            AddedToken("cat", single_word=True),
+            AddedToken("<l>", lstrip=True),
+        ],
+        [*(f"<{n}>" for n in range(20)), AddedToken("<r>", rstrip=True), AddedToken("   ", normalized=False)],
+    ],
+    ids=["late flags", "stripping beside white space"],
+)
+def test_added_tokens_with_flags_are_exact_wherever_they_stand(tmp_path, monkeypatch, fast_python, tokens):
+    monkeypatch.setenv("SHARDMILL_FAST_PYTHON", fast_python)
+    folder = with_added_tokens(GPT2, tmp_path / "added", tokens)
+    texts = ["plain", "a cat concatenates  <l>", "a<r>   b <r>    c", "plain", "plain", "plain"]
+    assert build_texts(tmp_path, texts, tokenizer_path=folder, eos=False)[1] == autotokenizer_ids(
+        folder, texts
+    )
 
 
 def test_unknown_characters_and_added_tokens_keep_their_ids_under_unigram(tmp_path, fast_python):

@@ -38,6 +38,15 @@ def test_a_sentencepiece_model_that_is_a_pointer_is_named(tmp_path):
         build_texts(tmp_path, TEXTS, tokenizer_path=folder)
 
 
+@pytest.mark.parametrize(
+    ("beside", "cause"), [([], "config.json beside it"), (["config.json", "tokenizer.json"], "might take")]
+)
+def test_a_sentencepiece_file_is_refused_unless_it_is_what_would_be_read(tmp_path, beside, cause):
+    folder = download(T5, ["spiece.model", *beside], tmp_path / "t5")
+    with pytest.raises(TokenizerError, match=cause):
+        build_texts(tmp_path, TEXTS, tokenizer_path=folder / "spiece.model")
+
+
 def test_a_path_to_a_tokenizer_json_works_alone_and_with_its_settings(tmp_path):
     folder = download(GPT2, ["tokenizer.json"], tmp_path / "gpt2")
     expected = [[*ids, 50256] for ids in autotokenizer_ids(GPT2, TEXTS)]

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from shardmill.loader.rows import Rows
+from shardmill.loader.gather import Rows
 from shardmill.schemas.errors import ConfigError
 
 IGNORED_LABEL = -100

@@ -9,13 +9,13 @@ import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from shardmill.loader.batch import Batch, Widener
-from shardmill.loader.course import order_of
-from shardmill.loader.options import BUFFER_SIZE, Options, whole_number
-from shardmill.loader.order import Share
+from shardmill.loader.gather import Sources
+from shardmill.loader.order.epoch import RankSlice
+from shardmill.loader.order.options import BUFFER_SIZE, Options, whole_number
+from shardmill.loader.order.plan import order_of
+from shardmill.loader.order.state import Identity, State
 from shardmill.loader.reader import ShardReader
-from shardmill.loader.remote.ahead import fetch_ahead, plan_cache, with_files_ahead
-from shardmill.loader.rows import Sources
-from shardmill.loader.state import Identity, State
+from shardmill.loader.store.ahead import fetch_ahead, plan_cache, with_files_ahead
 from shardmill.schemas.errors import ConfigError, StateError
 
 
@@ -59,7 +59,7 @@ class ShardDataset(IterableDataset[Batch]):
             raise ConfigError(
                 f"{rows:,} rows are too few for {options.world_size} ranks; pass drop_last=False, or add data"
             )
-        self._share = Share(options.rank, options.world_size, 1, 0, stop)
+        self._share = RankSlice(options.rank, options.world_size, 1, 0, stop)
         # In shared memory, so that `set_epoch` reaches persistent workers.
         self._epoch = torch.zeros((), dtype=torch.int64, device="cpu").share_memory_()  # type: ignore[no-untyped-call]
 
@@ -105,7 +105,9 @@ class ShardDataset(IterableDataset[Batch]):
 class _WorkerRows(Iterator[Batch]):
     """One worker's pass. torchdata's `StatefulDataLoader` keeps its state, as of the last batch delivered."""
 
-    def __init__(self, sources: Sources, widener: Widener, share: Share, state: State, steps: range) -> None:
+    def __init__(
+        self, sources: Sources, widener: Widener, share: RankSlice, state: State, steps: range
+    ) -> None:
         self._sources, self._widener, self._share, self._steps = sources, widener, share, steps
         self._start(state)
 

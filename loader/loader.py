@@ -7,16 +7,16 @@ from typing import Any
 import torch
 
 from shardmill.loader.batch import Batch, Widener
-from shardmill.loader.carry_over import carry_over
-from shardmill.loader.course import NEVER, Course
-from shardmill.loader.cursor import Cursor
-from shardmill.loader.fetch import Fetcher
+from shardmill.loader.gather import Sources
 from shardmill.loader.opening import Data, open_sources
-from shardmill.loader.options import BUFFER_SIZE, Options, whole_number
-from shardmill.loader.order import Order, Share
-from shardmill.loader.remote.ahead import plan_cache, with_files_ahead
-from shardmill.loader.rows import Sources
-from shardmill.loader.state import State
+from shardmill.loader.order.carry_over import carry_over
+from shardmill.loader.order.cursor import Cursor
+from shardmill.loader.order.epoch import Order, RankSlice
+from shardmill.loader.order.options import BUFFER_SIZE, Options, whole_number
+from shardmill.loader.order.plan import NEVER, RankPlan
+from shardmill.loader.order.state import State
+from shardmill.loader.store.ahead import plan_cache, with_files_ahead
+from shardmill.loader.workers import Fetcher
 from shardmill.schemas.errors import StateError
 
 
@@ -136,7 +136,7 @@ class ShardLoader:
         return self._widener.batches(fetched)
 
     def _adopt(self, state: State, resumed: bool) -> None:
-        cursor = Cursor(Course(state, self._options, self.batch_size), self.endless, resumed)
-        share = Share(self.rank, self.world_size, self.batch_size, state.position, NEVER)
+        cursor = Cursor(RankPlan(state, self._options, self.batch_size), self.endless, resumed)
+        share = RankSlice(self.rank, self.world_size, self.batch_size, state.position, NEVER)
         self._cache_plan = plan_cache(self._sources, state, share, self.num_workers)
         self._state, self._cursor = state, cursor

@@ -6,8 +6,8 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from shardmill.loader.order.state import Identity
 from shardmill.loader.reader import ShardReader
-from shardmill.loader.state import Identity
 from shardmill.schemas.errors import ConfigError
 
 Data = str | os.PathLike[str] | Mapping[Any, float]

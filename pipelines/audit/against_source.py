@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardmill.loader.permute import permute
+from shardmill.loader.order.permute import permute
 from shardmill.pipelines.audit.dataset import Dataset
 from shardmill.pipelines.audit.verify import Problem, Segment
 from shardmill.pipelines.flags import make_config

@@ -31,7 +31,7 @@ _RUN = "The loader's arguments"
 
 
 def _open(folder: str) -> "Dataset":
-    from shardmill.loader.folder import open_folder
+    from shardmill.loader.store.folder import open_folder
     from shardmill.pipelines.audit.dataset import Dataset
 
     return Dataset(open_folder(folder))

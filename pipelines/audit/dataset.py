@@ -9,8 +9,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from shardmill.loader.folder import Folder
-from shardmill.loader.shard import Shard, array_view
+from shardmill.loader.store.folder import Folder
+from shardmill.loader.store.shard import Shard, array_view
 from shardmill.schemas.arrow import shard_schema
 from shardmill.schemas.errors import DatasetError
 from shardmill.schemas.manifest import (

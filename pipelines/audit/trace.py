@@ -4,12 +4,12 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
-from shardmill.loader.course import Course
+from shardmill.loader.gather import Sources
 from shardmill.loader.opening import open_sources
-from shardmill.loader.options import BUFFER_SIZE, Options
+from shardmill.loader.order.options import BUFFER_SIZE, Options
+from shardmill.loader.order.plan import RankPlan
+from shardmill.loader.order.state import Identity, State
 from shardmill.loader.reader import ShardReader
-from shardmill.loader.rows import Sources
-from shardmill.loader.state import Identity, State
 from shardmill.pipelines.audit.dataset import Dataset
 from shardmill.pipelines.audit.decode import Decoder, Row
 from shardmill.schemas.errors import ConfigError, StateError
@@ -63,7 +63,7 @@ def trace_step(folders: list[str], state_file: str | None, run: Run, step: int, 
     rows = []
     for each in range(world_size) if rank is None else [rank]:
         options = Options.decide(state.split, None, run.drop_last, 1, 0, each, world_size)
-        course = Course(state, options, batch_size)
+        course = RankPlan(state, options, batch_size)
         epoch, indices = course.rows_of_step(step)
         rows += [(each, place, index) for place, index in enumerate(indices)]
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shardmill.loader.shard import Shard
+from shardmill.loader.store.shard import Shard
 from shardmill.pipelines.audit.dataset import Dataset
 from shardmill.schemas.arrow import count_segments
 from shardmill.schemas.errors import DatasetError

@@ -14,7 +14,6 @@ import apache_beam as beam
 from apache_beam.options.pipeline_options import PipelineOptions, SetupOptions
 from apache_beam.runners.dataflow.dataflow_runner import DataflowRunner, DataflowRuntimeException
 
-from shardmill.loader.remote.http import hub_token_for
 from shardmill.pipelines import events
 from shardmill.pipelines.fingerprint import fingerprint_of
 from shardmill.pipelines.runners.graph import Parcel, connect
@@ -29,6 +28,7 @@ from shardmill.pipelines.stages.recipe import Recipe
 from shardmill.pipelines.stages.stage import Stage
 from shardmill.schemas.config import DataConfig
 from shardmill.schemas.errors import BuildError, ConfigError, JobLeftRunningError
+from shardmill.schemas.io.retry import hub_token_for
 from shardmill.schemas.urls import is_object_url
 
 _CONSOLE = "https://console.cloud.google.com/dataflow/jobs"

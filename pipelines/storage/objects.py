@@ -8,9 +8,9 @@ from typing import Any, NamedTuple, TypeVar
 
 import fsspec
 
-from shardmill.loader.remote.http import PassingError, Patience
 from shardmill.pipelines.events import note
 from shardmill.schemas.errors import BuildError, ConfigError, SourceError
+from shardmill.schemas.io.retry import Retry, TransientError
 
 T = TypeVar("T")
 
@@ -115,10 +115,10 @@ class ObjectStore:
                     raise BuildError(
                         f"{location} is refused ({cause}); check your credentials, and what they may reach"
                     ) from None
-                raise PassingError(cause) from None
+                raise TransientError(cause) from None
 
         try:
-            return Patience(location, self._retries, note).run(attempt)
+            return Retry(location, self._retries, note).run(attempt)
         except SourceError as error:
             raise BuildError(str(error).replace("cannot read", "cannot reach", 1)) from None
 

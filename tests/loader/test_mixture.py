@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from batches import flatten, global_steps, on_ranks, steps
 from corpora import jsonl, write
 from shardmill.loader import ShardLoader
-from shardmill.loader.schedule import Schedule
+from shardmill.loader.order.schedule import Schedule
 from shardmill.schemas import ConfigError, StateError
 
 

@@ -4,8 +4,8 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shardmill.loader.order import Order
-from shardmill.loader.permute import permute
+from shardmill.loader.order.epoch import Order
+from shardmill.loader.order.permute import permute
 
 
 def epoch_of(order, epoch=0):

@@ -12,8 +12,8 @@ from torch.utils.data import DataLoader
 from batches import flatten, global_steps, on_ranks, steps
 from corpora import ROOT, snapshot
 from shardmill.loader import ShardDataset, ShardLoader, ShardReader
-from shardmill.loader.remote import http
 from shardmill.schemas import ConfigError, DatasetError
+from shardmill.schemas.io import retry
 
 SHARD = "train/shard-00003-of-00032.arrow"
 
@@ -99,7 +99,7 @@ def test_a_hub_url_is_read_with_the_token(site, dataset, tmp_path):
 
 
 def test_passing_faults_are_ridden_out(site, url, dataset, quarter, monkeypatch):
-    monkeypatch.setattr(http, "_LONGEST_WAIT_SECONDS", 0.001)
+    monkeypatch.setattr(retry, "_LONGEST_WAIT_SECONDS", 0.001)
     faults = itertools.cycle([(503, {}), "drop", None, b"garbage", None])
     site.fault = lambda request: next(faults)
     assert steps(ShardLoader(url, 4, **quarter)) == steps(ShardLoader(dataset, 4, buffer_size=16))
@@ -116,7 +116,7 @@ def test_passing_faults_are_ridden_out(site, url, dataset, quarter, monkeypatch)
 def test_a_damaged_remote_shard_is_an_error_and_is_not_cached(
     site, url, tmp_path, damage, cause, monkeypatch
 ):
-    monkeypatch.setattr(http, "_LONGEST_WAIT_SECONDS", 0.001)
+    monkeypatch.setattr(retry, "_LONGEST_WAIT_SECONDS", 0.001)
     site.files[f"/data/{SHARD}"] = damage(site.files[f"/data/{SHARD}"])
     with pytest.raises(DatasetError, match=f"{SHARD} .*{cause}"):
         ShardReader(url, cache_dir=tmp_path)[60]

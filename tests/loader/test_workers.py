@@ -16,7 +16,7 @@ import torch
 
 from batches import LAST, MASKED, flatten, global_steps, numbers, on_ranks, steps
 from corpora import write
-from shardmill.loader import ShardLoader, fetch
+from shardmill.loader import ShardLoader
 from shardmill.schemas import DatasetError, StateError
 
 
@@ -114,7 +114,7 @@ def test_killed_workers_are_an_error_and_no_hang(stages, tmp_path, out):
 
 
 def test_a_shard_damaged_after_opening_is_an_error_and_no_batch(make_dataset, workers, tmp_path, monkeypatch):
-    monkeypatch.setattr(fetch, "_BUNDLE_ROWS", 8)
+    monkeypatch.setattr("shardmill.loader.workers._BUNDLE_ROWS", 8)
     dataset = shutil.copytree(make_dataset(40, 2), tmp_path / "copy")
     loader = ShardLoader(dataset, 4, shuffle=False, **workers(1))
     (dataset / "train/shard-00001-of-00002.arrow").write_bytes(b"short")
@@ -129,8 +129,8 @@ def test_a_shard_damaged_after_opening_is_an_error_and_no_batch(make_dataset, wo
 def test_bundles_change_no_batch_wherever_the_epoch_ends(make_dataset, monkeypatch, rows):
     options = {"drop_last": False, "lanes": 3, "isolate_documents": True, "rank": 1, "world_size": 2}
     dataset = make_dataset(rows, 3)
-    monkeypatch.setattr(fetch, "_BUNDLE_ROWS", 1)
+    monkeypatch.setattr("shardmill.loader.workers._BUNDLE_ROWS", 1)
     singly = list(ShardLoader(dataset, 1, **options))
-    monkeypatch.setattr(fetch, "_BUNDLE_ROWS", 3)
+    monkeypatch.setattr("shardmill.loader.workers._BUNDLE_ROWS", 3)
     for more in ({}, {"num_workers": 3}):
         torch.testing.assert_close(list(ShardLoader(dataset, 1, **options, **more)), singly)

@@ -86,7 +86,7 @@ def test_a_failed_upload_is_tried_again_and_then_reported(store, stages, tmp_pat
         upload(path, data)
 
     monkeypatch.setattr(files, "pipe_file", flaky)
-    monkeypatch.setattr("shardmill.loader.remote.http._FIRST_WAIT_SECONDS", 0)
+    monkeypatch.setattr("shardmill.schemas.io.retry._FIRST_WAIT_SECONDS", 0)
     with pytest.raises(BuildError, match=r"cannot reach .*shard-00000.*4 time"):
         stages.run(tmp_path / "in", f"{store.url}/out")
     assert "manifest.json" not in store.names("out")

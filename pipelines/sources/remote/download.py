@@ -11,11 +11,11 @@ from dataclasses import dataclass, field
 
 import httpx2
 
-from shardmill.loader.remote.http import PassingError, Patience, hub_token_for, raise_if_passing, refusal
 from shardmill.pipelines.events import note
 from shardmill.pipelines.sources.base import Span
 from shardmill.pipelines.sources.remote.fetching import Fetching
 from shardmill.schemas.errors import SourceError
+from shardmill.schemas.io.retry import Retry, TransientError, hub_token_for, raise_if_transient, refusal
 from shardmill.schemas.urls import without_secrets
 
 ENDLESS = 2**62
@@ -48,7 +48,7 @@ class Address:
         with _client().stream(
             "GET", self.url, headers=headers, timeout=self.fetching.read_timeout
         ) as response:
-            raise_if_passing(response)
+            raise_if_transient(response)
             if response.status_code not in (200, 206, 416):
                 raise SourceError(refusal(response, self.location, self.way_out))
             yield response
@@ -89,7 +89,7 @@ class Download:
             address.fetching.prefetch_blocks
         )
         self._stopped = threading.Event()
-        self._patience = Patience(address.location, address.fetching.retries, note, self._stopped)
+        self._retry = Retry(address.location, address.fetching.retries, note, self._stopped)
         threading.Thread(target=self._run, daemon=True).start()
 
     def next_block(self) -> Block | None:
@@ -109,7 +109,7 @@ class Download:
     def _run(self) -> None:
         try:
             while self._spans:
-                self._patience.run(self._request)
+                self._retry.run(self._request)
             self._put(None)
         except BaseException as error:
             if not self._stopped.is_set():
@@ -147,7 +147,7 @@ class Download:
         if self._size is None and whole and at >= start:
             self._end_of_file()
         elif self._spans and self._spans[0][0] == start:
-            raise PassingError(f"the answer ended at byte {at:,}, before the file's end")
+            raise TransientError(f"the answer ended at byte {at:,}, before the file's end")
 
     def _take(self, at: int, chunk: bytes) -> None:
         while self._spans and at <= self._spans[0][0] < at + len(chunk):
@@ -155,7 +155,7 @@ class Download:
             data = chunk[start - at : stop - at]
             self._block += data
             self._spans[0] = (start + len(data), stop)
-            self._patience.failures = 0
+            self._retry.failures = 0
             if start + len(data) == stop or len(self._block) >= self._address.fetching.block_size:
                 self._flush()
             if start + len(data) == stop:

@@ -9,7 +9,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, Self
 
-from shardmill.loader.remote.http import Patience
 from shardmill.pipelines.events import note
 from shardmill.pipelines.fingerprint import fingerprint_of
 from shardmill.pipelines.sources.base import RawFile, SourceFile, Span
@@ -24,6 +23,7 @@ from shardmill.pipelines.sources.remote.download import (
 )
 from shardmill.pipelines.sources.remote.fetching import Fetching
 from shardmill.schemas.errors import SourceError
+from shardmill.schemas.io.retry import Retry
 
 # What S3, GCS, CloudFront and Azure sign a URL with. It changes while the file does not.
 _SIGNATURE = re.compile(
@@ -68,7 +68,7 @@ class RemoteFile:
         """With what the server says about it. A GET, because a signed URL may allow no HEAD."""
         if self.honours_range is not None:
             return self
-        return Patience(self.location, self.address.fetching.retries, note).run(self._measure)
+        return Retry(self.location, self.address.fetching.retries, note).run(self._measure)
 
     def _measure(self) -> Self:
         with self.address.get(0, 1) as response:

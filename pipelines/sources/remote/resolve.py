@@ -13,7 +13,6 @@ from typing import Any, TypeVar
 
 import httpx2
 
-from shardmill.loader.remote.http import Patience, raise_if_passing, refusal
 from shardmill.pipelines.events import note
 from shardmill.pipelines.sources.folders.cards import CARD_FILES
 from shardmill.pipelines.sources.folders.clutter import PassedOver, clutter_kind
@@ -24,6 +23,7 @@ from shardmill.pipelines.sources.formats.piece import Reading
 from shardmill.pipelines.sources.remote.fetching import Fetching
 from shardmill.pipelines.storage.library_locks import optional_locks
 from shardmill.schemas.errors import SourceError
+from shardmill.schemas.io.retry import Retry, raise_if_transient, refusal
 from shardmill.schemas.urls import without_secrets
 
 T = TypeVar("T")
@@ -69,12 +69,12 @@ class _PatientClient(httpx2.Client):
 
         def attempt() -> httpx2.Response:
             response = httpx2.Client.send(self, request, **options)
-            raise_if_passing(response)
+            raise_if_transient(response)
             return response
 
         location = without_secrets(str(request.url))
         try:
-            response = Patience(location, self._fetching.retries, note).run(attempt)
+            response = Retry(location, self._fetching.retries, note).run(attempt)
             if response.status_code == 402 or response.headers.get("X-Error-Code") == "GatedRepo":
                 raise SourceError(refusal(response, location))
         except SourceError as error:

@@ -6,7 +6,6 @@ import pytest
 
 from corpora import jsonl, make_texts, read_texts, run_cli
 from layouts import parquet
-from shardmill.loader.remote import http
 from shardmill.pipelines import LocalLineTextSource
 from shardmill.pipelines.sources.formats import lines
 from shardmill.pipelines.sources.formats.streams import zstd
@@ -14,6 +13,7 @@ from shardmill.pipelines.sources.remote.download import Address
 from shardmill.pipelines.sources.remote.fetching import Fetching
 from shardmill.pipelines.sources.remote.file import RemoteFile
 from shardmill.schemas import SourceError
+from shardmill.schemas.io import retry
 from stages import shrink
 
 TEXTS = make_texts(400)
@@ -28,7 +28,7 @@ FILES = {
 
 @pytest.fixture(autouse=True)
 def _short_waits(monkeypatch):
-    monkeypatch.setattr(http, "_LONGEST_WAIT_SECONDS", 0.001)
+    monkeypatch.setattr(retry, "_LONGEST_WAIT_SECONDS", 0.001)
 
 
 def read(url, **fetching):

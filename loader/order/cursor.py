@@ -4,8 +4,8 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
-from shardmill.loader.course import Course
-from shardmill.loader.order import Share
+from shardmill.loader.order.epoch import RankSlice
+from shardmill.loader.order.plan import RankPlan
 
 T = TypeVar("T")
 
@@ -16,7 +16,7 @@ Fetch = Callable[[Iterator[list[int]]], Iterator[T]]
 class Cursor:
     """`epoch` and `position` count what the trainer has received, and not what has been fetched ahead."""
 
-    def __init__(self, course: Course, endless: bool, resumed: bool) -> None:
+    def __init__(self, course: RankPlan, endless: bool, resumed: bool) -> None:
         self.course, self._endless = course, endless
         self.epoch, self.position = course.state.epoch, course.state.position
         self.used_up = False
@@ -79,7 +79,7 @@ class Cursor:
             yield batch
         raise RuntimeError("the loader has moved since this iterator was made; call iter() again")
 
-    def _epochs(self) -> Iterator[tuple[int, Share]]:
+    def _epochs(self) -> Iterator[tuple[int, RankSlice]]:
         first = (self.epoch, self.course.share(self.position))
         later = zip(itertools.count(self.epoch + 1), itertools.repeat(self.course.share(0)), strict=False)
         return itertools.chain([first], later if self._endless else ())

@@ -11,8 +11,8 @@ import fsspec
 import httpx2
 from huggingface_hub import hf_hub_url
 
-from shardmill.loader.remote.http import PassingError, Patience, hub_token_for, raise_if_passing, refusal
 from shardmill.schemas.errors import ConfigError, DatasetError, SourceError
+from shardmill.schemas.io.retry import Retry, TransientError, hub_token_for, raise_if_transient, refusal
 from shardmill.schemas.urls import below, without_secrets
 
 _TIMEOUT_SECONDS = 60
@@ -31,7 +31,7 @@ class Store:
         self.location = without_secrets(self._url).rstrip("/")
 
     def copy(self, path: str, target: Path, most_bytes: int, retries: int, check: Callable[[], None]) -> None:
-        """`check` may raise `PassingError` about what arrived."""
+        """`check` may raise `TransientError` about what arrived."""
         location = f"{self.location}/{path}"
         is_http = self._url.startswith(("http://", "https://", "hf://"))
 
@@ -43,7 +43,7 @@ class Store:
             check()
 
         try:
-            Patience(location, retries, logging.getLogger("shardmill").warning).run(attempt)
+            Retry(location, retries, logging.getLogger("shardmill").warning).run(attempt)
         except SourceError as error:
             raise DatasetError(str(error)) from None
 
@@ -59,7 +59,7 @@ class Store:
         with _client(os.getpid()).stream(
             "GET", url, headers=headers, follow_redirects=True, timeout=_TIMEOUT_SECONDS
         ) as response:
-            raise_if_passing(response)
+            raise_if_transient(response)
             if response.status_code != 200:
                 raise DatasetError(refusal(response, location))
             with target.open("wb") as file:
@@ -82,4 +82,4 @@ class Store:
         except PermissionError as error:
             raise DatasetError(f"{location} is refused ({error}); check your credentials") from None
         except Exception as error:  # Each storage library has its own.
-            raise PassingError(f"{type(error).__name__}: {error}") from None
+            raise TransientError(f"{type(error).__name__}: {error}") from None

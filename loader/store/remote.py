@@ -14,12 +14,12 @@ import platformdirs
 import pyarrow as pa
 from pydantic import TypeAdapter, ValidationError
 
-from shardmill.loader.remote.cache import ShardCache
-from shardmill.loader.remote.http import PassingError
-from shardmill.loader.remote.store import Store
+from shardmill.loader.store.cache import ShardCache
+from shardmill.loader.store.download import Store
 from shardmill.schemas.config import Size, explain
 from shardmill.schemas.errors import ConfigError, DatasetError
 from shardmill.schemas.io.mapping import UnmappedFile, checksum_of, map_or_open, map_or_read
+from shardmill.schemas.io.retry import TransientError
 from shardmill.schemas.manifest import MANIFEST_FILE, Manifest, ShardFile
 from shardmill.schemas.quantities import format_size
 
@@ -101,7 +101,7 @@ class RemoteFolder:
             else:
                 return
             if len(flaws) < 3:
-                raise PassingError(f"it {flaws[-1]}")
+                raise TransientError(f"it {flaws[-1]}")
             raise DatasetError(f"{self.location}/{file.path} {flaws[-1]}; upload it again")
 
         self._store.copy(file.path, target, file.size, _SHARD_RETRIES, check)

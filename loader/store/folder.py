@@ -71,6 +71,6 @@ class LocalFolder:
 def open_folder(data: str | os.PathLike[str], **remote_options: Any) -> Folder:
     if "://" not in os.fspath(data):
         return LocalFolder(data)
-    from shardmill.loader.remote.folder import RemoteFolder
+    from shardmill.loader.store.remote import RemoteFolder
 
     return RemoteFolder(os.fspath(data), **remote_options)

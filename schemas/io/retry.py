@@ -33,7 +33,7 @@ def _hide_secrets(record: logging.LogRecord) -> bool:
 logging.getLogger("httpx2").addFilter(_hide_secrets)
 
 
-class PassingError(Exception):
+class TransientError(Exception):
     """A failure that may be gone on the next try, perhaps after the wait that the server asked for."""
 
     def __init__(self, cause: str, told_seconds: float | None = None) -> None:
@@ -70,9 +70,9 @@ def refusal(response: httpx2.Response, what: str, way_out: str = "") -> str:
     return f"{what} answered HTTP {status} {response.reason_phrase}; {way_out or usual}"
 
 
-def raise_if_passing(response: httpx2.Response) -> None:
+def raise_if_transient(response: httpx2.Response) -> None:
     if response.status_code in (408, 429) or response.status_code >= 500:
-        raise PassingError(f"HTTP {response.status_code} {response.reason_phrase}", _told_seconds(response))
+        raise TransientError(f"HTTP {response.status_code} {response.reason_phrase}", _told_seconds(response))
 
 
 def _told_seconds(response: httpx2.Response) -> float | None:
@@ -86,7 +86,7 @@ def _told_seconds(response: httpx2.Response) -> float | None:
     return email.utils.mktime_tz(date) - time.time() if date else None
 
 
-class Patience:
+class Retry:
     """Counts the failures in a row of one read."""
 
     def __init__(
@@ -101,7 +101,7 @@ class Patience:
         while True:
             try:
                 return attempt()
-            except PassingError as error:
+            except TransientError as error:
                 self._wait(str(error), error.told_seconds)
             except (httpx2.InvalidURL, httpx2.UnsupportedProtocol, httpx2.LocalProtocolError) as error:
                 # Their messages quote the URL or a header, and so perhaps a secret.

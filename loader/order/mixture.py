@@ -10,8 +10,8 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from shardmill.loader.order import Order, in_turns, taken_in_turns
-from shardmill.loader.schedule import Schedule
+from shardmill.loader.order.epoch import Order, in_turns, taken_in_turns
+from shardmill.loader.order.schedule import Schedule
 
 
 class Mixture:

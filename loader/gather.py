@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardmill.loader.reader import ShardReader
-from shardmill.loader.unmapped import UnmappedShard
+from shardmill.loader.store.unmapped import UnmappedShard
 
 Indices = NDArray[np.int64]
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from shardmill.loader.permute import permute
+from shardmill.loader.order.permute import permute
 from shardmill.schemas.hashing import derive_key, mix
 
 # NumPy needs this many positions at a time to be quick.
@@ -111,7 +111,7 @@ class Order:
 
 
 @dataclass(frozen=True)
-class Share:
+class RankSlice:
     """One rank's batches, between two positions of the order."""
 
     rank: int

@@ -9,10 +9,10 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
-from shardmill.loader.folder import CachedFolder
-from shardmill.loader.order import Share
-from shardmill.loader.rows import Sources
-from shardmill.loader.state import State
+from shardmill.loader.gather import Sources
+from shardmill.loader.order.epoch import RankSlice
+from shardmill.loader.order.state import State
+from shardmill.loader.store.folder import CachedFolder
 from shardmill.schemas.errors import ConfigError
 from shardmill.schemas.quantities import format_size
 
@@ -44,7 +44,7 @@ def _lanes_read(state: State, first: int, rows: int, stride: int) -> int:
     return int(np.count_nonzero((starts + state.run - 1 - first) % gap < rows + state.run - 1))
 
 
-def plan_cache(sources: Sources, state: State, share: Share, num_workers: int) -> CachePlan | None:
+def plan_cache(sources: Sources, state: State, share: RankSlice, num_workers: int) -> CachePlan | None:
     """None if every source is local. Raises if the cache cannot hold what this machine reads at once."""
     remote = {
         number: reader.folder

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from shardmill.loader.remote.ahead import Step, fetch_ahead
-from shardmill.loader.rows import Rows, Sources
+from shardmill.loader.gather import Rows, Sources
+from shardmill.loader.store.ahead import Step, fetch_ahead
 from shardmill.schemas.errors import ConfigError
 
 _BUNDLE_ROWS = 1024

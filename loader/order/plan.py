@@ -2,16 +2,16 @@
 
 import dataclasses
 
-from shardmill.loader.mixture import Mixture
-from shardmill.loader.options import Options
-from shardmill.loader.order import Order, Share
-from shardmill.loader.state import Identity, State, unpack_offsets
+from shardmill.loader.order.epoch import Order, RankSlice
+from shardmill.loader.order.mixture import Mixture
+from shardmill.loader.order.options import Options
+from shardmill.loader.order.state import Identity, State, unpack_offsets
 from shardmill.schemas.errors import ConfigError
 
 NEVER = 2**62
 
 
-class Course:
+class RankPlan:
     """One rank's steps through a state's order."""
 
     def __init__(self, state: State, options: Options, batch_size: int) -> None:
@@ -27,15 +27,17 @@ class Course:
                 "lower batch_size, or pass drop_last=False"
             )
 
-    def share(self, start: int) -> Share:
+    def share(self, start: int) -> RankSlice:
         """The steps from the position `start` to the epoch's end."""
         stop = self.order.rows if isinstance(self.order, Order) else NEVER
         if isinstance(self.order, Order) and self._options.drop_last:
             stop = self.order.even_rows
             stop -= (stop - start) % self._step_rows
-        return Share(self._options.rank, self._options.world_size, self._batch_size, start, max(start, stop))
+        return RankSlice(
+            self._options.rank, self._options.world_size, self._batch_size, start, max(start, stop)
+        )
 
-    def find_step(self, epoch: int, position: int, step: int) -> tuple[int, Share, int]:
+    def find_step(self, epoch: int, position: int, step: int) -> tuple[int, RankSlice, int]:
         """Counting from 0 at this position, and on across epochs: a step's epoch, share and number there."""
         left = len(self.share(position))
         if step < left:

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from shardmill.loader.course import mixture_of, order_of
-from shardmill.loader.mixture import taken_as_stream
-from shardmill.loader.state import Identity, State, pack_offsets
+from shardmill.loader.order.mixture import taken_as_stream
+from shardmill.loader.order.plan import mixture_of, order_of
+from shardmill.loader.order.state import Identity, State, pack_offsets
 from shardmill.schemas.errors import StateError
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from shardmill.loader.shard import Shard
+from shardmill.loader.store.shard import Shard
 from shardmill.schemas.errors import DatasetError
 from shardmill.schemas.io.mapping import UnmappedFile
 from shardmill.schemas.manifest import ShardFile

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
+from shardmill.loader.order.state import Identity, State
 from shardmill.loader.reader import ShardReader
-from shardmill.loader.state import Identity, State
 from shardmill.schemas.errors import ConfigError
 
 BUFFER_SIZE = 16_384

@@ -1,1 +1,0 @@
-"""Datasets on other machines, read through a local cache."""

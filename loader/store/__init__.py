@@ -1,0 +1,1 @@
+"""Where shards lie: local and remote folders, and the cache for the remote ones."""

@@ -1,4 +1,4 @@
-"""Read shards. Names load on first use, so that `ShardReader` works without torch."""
+"""Read shards. Names load on first use, so that `ShardReader` and `ShardStream` work without torch."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -7,16 +7,18 @@ if TYPE_CHECKING:
     from shardmill.loader.dataset import ShardDataset
     from shardmill.loader.loader import ShardLoader
     from shardmill.loader.reader import ShardReader
+    from shardmill.loader.stream import ShardStream
     from shardmill.loader.trainers.huggingface import ShardTrainer as ShardTrainer
     from shardmill.loader.trainers.lightning import StreamingTextDataModule as StreamingTextDataModule
 
 # The trainers' classes are left out, so that `import *` needs none of their frameworks.
-__all__ = ["ShardDataset", "ShardLoader", "ShardReader"]
+__all__ = ["ShardDataset", "ShardLoader", "ShardReader", "ShardStream"]
 
 _MODULES = {
     "ShardDataset": "dataset",
     "ShardLoader": "loader",
     "ShardReader": "reader",
+    "ShardStream": "stream",
     "ShardTrainer": "trainers.huggingface",
     "StreamingTextDataModule": "trainers.lightning",
 }

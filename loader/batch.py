@@ -1,126 +1,129 @@
-"""From stored rows to the tensors that a model takes, on the CPU or on a GPU."""
+"""From stored rows to the arrays that a model takes: labels, masks and positions."""
 
-import functools
-from collections.abc import Iterator
+import numbers
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Literal
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from shardmill.loader.gather import Rows
+from shardmill.loader.order.options import whole_number
+from shardmill.loader.order.row_keys import source_and_row
 from shardmill.schemas.errors import ConfigError
 
-IGNORED_LABEL = -100
+IGNORE_INDEX = -100
 
 Batch = dict[str, Any]
+Shift = bool | Literal["full"]
+
+
+def stored_rows_per_batch(batch_size: int, seq_len: int, max_seq_len: int) -> int:
+    pieces, rest = divmod(max_seq_len, whole_number("seq_len", seq_len, 1))
+    if rest:
+        raise ConfigError(
+            f"seq_len is {seq_len:,}, but must divide the dataset's max_seq_len, {max_seq_len:,}"
+        )
+    if batch_size % pieces:
+        raise ConfigError(
+            f"with seq_len={seq_len} each stored row gives {pieces} rows, and a batch is a whole number of "
+            f"stored rows; batch_size is {batch_size}, so make it a multiple of {pieces}"
+        )
+    return batch_size // pieces
 
 
 @dataclass(frozen=True)
-class Widener:
-    """Only the narrow ids and a few lengths go to `device`. The rest is worked out there, with no wait."""
+class Collator:
+    """The fields are `ShardStream`'s arguments."""
 
-    shift: bool
-    device: torch.device
-    pin_memory: bool
+    seq_len: int
+    isolate_documents: bool = False
+    shift: Shift = False
+    ignore_index: int = IGNORE_INDEX
+    flatten: bool = False
+    with_ids: bool = False
 
-    @classmethod
-    def make(
-        cls, shift: bool, device: torch.device | str | int | None, pin_memory: bool, length: int
-    ) -> Self:
-        if shift and length < 2:
-            raise ConfigError("shift=True needs rows of at least two tokens")
-        device = torch.device("cpu" if device is None else device)
-        if device.type == "cuda" and not torch.cuda.is_available():
-            raise ConfigError(f"device is {device}, but torch finds no CUDA device; leave device out")
-        return cls(shift, device, pin_memory and torch.accelerator.is_available())
+    def __post_init__(self) -> None:
+        if self.shift not in (False, True, None, "full"):
+            raise ConfigError(f'shift must be False, True or "full", not {self.shift!r}')
+        if self.shift and self.seq_len < 2:
+            raise ConfigError("shift needs rows of at least two tokens")
+        if isinstance(self.ignore_index, bool) or not isinstance(self.ignore_index, numbers.Integral):
+            raise ConfigError(f"ignore_index must be a whole number, not {self.ignore_index!r}")
+        if self.flatten and not self.isolate_documents:
+            raise ConfigError(
+                "flatten=True would let the rows see each other; pass isolate_documents=True too"
+            )
 
-    @functools.cached_property
-    def _is_cpu(self) -> bool:
-        return self.device.type == "cpu"
-
-    def batches(self, fetched: Iterator[Rows]) -> Iterator[Batch]:
-        return self._a_step_ahead(fetched) if self.device.type == "cuda" else map(self.widen, fetched)
-
-    def widen(self, rows: Rows) -> Batch:
-        input_ids, labels, ones = self._wide_tensors(rows.input_ids)
-        length = rows.input_ids.shape[1]
-        is_padding, extras = None, {}
-        if min(rows.filled) < length:
-            filled = self._send(np.array(rows.filled))
-            is_padding = torch.arange(length, device=self.device) >= filled[:, None]
-            labels.masked_fill_(is_padding, IGNORED_LABEL)
+    def collate(self, rows: Rows) -> Batch:
+        stored, shape = rows.input_ids, (-1, self.seq_len)
+        batch = {"input_ids": stored.astype(np.int64).reshape(shape)}
+        labels = _over_padding(stored.astype(np.int64), rows.filled, self.ignore_index)
         if rows.segment_ends is None:
-            mask = ones if is_padding is None else ones.masked_fill_(is_padding, 0)
-            batch = {"input_ids": input_ids, "attention_mask": mask, "labels": labels}
+            mask = np.empty(stored.shape, np.int64)
+            mask.fill(1)  # Quicker than np.ones.
+            batch["attention_mask"] = _over_padding(mask, rows.filled, 0).reshape(shape)
         else:
             # No attention_mask: transformers tells documents apart by position_ids only without one.
-            bounds = np.concatenate(([0], rows.segment_ends))
-            starts = self._send(bounds[:-1])
-            labels.view(-1).index_fill_(0, starts, IGNORED_LABEL)
-            positions = self._positions(bounds, starts, ones)
-            batch = {"input_ids": input_ids, "position_ids": positions, "labels": labels}
-            extras = self._variable_lengths(bounds, length)
+            bounds = np.union1d(rows.segment_ends, np.arange(0, stored.size, self.seq_len))
+            labels.reshape(-1)[bounds[:-1]] = self.ignore_index
+            batch["position_ids"] = _positions(bounds).reshape(shape)
+        batch["labels"] = labels.reshape(shape)
         if self.shift:
-            # Not called labels, which a Hugging Face model would shift again.
-            targets = batch.pop("labels")[:, 1:].contiguous()
-            batch = {name: tensor[:, :-1].contiguous() for name, tensor in batch.items()}
-            batch["targets"] = targets
-        if self.pin_memory and self._is_cpu:
-            batch = {name: tensor.pin_memory() for name, tensor in batch.items()}
-        batch.update(extras)
+            batch = self._shifted(batch)
+        if self.flatten:
+            batch = {name: values.reshape(1, -1) for name, values in batch.items()}
+        if rows.segment_ends is not None:
+            batch |= self._segment_lengths(bounds)
+        if self.with_ids:
+            batch |= _ids(rows.keys, stored.shape[1] // self.seq_len)
         return batch
 
-    def _wide_tensors(self, ids: NDArray[Any]) -> Iterator[torch.Tensor]:
-        """The ids twice, and ones."""
-        if self._is_cpu:  # torch would wake its threads for each, and often wait for a core.
-            ones = np.empty(ids.shape, np.int64)
-            ones.fill(1)
-            return map(torch.from_numpy, (ids.astype(np.int64), ids.astype(np.int64), ones))
-        wide = self._send(ids).long()
-        return iter((wide, wide.clone(), torch.ones_like(wide)))
+    def _shifted(self, batch: Batch) -> Batch:
+        """`targets` are not called labels, which a Hugging Face model would shift again."""
+        labels = batch.pop("labels")
+        if self.shift == "full":
+            targets = np.roll(labels, -1)
+            targets[:, -1] = self.ignore_index
+            return batch | {"targets": targets}
+        inputs = {name: values[:, :-1].copy() for name, values in batch.items()}
+        return inputs | {"targets": labels[:, 1:].copy()}
 
-    def _positions(self, bounds: NDArray[np.int64], starts: torch.Tensor, ones: torch.Tensor) -> torch.Tensor:
-        """Count up by one, and at each segment's start step back by the length of the one before."""
-        back = np.concatenate(([0], 1 + bounds[:-2] - bounds[1:-1]))
-        ones.view(-1).index_copy_(0, starts, self._send(back)).cumsum_(0)
-        return ones
-
-    def _variable_lengths(self, bounds: NDArray[np.int64], length: int) -> Batch:
-        if self.shift:
-            bounds = np.unique(bounds - bounds // length)  # Each row has lost its last token.
-        cumulative, longest = self._send(bounds.astype(np.int32)), int((bounds[1:] - bounds[:-1]).max())
-        return {
+    def _segment_lengths(self, bounds: NDArray[np.int64]) -> Batch:
+        """Under the names that transformers hands on to its kernels."""
+        if self.shift and self.shift != "full":
+            bounds = np.unique(bounds - bounds // self.seq_len)  # Each row has lost its last token.
+        lengths = np.diff(bounds)
+        cumulative, longest = bounds.astype(np.int32), int(lengths.max())
+        extras = {
             "cu_seq_lens_q": cumulative,
             "cu_seq_lens_k": cumulative,
             "max_length_q": longest,
             "max_length_k": longest,
             "use_cache": False,  # With its default cache, a transformers model lets documents see each other.
         }
+        if self.flatten:
+            extras["seq_idx"] = np.arange(len(lengths), dtype=np.int32).repeat(lengths)[None]
+        return extras
 
-    def _send(self, array: NDArray[Any]) -> torch.Tensor:
-        tensor = torch.from_numpy(array)
-        if self._is_cpu:
-            return tensor
-        if self.device.type == "cuda":
-            return tensor.pin_memory().to(self.device, non_blocking=True)
-        return tensor.to(self.device)
 
-    def _a_step_ahead(self, fetched: Iterator[Rows]) -> Iterator[Batch]:
-        side = torch.cuda.Stream(self.device)  # type: ignore[no-untyped-call]
+def _over_padding(values: NDArray[np.int64], filled: list[int], value: int) -> NDArray[np.int64]:
+    length = values.shape[1]
+    if min(filled) < length:
+        for row, tokens in enumerate(filled):
+            if tokens < length:
+                values[row, tokens:] = value
+    return values
 
-        def start() -> tuple[Batch, torch.cuda.Event] | None:
-            if (rows := next(fetched, None)) is None:
-                return None
-            with torch.cuda.stream(side):
-                return self.widen(rows), side.record_event()
 
-        coming = start()
-        while coming:
-            (batch, ready), coming = coming, start()
-            trainer = torch.cuda.current_stream(self.device)
-            trainer.wait_event(ready)
-            for tensor in filter(torch.is_tensor, batch.values()):
-                tensor.record_stream(trainer)  # Or its memory could be reused while the trainer reads it.
-            yield batch
+def _positions(bounds: NDArray[np.int64]) -> NDArray[np.int64]:
+    """Each token's place in its segment."""
+    positions = np.arange(bounds[-1], dtype=np.int64)
+    positions -= bounds[:-1].repeat(np.diff(bounds))
+    return positions
+
+
+def _ids(keys: list[int], pieces: int) -> Batch:
+    """A row of padding, which stands in for an empty batch, has -1."""
+    sources, rows = source_and_row(np.array(keys, np.int64)) if keys else np.full((2, 1), -1, np.int64)
+    return {"source_ids": sources.repeat(pieces), "row_ids": rows.repeat(pieces)}

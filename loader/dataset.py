@@ -8,14 +8,16 @@ from typing import Any
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
-from shardmill.loader.batch import Batch, Widener
-from shardmill.loader.gather import Sources
-from shardmill.loader.order.epoch import RankSlice
-from shardmill.loader.order.options import BUFFER_SIZE, Options, whole_number
-from shardmill.loader.order.plan import order_of
-from shardmill.loader.order.state import Identity, State
-from shardmill.loader.reader import ShardReader
-from shardmill.loader.store.ahead import fetch_ahead, plan_cache, with_files_ahead
+from shardmill.loader.batch import IGNORE_INDEX, Batch, Collator, Shift
+from shardmill.loader.device import Device
+from shardmill.loader.gather import Gatherer
+from shardmill.loader.order.carry_over import check_fit
+from shardmill.loader.order.options import BUFFER_SIZE, OrderOptions, whole_number
+from shardmill.loader.order.plan import RankPlan, RankSlice
+from shardmill.loader.order.state import State
+from shardmill.loader.ranks import ALONE, LazyRanks, Ranks
+from shardmill.loader.sources import Sources
+from shardmill.loader.store.ahead import Prefetcher
 from shardmill.schemas.errors import ConfigError, StateError
 
 
@@ -37,29 +39,23 @@ class ShardDataset(IterableDataset[Batch]):
         drop_last: bool | None = None,
         rank: int | None = None,
         world_size: int | None = None,
-        shift: bool = False,
+        shift: Shift = False,
+        ignore_index: int = IGNORE_INDEX,
+        verify_checksums: bool = True,
         cache_dir: str | os.PathLike[str] | None = None,
         cache_size: int | str | None = None,
         storage_options: dict[str, Any] | None = None,
     ) -> None:
         if isinstance(data, Mapping):
             raise ConfigError("ShardDataset reads one dataset; a mixture needs ShardLoader")
-        self._split = split
-        self._options = options = Options.decide(
-            split, shuffle, drop_last, buffer_size, seed, rank, world_size
-        )
-        self.reader = ShardReader(
-            data, split, cache_dir=cache_dir, cache_size=cache_size, storage_options=storage_options
-        )
-        self._sources = Sources([self.reader], isolate_documents=False)
-        self._widener = Widener.make(shift, None, False, self.reader.max_seq_len)
-        rows = len(self.reader)
-        stop = rows - rows % options.world_size if options.drop_last else rows
-        if not stop:
-            raise ConfigError(
-                f"{rows:,} rows are too few for {options.world_size} ranks; pass drop_last=False, or add data"
-            )
-        self._share = RankSlice(options.rank, options.world_size, 1, 0, stop)
+        self._options = OrderOptions.decide(split, shuffle, drop_last, buffer_size, seed)
+        self._ranks = LazyRanks(rank, world_size)
+        storage = {"cache_dir": cache_dir, "cache_size": cache_size, "storage_options": storage_options}
+        self._sources = Sources(data, split, None, verify_checksums=verify_checksums, **storage)
+        self._sources.check_sizes(self._ranks)
+        (self.reader,) = self._sources.readers
+        self._collator = Collator(self.reader.max_seq_len, shift=shift, ignore_index=ignore_index)
+        self._slice(self._ranks.known() or ALONE)
         # In shared memory, so that `set_epoch` reaches persistent workers.
         self._epoch = torch.zeros((), dtype=torch.int64, device="cpu").share_memory_()  # type: ignore[no-untyped-call]
 
@@ -72,7 +68,7 @@ class ShardDataset(IterableDataset[Batch]):
         self._epoch.share_memory_()  # A plain copy's tensor is private. A worker's is shared already.
 
     def __len__(self) -> int:
-        return len(self._share)
+        return len(self._slice(self._ranks.settle()))
 
     def set_epoch(self, epoch: int) -> None:
         self._epoch.fill_(whole_number("epoch", epoch, 0))
@@ -81,19 +77,24 @@ class ShardDataset(IterableDataset[Batch]):
         self._refuse_second_sharding()
         worker = get_worker_info()
         number, workers = (worker.id, worker.num_workers) if worker else (0, 1)
-        options = self._options
-        state = options.new_state(
-            self._split, [self.reader], [], options.lanes(len(self.reader), 1, workers), 1
-        )
+        share = self._slice(self._ranks.settle())
+        state = self._options.new_state(self._sources.identities, [], 1, share.world_size * workers)
         state.epoch = int(self._epoch)
-        return _WorkerRows(
-            self._sources, self._widener, self._share, state, range(number, len(self), workers)
-        )
+        return _WorkerRows(self._sources, self._collator, share, state, range(number, len(share), workers))
+
+    def _slice(self, ranks: Ranks) -> RankSlice:
+        rows = len(self.reader)
+        stop = rows - rows % ranks.world_size if self._options.drop_last else rows
+        if not stop:
+            raise ConfigError(
+                f"{rows:,} rows are too few for {ranks.world_size} ranks; pass drop_last=False, or add data"
+            )
+        return RankSlice(*ranks, 1, 0, stop)
 
     def _refuse_second_sharding(self) -> None:
         """accelerate shards whatever it prepares without telling it, so only the stack shows that."""
         frame = inspect.currentframe()
-        while frame and self._options.world_size > 1:
+        while frame and (self._ranks.known() or ALONE).world_size > 1:
             if frame.f_globals.get("__name__") == "accelerate.data_loader":
                 raise ConfigError(
                     "accelerate, or Trainer, would shard this dataset a second time and lose most rows; "
@@ -106,23 +107,22 @@ class _WorkerRows(Iterator[Batch]):
     """One worker's pass. torchdata's `StatefulDataLoader` keeps its state, as of the last batch delivered."""
 
     def __init__(
-        self, sources: Sources, widener: Widener, share: RankSlice, state: State, steps: range
+        self, sources: Sources, collator: Collator, share: RankSlice, state: State, steps: range
     ) -> None:
-        self._sources, self._widener, self._share, self._steps = sources, widener, share, steps
+        self._sources, self._collator, self._share, self._steps = sources, collator, share, steps
         self._start(state)
 
     def _start(self, state: State) -> None:
         """The position counts this worker's rows alone."""
-        self._state = state
-        rows_at = order_of(state, state.sources[0]).rows_at
-        rows = self._share.batches(rows_at, state.epoch, self._steps[state.position :])
-        plan = plan_cache(self._sources, state, self._share, self._steps.step)
-        self._coming = with_files_ahead(rows, self._sources, plan and plan._replace(workers=1))
+        self._state, sources, share = state, self._sources, self._share
+        plan = RankPlan(state, sources.fingerprints, share.rank, share.world_size, 1, drop_last=False)
+        keys = share.batches(plan.order.rows_at, state.epoch, self._steps[state.position :])
+        steps = Prefetcher(sources.readers, plan, 0, self._steps.step).steps(keys, for_one_worker=True)
+        gathered = Gatherer(sources.readers, with_segments=False).gather(steps)
+        self._batches = Device().deliver(map(self._collator.collate, gathered))
 
     def __next__(self) -> Batch:
-        step = next(self._coming)
-        fetch_ahead(self._sources, step)
-        batch = self._widener.widen(next(self._sources.gather([step.rows])))
+        batch = next(self._batches)
         self._state.position += 1
         return {name: rows[0] for name, rows in batch.items()}
 
@@ -130,8 +130,10 @@ class _WorkerRows(Iterator[Batch]):
         return self._state.model_dump(mode="json") | {"topology": self._topology}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        old, reader = State.parse(state), self._sources.readers[0]
-        old.check(self._state.split, {reader.folder.location: Identity.of(reader)}, False)
+        old = State.parse(state)
+        check_fit(
+            old, self._state.split, self._sources.by_location(), False, "Give the dataset that it is of"
+        )
         if state.get("topology") != self._topology:
             raise StateError(
                 f"the state is of {state.get('topology')} ranks and workers, and this has {self._topology}; "

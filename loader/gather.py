@@ -1,100 +1,127 @@
-"""Gather rows from one dataset or several, as they are stored."""
+"""Copy each step's rows out of the shards, as they are stored.
 
-import bisect
+Steps are gathered in *bundles*, which share the cost of visiting each shard.
+"""
+
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from shardmill.loader.order.row_keys import source_and_row
 from shardmill.loader.reader import ShardReader
-from shardmill.loader.store.unmapped import UnmappedShard
+from shardmill.loader.store.shard import Shard
+
+BUNDLE_ROWS = 1024
 
 Indices = NDArray[np.int64]
 
 
-class Rows(NamedTuple):
-    """Narrow, and so cheap to send between processes and over the bus."""
+class Step(NamedTuple):
+    keys: list[int]
+    """Of one batch's rows."""
+    prefetch: Callable[[Sequence[ShardReader]], None] | None = None
+    """To be called first, in the process that gathers the step."""
 
+
+class Rows(NamedTuple):
+    """Narrow, and so cheap to send between processes."""
+
+    keys: list[int]
     input_ids: NDArray[np.unsignedinteger]
     filled: list[int]
     """Each row's tokens, padding aside."""
-    segment_ends: NDArray[np.int64] | None
+    segment_ends: Indices | None
     """Counted through the whole batch. A row's padding is a segment too."""
 
 
-class Sources:
-    """Readers of one tokenizer and row length, with their rows numbered end to end."""
+class _Located(NamedTuple):
+    """A bundle's rows, with a view of each in place of a copy."""
 
-    def __init__(self, readers: Sequence[ShardReader], isolate_documents: bool) -> None:
-        self.readers = readers
-        self.starts = list(itertools.accumulate(map(len, readers), initial=0))
-        self._isolate_documents = isolate_documents
+    views: list[Any]
+    viewed: list[Shard]
+    filled: list[int]
+    segment_ends: Indices | None
 
-    def find(self, index: int) -> tuple[int, int]:
-        """The source of a row, and its index there."""
-        source = bisect.bisect_right(self.starts, index) - 1
-        return source, index - self.starts[source]
 
-    def gather(self, batches: Sequence[list[int]]) -> Iterator[Rows]:
-        """A copy of each batch's rows. Finding them all at once shares the cost of visiting each shard.
+def in_bundles(steps: Iterator[Step], most_rows: int, workers: int = 1) -> Iterator[list[Step]]:
+    """Rounds of a bundle for each worker, in which the workers take the steps in turn."""
+    for first in steps:
+        size = 1 if first.prefetch else max(1, most_rows // max(1, len(first.keys)))
+        taken = [first, *itertools.islice(steps, size * workers - 1)]
+        yield from filter(None, (taken[worker::workers] for worker in range(workers)))
 
-        An empty batch gives one row of padding, so that a rank always has a batch.
-        """
-        manifest, length = self.readers[0].manifest, self.readers[0].max_seq_len
-        views, filled, ends = self._locate(np.fromiter(itertools.chain(*batches), np.int64))
-        for start, stop in itertools.pairwise(itertools.accumulate(map(len, batches), initial=0)):
-            if start == stop:
-                padding = np.full((1, length), manifest.tokenizer.pad_id, manifest.dtype)
-                yield Rows(padding, [0], None if ends is None else np.array([length]))
+
+class Gatherer:
+    def __init__(self, readers: Sequence[ShardReader], with_segments: bool) -> None:
+        """`readers` have one tokenizer and row length, and are numbered as in the row keys."""
+        self._readers, self._with_segments, self.row_length = readers, with_segments, readers[0].max_seq_len
+
+    def gather(self, steps: Iterator[Step]) -> Iterator[Rows]:
+        return itertools.chain.from_iterable(map(self.gather_bundle, in_bundles(steps, BUNDLE_ROWS)))
+
+    def gather_bundle(self, bundle: Sequence[Step]) -> Iterator[Rows]:
+        """An empty step gives one row of padding, so that a rank always has a batch."""
+        for step in bundle:
+            if step.prefetch:
+                step.prefetch(self._readers)
+        manifest, length, stop = self._readers[0].manifest, self.row_length, 0
+        dtype, batches = np.dtype(manifest.dtype), [step.keys for step in bundle]
+        views, viewed, filled, ends = self._locate(np.fromiter(itertools.chain(*batches), np.int64))
+        for keys in batches:
+            start, stop = stop, stop + len(keys)
+            if not keys:
+                padding = np.full((1, length), manifest.tokenizer.pad_id, dtype)
+                yield Rows(keys, padding, [0], None if ends is None else np.array([length]))
                 continue
-            input_ids = np.ndarray(
-                (stop - start, length), manifest.dtype, bytearray().join(views[start:stop])
-            )
+            input_ids = np.ndarray((len(keys), length), dtype, bytearray().join(views[start:stop]))
+            for shard in viewed:
+                shard.check_header()
             if ends is None:
-                yield Rows(input_ids, filled[start:stop], None)
+                yield Rows(keys, input_ids, filled[start:stop], None)
             else:
                 first, last = ends.searchsorted((start * length, stop * length), "right")
-                yield Rows(input_ids, filled[start:stop], ends[first:last] - start * length)
+                yield Rows(keys, input_ids, filled[start:stop], ends[first:last] - start * length)
 
-    def _locate(self, indices: Indices) -> tuple[list[Any], list[int], Indices | None]:
-        """The fields of these rows' `Rows`, but with a view of each row in place of a copy."""
-        length = self.readers[0].max_seq_len
-        views: list[Any] = [None] * len(indices)
-        filled, ends = np.zeros(len(indices), np.int64), [np.arange(1, len(indices) + 1) * length]
-        groups = self._by_shard(indices)
+    def _locate(self, keys: Indices) -> _Located:
+        length, viewed = self.row_length, []
+        views: list[Any] = [None] * len(keys)
+        filled, ends = np.zeros(len(keys), np.int64), [np.arange(1, len(keys) + 1) * length]
+        groups = self._by_shard(keys)
         # A view would keep a shard mapped after its reader has let go of it.
-        copies = len(groups) > min(reader.folder.most_open for reader in self.readers)
+        may_view = len(groups) <= min(reader.folder.most_open for reader in self._readers)
         for reader, number, rows, targets in groups:
             shard = reader.shard(number)
-            if copies or isinstance(shard, UnmappedShard):
-                source, places = shard.copy_ids(rows), np.arange(len(rows))
-            else:
+            if may_view and isinstance(shard, Shard):
                 source, places = shard.input_ids, rows
+                viewed.append(shard)
+            else:
+                source, places = shard.copy_ids(rows), np.arange(len(rows))
             tokens = source.reshape(-1).data
             for start, target in zip((places * length).tolist(), targets.tolist(), strict=True):
                 views[target] = tokens[start : start + length]
             filled[targets] = shard.index.filled[rows]
-            if self._isolate_documents:
+            if self._with_segments:
                 ends.append(shard.index.segment_ends(rows, targets * length))
-        if not self._isolate_documents:
-            return views, filled.tolist(), None
+        if not self._with_segments:
+            return _Located(views, viewed, filled.tolist(), None)
         ordered = np.sort(np.concatenate(ends))
-        return views, filled.tolist(), ordered[np.diff(ordered, prepend=0) > 0]
+        return _Located(views, viewed, filled.tolist(), ordered[np.diff(ordered, prepend=0) > 0])
 
-    def _by_shard(self, indices: Indices) -> list[tuple[ShardReader, int, Indices, Indices]]:
+    def _by_shard(self, keys: Indices) -> list[tuple[ShardReader, int, Indices, Indices]]:
         """Of each shard with some of these rows: its reader, its number, their places in it and here."""
-        targets = indices.argsort()
-        indices = indices[targets]
+        targets = keys.argsort()
+        keys = keys[targets]
         start, groups = 0, []
-        while start < len(indices):
-            source, index = self.find(indices.item(start))
-            reader = self.readers[source]
-            number, place = reader.split.find_row(index)
-            first_row = indices.item(start) - place
-            stop = int(indices.searchsorted(first_row + reader.split.files[number].rows))
-            groups.append((reader, number, indices[start:stop] - first_row, targets[start:stop]))
+        while start < len(keys):
+            source, row = source_and_row(int(keys[start]))
+            reader = self._readers[source]
+            number, place = reader.split.find_row(row)
+            first_key = keys.item(start) - place
+            stop = int(keys.searchsorted(first_key + reader.split.files[number].rows))
+            groups.append((reader, number, keys[start:stop] - first_key, targets[start:stop]))
             start = stop
         # In the order of use, since a reader lets go of the shard that it has not been asked for longest.
         return sorted(groups, key=lambda group: group[3].max())

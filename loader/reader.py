@@ -17,7 +17,8 @@ class ShardReader:
     """The rows of one split, in their stored order: the shards by number, then the tail.
 
     `reader[i]` is a dict of the row's four columns, as read-only arrays that stay valid for good.
-    `data` is a path or a URL; the other options are for URLs.
+    `data` is a path or a URL. For a path, `check_sizes` looks at every file now, and `verify_checksums` reads
+    each shard whole before its first row. The other options are for URLs.
     """
 
     def __init__(
@@ -25,17 +26,25 @@ class ShardReader:
         data: str | os.PathLike[str],
         split: str = "train",
         *,
+        check_sizes: bool = True,
+        verify_checksums: bool = True,
         cache_dir: str | os.PathLike[str] | None = None,
         cache_size: int | str | None = None,
         storage_options: dict[str, Any] | None = None,
     ) -> None:
         self.folder = open_folder(
-            data, cache_dir=cache_dir, cache_size=cache_size, storage_options=storage_options
+            data,
+            verify_checksums,
+            cache_dir=cache_dir,
+            cache_size=cache_size,
+            storage_options=storage_options,
         )
         self.manifest = self.folder.manifest
         self.split = self.manifest.split(split, self.folder.location)
         self.max_seq_len = self.manifest.settings.max_seq_len
         self.folder.check(self.split.files)  # Better now than days into the epoch.
+        if check_sizes:
+            self.folder.check_sizes(self.split.files)
         self._open: dict[int, Shard | UnmappedShard] = {}  # The longest unused comes first.
 
     def __len__(self) -> int:
@@ -56,6 +65,8 @@ class ShardReader:
 
     def shard(self, number: int) -> Shard | UnmappedShard:
         known = self._open.pop(number, None)
+        if isinstance(known, Shard) and self.folder.has_changed(self.split.files[number]):
+            known = None
         shard = self._open[number] = known or self._map(number)
         return shard
 
@@ -68,5 +79,7 @@ class ShardReader:
         file = self.split.files[number]
         schema = shard_schema(self.manifest.dtype, self.max_seq_len, self.manifest.fingerprint, file.path)
         data = self.folder.map(file)
-        kind = UnmappedShard if isinstance(data, UnmappedFile) else Shard
-        return kind(data, f"{self.folder.location}/{file.path}", file, schema)
+        arguments = (data, f"{self.folder.location}/{file.path}", file, schema)
+        shard = UnmappedShard(*arguments) if isinstance(data, UnmappedFile) else Shard(*arguments)
+        self.folder.verify(file, data)  # After the shard's own checks, which say more of what is wrong.
+        return shard

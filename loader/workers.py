@@ -1,7 +1,4 @@
-"""The `DataLoader` inside `ShardLoader`: this process says which rows, and its workers gather them.
-
-Steps are fetched in *bundles*, which share the cost of visiting each shard and of each message.
-"""
+"""The `DataLoader` inside `ShardLoader`: this process says which rows, and its workers gather them."""
 
 import itertools
 import pickle
@@ -11,11 +8,10 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from shardmill.loader.gather import Rows, Sources
-from shardmill.loader.store.ahead import Step, fetch_ahead
+from shardmill.loader import gather
+from shardmill.loader.gather import Gatherer, Rows, Step
 from shardmill.schemas.errors import ConfigError
 
-_BUNDLE_ROWS = 1024
 # What waits in the DataLoader's queue is a copy, and not a view.
 _MESSAGE_TOKENS = 2**20
 
@@ -33,28 +29,23 @@ class _Bundles:
 
 
 class _Gather(Dataset[torch.Tensor]):
-    def __init__(self, sources: Sources) -> None:
-        self._sources = sources
+    def __init__(self, gatherer: Gatherer) -> None:
+        self._gatherer = gatherer
 
     def __getitem__(self, bundle: Bundle) -> torch.Tensor:
         """In shared memory: a worker that died halfway through a long message would hang its reader."""
-        pickled = bytearray(pickle.dumps(list(_gather(self._sources, bundle)), protocol=5))
+        pickled = bytearray(pickle.dumps(list(self._gatherer.gather_bundle(bundle)), protocol=5))
         # Moved here, where a lack of room is raised to the trainer, and not by the queue's thread.
         return torch.frombuffer(pickled, dtype=torch.uint8).share_memory_()  # type: ignore[no-any-return,no-untyped-call]
-
-
-def _gather(sources: Sources, bundle: Bundle) -> Iterator[Rows]:
-    for step in bundle:
-        fetch_ahead(sources, step)
-    return sources.gather([step.rows for step in bundle])
 
 
 def _unchanged(rows: Any) -> Any:
     return rows
 
 
-class Fetcher:
-    def __init__(self, sources: Sources, batch_size: int, num_workers: int, options: dict[str, Any]) -> None:
+class Workers:
+    def __init__(self, gatherer: Gatherer, count: int, options: dict[str, Any]) -> None:
+        """`options` are `DataLoader`'s."""
         for name in ("sampler", "batch_sampler", "collate_fn"):
             if options.pop(name, None) is not None:
                 raise ConfigError(
@@ -62,39 +53,31 @@ class Fetcher:
                 )
         if not options.get("in_order", True):
             raise ConfigError("in_order=False would break the order, and with it the position; leave it out")
+        self._gatherer, self._count, self._options, self._bundles = gatherer, count, options, _Bundles()
         # Without a generator of its own, starting an iteration would draw from the trainer's.
-        options.setdefault("generator", torch.Generator())
-        self._sources, self._batch_size, self._bundles = sources, batch_size, _Bundles()
+        options = {"generator": torch.Generator(), **options}
         self._dataloader = DataLoader(
-            _Gather(sources),
+            _Gather(gatherer),
             None,
             sampler=self._bundles,
-            num_workers=num_workers,
+            num_workers=count,
             collate_fn=_unchanged,
             **options,
         )
 
-    def fetch(self, steps: Iterator[Step], is_remote: bool) -> Iterator[Rows]:
-        length, workers = self._sources.readers[0].max_seq_len, self._dataloader.num_workers
-        rows = min(_BUNDLE_ROWS, _MESSAGE_TOKENS // length) if workers else _BUNDLE_ROWS
-        # A remote source's cache is planned for a step at a time.
-        size = 1 if is_remote else max(1, rows // self._batch_size)
-        bundles = _deal(steps, size, max(1, workers))
-        if workers:
-            self._bundles.coming = bundles
-            return _in_step_order((pickle.loads(each.numpy()) for each in self._dataloader), workers)
-        # The DataLoader's bookkeeping would take as long as the gathering.
-        return itertools.chain.from_iterable(_gather(self._sources, bundle) for bundle in bundles)
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy gets a `DataLoader` of its own. Neither running workers nor a generator survive mp.spawn."""
+        options = {name: value for name, value in self._options.items() if name != "generator"}
+        return Workers, (self._gatherer, self._count, options)
 
-
-def _deal(steps: Iterator[Step], size: int, workers: int) -> Iterator[Bundle]:
-    """Rounds of a bundle for each worker, in which the workers take the steps in turn."""
-    while taken := list(itertools.islice(steps, size * workers)):
-        yield from filter(None, (taken[worker::workers] for worker in range(workers)))
+    def gather(self, steps: Iterator[Step]) -> Iterator[Rows]:
+        most_rows = min(gather.BUNDLE_ROWS, _MESSAGE_TOKENS // self._gatherer.row_length)
+        self._bundles.coming = gather.in_bundles(steps, most_rows, self._count)
+        return _in_step_order((pickle.loads(each.numpy()) for each in self._dataloader), self._count)
 
 
 def _in_step_order(gathered: Iterator[list[Rows]], workers: int) -> Iterator[Rows]:
-    """Undoes `_deal`, and waits for a bundle only when its first step is due.
+    """Undoes `in_bundles`, and waits for a bundle only when its first step is due.
 
     A last round that has fewer bundles than workers has only one step in each.
     """

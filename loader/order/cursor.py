@@ -1,51 +1,50 @@
-"""Where a loader is in its course, and how iterating, `set_epoch` and `skip` move it."""
+"""Where a loader is in its plan, and how iterating, `set_epoch` and `skip` move it."""
 
 import itertools
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
-from shardmill.loader.order.epoch import RankSlice
-from shardmill.loader.order.plan import RankPlan
+from shardmill.loader.order.plan import RankPlan, RankSlice
 
 T = TypeVar("T")
 
 Fetch = Callable[[Iterator[list[int]]], Iterator[T]]
-"""From each step's rows to its batch. It may read ahead as far as it likes."""
+"""From each step's row keys to its batch. It may read ahead as far as it likes."""
 
 
 class Cursor:
     """`epoch` and `position` count what the trainer has received, and not what has been fetched ahead."""
 
-    def __init__(self, course: RankPlan, endless: bool, resumed: bool) -> None:
-        self.course, self._endless = course, endless
-        self.epoch, self.position = course.state.epoch, course.state.position
+    def __init__(self, plan: RankPlan, endless: bool, resumed: bool) -> None:
+        self.plan, self.endless = plan, endless
+        self.epoch, self.position = plan.state.epoch, plan.state.position
         self.used_up = False
         """Whether the epoch's last batch has just been given, so that iterating begins the next epoch.
 
         A state saved then stays in the old epoch, as the trainer's own loop has.
         """
-        self._is_train = course.state.split == "train"
+        self._is_train = plan.state.split == "train"
         self._goes_on = resumed
         """Other splits start over with each iteration, but for the first after a resume or a `skip`."""
         self._skips = 0
         self._iteration = object()
 
     def set_epoch(self, epoch: int) -> None:
-        if epoch == self.epoch or self._endless:
+        if epoch == self.epoch or self.endless:
             self.used_up = False
         else:
             self._move_to(epoch, 0)
 
     def skip(self, steps: int) -> None:
         if steps:
-            self.epoch, share, last = self.course.find_step(self.epoch, self.position, steps - 1)
-            self.position = share.position_after(last + 1)
-        self.used_up = self._is_train and not len(self.course.share(self.position))
+            self.epoch, rest, last = self.plan.find_step(self.epoch, self.position, steps - 1)
+            self.position = rest.position_after(last + 1)
+        self.used_up = self._is_train and not len(self.plan.slice(self.position))
         self._skips += 1
         self._goes_on = True
 
     def iterate(self, fetch: Fetch[T]) -> Iterator[T]:
-        if not (self._is_train or self._goes_on or self._endless):
+        if not (self._is_train or self._goes_on or self.endless):
             self._move_to(self.epoch, 0)
         elif self.used_up:
             self._move_to(self.epoch + 1, 0)
@@ -64,7 +63,7 @@ class Cursor:
     def _deliver(self, fetch: Fetch[T], iteration: object) -> Iterator[T]:
         skips, epoch = None, self.epoch
         while self._iteration is iteration:
-            if self.epoch != epoch and not self._endless:  # `skip` has passed this epoch's end.
+            if self.epoch != epoch and not self.endless:  # `skip` has passed this epoch's end.
                 return
             if skips != self._skips:  # At the start, and after `skip` inside the loop.
                 skips = self._skips
@@ -80,22 +79,22 @@ class Cursor:
         raise RuntimeError("the loader has moved since this iterator was made; call iter() again")
 
     def _epochs(self) -> Iterator[tuple[int, RankSlice]]:
-        first = (self.epoch, self.course.share(self.position))
-        later = zip(itertools.count(self.epoch + 1), itertools.repeat(self.course.share(0)), strict=False)
-        return itertools.chain([first], later if self._endless else ())
+        first = (self.epoch, self.plan.slice(self.position))
+        later = zip(itertools.count(self.epoch + 1), itertools.repeat(self.plan.slice(0)), strict=False)
+        return itertools.chain([first], later if self.endless else ())
 
     def _places(self) -> Iterator[tuple[int, int, bool]]:
         """After each coming step: `epoch`, `position` and `used_up`."""
         return (
-            (epoch, share.position_after(step), self._is_train and step == len(share))
-            for epoch, share in self._epochs()
-            for step in range(1, len(share) + 1)
+            (epoch, steps.position_after(step), self._is_train and step == len(steps))
+            for epoch, steps in self._epochs()
+            for step in range(1, len(steps) + 1)
         )
 
     def _rows(self) -> Iterator[list[int]]:
-        rows_at = self.course.order.rows_at
+        rows_at = self.plan.order.rows_at
         return (
             rows
-            for epoch, share in self._epochs()
-            for rows in share.batches(rows_at, epoch, range(len(share)))
+            for epoch, steps in self._epochs()
+            for rows in steps.batches(rows_at, epoch, range(len(steps)))
         )

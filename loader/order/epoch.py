@@ -1,10 +1,8 @@
-"""The global order of an epoch, and each rank's share of it. docs/loading.md draws the picture.
+"""The global order of one dataset's epoch. docs/loading.md draws the picture.
 
 Everything here is arithmetic on positions: nothing is buffered, so nothing is lost at a checkpoint.
 """
 
-import bisect
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,11 +10,6 @@ from numpy.typing import ArrayLike, NDArray
 
 from shardmill.loader.order.permute import permute
 from shardmill.schemas.hashing import derive_key, mix
-
-# NumPy needs this many positions at a time to be quick.
-_CHUNK_ROWS = 8192
-
-RowsAt = Callable[[int, NDArray[np.int64]], NDArray[np.int64]]
 
 
 def in_turns(
@@ -35,7 +28,7 @@ def taken_in_turns(position: int, lanes: int, run: int) -> NDArray[np.int64]:
 
 
 @dataclass(frozen=True)
-class Order:
+class EpochOrder:
     rows: int
     num_shards: int
     rows_per_shard: int
@@ -108,39 +101,3 @@ class Order:
         start = np.maximum(stop - width, 0)
         key = mix(mix(window * self.lanes + lane) ^ self._keys("windows", epoch))
         return np.asarray(start + permute(index - start, stop - start, key))
-
-
-@dataclass(frozen=True)
-class RankSlice:
-    """One rank's batches, between two positions of the order."""
-
-    rank: int
-    world_size: int
-    batch_size: int
-    start: int
-    stop: int
-
-    def __len__(self) -> int:
-        return -(-(self.stop - self.start) // (self.world_size * self.batch_size))
-
-    def position_after(self, steps: int) -> int:
-        return min(self.start + steps * self.world_size * self.batch_size, self.stop)
-
-    def positions(self, step: int) -> range:
-        first = self.start + step * self.world_size * self.batch_size
-        # A short last step is spread evenly, so a rank goes without only if there are fewer rows than ranks.
-        size, longer = divmod(min(self.stop - first, self.world_size * self.batch_size), self.world_size)
-        first += self.rank * size + min(self.rank, longer)
-        return range(first, first + size + (self.rank < longer))
-
-    def batches(self, rows_at: RowsAt, epoch: int, steps: range) -> Iterator[list[int]]:
-        """The stored indices of the rows of each of these steps."""
-        size, stride = self.batch_size, self.world_size * self.batch_size
-        whole = steps[: bisect.bisect_left(steps, (self.stop - self.start) // stride)]
-        chunk = max(1, _CHUNK_ROWS // size)
-        for first in range(0, len(whole), chunk):
-            starts = self.start + self.rank * size + stride * np.array(whole[first : first + chunk])
-            positions = starts[:, None] + np.arange(size)
-            yield from rows_at(epoch, positions.reshape(-1)).reshape(-1, size).tolist()
-        for step in steps[len(whole) :]:
-            yield rows_at(epoch, np.array(self.positions(step), np.int64)).tolist()

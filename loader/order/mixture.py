@@ -2,58 +2,94 @@
 
 Each source is a stream of epochs, end to end, of which lane `l` owns every `lanes`th row from the `l`th.
 Within an epoch those rows are one lane of the source's own order, so a worker still reads files of its own.
+
+One schedule says which source gives each row of a lane. Lane `l` is `l` runs further on in it than lane 0,
+so the ranks' batches of one step are an unbroken stretch of the schedule, and as well mixed as that is.
 """
 
-import itertools
+import dataclasses
 from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shardmill.loader.order.epoch import Order, in_turns, taken_in_turns
+from shardmill.loader.order.epoch import in_turns, taken_in_turns
+from shardmill.loader.order.row_keys import row_key
 from shardmill.loader.order.schedule import Schedule
+from shardmill.loader.order.state import State, pack_counts, unpack_counts
+
+KEPT_PHASES = 64
+"""A state holds this many changes of weights before its position, and as many after it."""
+# Reading ahead, delivering and saving are each in a phase of their own.
+_REMEMBERED_PHASES = 8
 
 
 class Mixture:
-    """`orders` have runs of one row. `offsets[source, lane]` is added to the schedule's count."""
-
-    def __init__(
-        self,
-        orders: Sequence[Order],
-        weights: Sequence[float],
-        lanes: int,
-        run: int,
-        offsets: NDArray[np.int64],
-    ) -> None:
-        self._orders, self._schedule = orders, Schedule(weights)
-        self._lanes, self._run, self.offsets = lanes, run, offsets
-        self._starts = list(itertools.accumulate((order.rows for order in orders), initial=0))
+    def __init__(self, state: State, source_numbers: Sequence[int]) -> None:
+        """`source_numbers` are those that the state's sources get in row keys."""
+        self._state, self._source_numbers = state, source_numbers
+        self._orders = [dataclasses.replace(state.order_of(source), run=1) for source in state.sources]
+        self._starts = np.array([phase.start for phase in state.phases])
+        self._schedules = [Schedule(phase.weights) for phase in state.phases]
+        self._first_taken = unpack_counts(state.taken, state.lanes)
+        self._remembered: dict[int, NDArray[np.int64]] = {}
 
     def rows_at(self, epoch: int, positions: NDArray[np.int64]) -> NDArray[np.int64]:
-        """The row at each position, with the sources' rows numbered end to end. There is only epoch 0."""
-        lane, index = in_turns(positions, self._lanes, self._run)
-        before = self._schedule.counts(index)
-        chosen = self._schedule.counts(index + 1) > before
-        rows = np.empty_like(positions)
-        for source, order in enumerate(self._orders):
-            at = np.flatnonzero(chosen[source])
-            in_stream = (before[source, at] + self.offsets[source, lane[at]]) * self._lanes + lane[at]
-            epochs, in_epoch = np.divmod(in_stream, order.rows)
-            rows[at] = self._starts[source] + order.rows_at(epochs, in_epoch)
-        return rows
+        """The row key at each position. There is only epoch 0."""
+        phases, keys = self._starts.searchsorted(positions, "right") - 1, np.empty_like(positions)
+        for phase in np.unique(phases).tolist():
+            keys[phases == phase] = self._rows_in_phase(phase, positions[phases == phase])
+        return keys
 
     def taken(self, position: int) -> NDArray[np.int64]:
         """`[source, lane]` is how many of the source's rows the lane has given before `position`."""
-        return self._schedule.counts(taken_in_turns(position, self._lanes, self._run)) + self.offsets
+        phase = self._state.phase_at(position)
+        return self._offsets(phase) + self._scheduled(phase, position)
 
-    def go_on_from(self, position: int, taken: NDArray[np.int64]) -> None:
-        """Let each lane take, from `position` on, each source's next row after `taken`."""
-        self.offsets = self.offsets + taken - self.taken(position)
+    def state_at(self, position: int) -> State:
+        """Phases that are long past are summed up in `taken`, which keeps the state bounded."""
+        state, now = self._state, self._state.phase_at(position)
+        first = max(0, now - KEPT_PHASES)
+        phases = state.phases[first : now + 1 + KEPT_PHASES]
+        taken = pack_counts(self.taken(phases[0].start)) if first else state.taken
+        return state.model_copy(update={"position": position, "phases": phases, "taken": taken})
 
+    def _rows_in_phase(self, phase: int, positions: NDArray[np.int64]) -> NDArray[np.int64]:
+        lane, index = in_turns(positions, self._state.lanes, self._state.run)
+        entry, offsets = self._entry(phase, lane, index), self._offsets(phase)
+        before = self._schedules[phase].counts(entry)
+        chosen = self._schedules[phase].counts(entry + 1) > before
+        keys = np.empty_like(positions)
+        for source, order in enumerate(self._orders):
+            at = np.flatnonzero(chosen[source])
+            in_stream = (before[source, at] + offsets[source, lane[at]]) * self._state.lanes + lane[at]
+            epochs, in_epoch = np.divmod(in_stream, order.rows)
+            keys[at] = row_key(self._source_numbers[source], order.rows_at(epochs, in_epoch))
+        return keys
 
-def taken_as_stream(order: Order, epoch: int, position: int) -> NDArray[np.int64]:
-    """A lone dataset's progress, as a row of `Mixture.taken`."""
-    next_in_stream = epoch * order.rows + order.taken(position) * order.lanes + np.arange(order.lanes)
-    taken = np.empty(order.lanes, np.int64)
-    taken[next_in_stream % order.lanes] = next_in_stream // order.lanes
-    return taken
+    def _entry(self, phase: int, lane: NDArray[np.int64], index: NDArray[np.int64]) -> NDArray[np.int64]:
+        """The place in the schedule of each lane's row."""
+        return index + lane * self._state.run if self._state.phases[phase].staggered else index
+
+    def _scheduled(self, phase: int, position: int) -> NDArray[np.int64]:
+        """`[source, lane]` is the schedule's count, where the lane is at `position`."""
+        lanes, run = self._state.lanes, self._state.run
+        entries = self._entry(phase, np.arange(lanes), taken_in_turns(position, lanes, run))
+        return self._schedules[phase].counts(entries)
+
+    def _offsets(self, phase: int) -> NDArray[np.int64]:
+        """What `taken` exceeds `_scheduled` by. At each change, every lane goes on from its next rows."""
+        starts, remembered = self._starts, self._remembered
+        known = max((each for each in remembered if each <= phase), default=0)
+        if known in remembered:
+            offsets = remembered.pop(known)
+        else:
+            offsets = self._first_taken - self._scheduled(0, starts.item(0))
+        remembered[known] = offsets
+        for later in range(known + 1, phase + 1):
+            start = starts.item(later)
+            offsets = offsets + self._scheduled(later - 1, start) - self._scheduled(later, start)
+        remembered[phase] = offsets
+        if len(remembered) > _REMEMBERED_PHASES:
+            del remembered[next(iter(remembered))]
+        return offsets

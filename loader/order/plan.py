@@ -1,64 +1,148 @@
 """The order that a state describes, and one rank's steps through it."""
 
+import bisect
 import dataclasses
+from collections.abc import Callable, Iterator, Sequence
 
-from shardmill.loader.order.epoch import Order, RankSlice
-from shardmill.loader.order.mixture import Mixture
-from shardmill.loader.order.options import Options
-from shardmill.loader.order.state import Identity, State, unpack_offsets
-from shardmill.schemas.errors import ConfigError
+import numpy as np
+from numpy.typing import NDArray
 
-NEVER = 2**62
+from shardmill.loader.order.chain import Chain
+from shardmill.loader.order.epoch import EpochOrder
+from shardmill.loader.order.mixture import KEPT_PHASES, Mixture
+from shardmill.loader.order.state import State
+from shardmill.schemas.errors import ConfigError, StateError
+
+_NEVER = 2**62
+# NumPy needs this many positions at a time to be quick.
+_CHUNK_ROWS = 8192
+
+RowsAt = Callable[[int, NDArray[np.int64]], NDArray[np.int64]]
+
+
+@dataclasses.dataclass(frozen=True)
+class RankSlice:
+    """One rank's batches, between two positions of the order."""
+
+    rank: int
+    world_size: int
+    batch_rows: int
+    """Stored rows in one batch."""
+    start: int
+    stop: int
+
+    def __len__(self) -> int:
+        return -(-(self.stop - self.start) // (self.world_size * self.batch_rows))
+
+    def position_after(self, steps: int) -> int:
+        return min(self.start + steps * self.world_size * self.batch_rows, self.stop)
+
+    def positions(self, step: int) -> range:
+        first = self.start + step * self.world_size * self.batch_rows
+        # A short last step is spread evenly, so a rank goes without only if there are fewer rows than ranks.
+        size, longer = divmod(min(self.stop - first, self.world_size * self.batch_rows), self.world_size)
+        first += self.rank * size + min(self.rank, longer)
+        return range(first, first + size + (self.rank < longer))
+
+    def batches(self, rows_at: RowsAt, epoch: int, steps: range) -> Iterator[list[int]]:
+        """The row keys of each of these steps."""
+        size, stride = self.batch_rows, self.world_size * self.batch_rows
+        whole = steps[: bisect.bisect_left(steps, (self.stop - self.start) // stride)]
+        chunk = max(1, _CHUNK_ROWS // size)
+        for first in range(0, len(whole), chunk):
+            starts = self.start + self.rank * size + stride * np.array(whole[first : first + chunk])
+            positions = starts[:, None] + np.arange(size)
+            yield from rows_at(epoch, positions.reshape(-1)).reshape(-1, size).tolist()
+        for step in steps[len(whole) :]:
+            yield rows_at(epoch, np.array(self.positions(step), np.int64)).tolist()
 
 
 class RankPlan:
-    """One rank's steps through a state's order."""
-
-    def __init__(self, state: State, options: Options, batch_size: int) -> None:
-        self.state, self._options, self._batch_size = state, options, batch_size
-        self._step_rows = options.world_size * batch_size
-        self.order: Order | Mixture = (
-            mixture_of(state) if state.weights else order_of(state, state.sources[0])
-        )
-        if isinstance(self.order, Order) and not len(self.share(0)):
+    def __init__(
+        self,
+        state: State,
+        fingerprints: Sequence[str],
+        rank: int,
+        world_size: int,
+        batch_rows: int,
+        drop_last: bool,
+    ) -> None:
+        """Row keys number the sources as `fingerprints` does, and the state's other sources after those."""
+        self.state, self.rank, self.world_size, self.batch_rows = state, rank, world_size, batch_rows
+        self._drop_last, self._step_rows = drop_last, world_size * batch_rows
+        numbered = list(dict.fromkeys([*fingerprints, *(source.fingerprint for source in state.sources)]))
+        self.source_numbers = [numbered.index(source.fingerprint) for source in state.sources]
+        self.order: EpochOrder | Chain | Mixture
+        if state.phases:
+            self.order = Mixture(state, self.source_numbers)
+            return
+        lone = len(state.sources) == 1
+        self.order = state.order_of(state.sources[0]) if lone else Chain(state, self.source_numbers)
+        if not len(self.slice(0)):
             raise ConfigError(
                 f"an epoch would have no steps: {self.order.even_rows:,} usable rows of {self.order.rows:,}, "
-                f"for batches of {batch_size:,} on {options.world_size} rank(s); "
+                f"for batches of {batch_rows:,} on {world_size} rank(s); "
                 "lower batch_size, or pass drop_last=False"
             )
 
-    def share(self, start: int) -> RankSlice:
+    def slice(self, start: int) -> RankSlice:
         """The steps from the position `start` to the epoch's end."""
-        stop = self.order.rows if isinstance(self.order, Order) else NEVER
-        if isinstance(self.order, Order) and self._options.drop_last:
-            stop = self.order.even_rows
-            stop -= (stop - start) % self._step_rows
-        return RankSlice(
-            self._options.rank, self._options.world_size, self._batch_size, start, max(start, stop)
-        )
+        if isinstance(self.order, Mixture):
+            stop = _NEVER
+        elif self._drop_last:
+            stop = self.order.even_rows - (self.order.even_rows - start) % self._step_rows
+        else:
+            stop = self.order.rows
+        return RankSlice(self.rank, self.world_size, self.batch_rows, start, max(start, stop))
+
+    def state_at(self, epoch: int, position: int) -> State:
+        if isinstance(self.order, Mixture):
+            return self.order.state_at(position)
+        return self.state.model_copy(update={"epoch": epoch, "position": position})
+
+    def passes(self, epoch: int, position: int) -> dict[int, float]:
+        """How many times over each source has been delivered, by its number."""
+        if isinstance(self.order, Mixture):
+            given = self.order.taken(position).sum(axis=1).tolist()
+        else:
+            given = self.order.rows_given(position) if isinstance(self.order, Chain) else [position]
+        sources = zip(self.source_numbers, given, self.state.sources, strict=True)
+        return {number: epoch + rows / source.rows for number, rows, source in sources}
 
     def find_step(self, epoch: int, position: int, step: int) -> tuple[int, RankSlice, int]:
-        """Counting from 0 at this position, and on across epochs: a step's epoch, share and number there."""
-        left = len(self.share(position))
+        """Counting from 0 at this position, and on across epochs: a step's epoch, slice and number there."""
+        left = len(self.slice(position))
         if step < left:
-            return epoch, self.share(position), step
-        epochs, step = divmod(step - left, len(self.share(0)))
-        return epoch + 1 + epochs, self.share(0), step
+            return epoch, self.slice(position), step
+        epochs, step = divmod(step - left, len(self.slice(0)))
+        return epoch + 1 + epochs, self.slice(0), step
 
-    def rows_of_step(self, step: int) -> tuple[int, list[int]]:
-        """Its epoch and its rows, counting from the state's position."""
-        epoch, share, step = self.find_step(self.state.epoch, self.state.position, step)
-        return epoch, next(share.batches(self.order.rows_at, epoch, range(step, step + 1)))
+    def rows_of_step(self, step: int, rank: int) -> tuple[int, list[int]]:
+        """Its epoch, and any rank's row keys. Step 0 is the first after the state, and -1 the last before."""
+        state = self.state
+        place = self._step_before(-step) if step < 0 else (state.epoch, state.position, step)
+        epoch, steps, step = self.find_step(*place)
+        coming = state.phases[state.phase_at(state.position) + 1 :]
+        if len(coming) >= KEPT_PHASES and steps.position_after(step + 1) > coming[-1].start:
+            raise StateError(
+                f"the state holds only the next {KEPT_PHASES} changes of weights; use a later one"
+            )
+        steps = dataclasses.replace(steps, rank=rank)
+        return epoch, next(steps.batches(self.order.rows_at, epoch, range(step, step + 1)))
 
-
-def order_of(state: State, source: Identity) -> Order:
-    layout = (source.rows, source.num_shards, source.rows_per_shard)
-    return Order(*layout, state.lanes, state.run, state.shuffle, state.buffer_size, state.seed)
-
-
-def mixture_of(state: State) -> Mixture:
-    orders = [
-        dataclasses.replace(order_of(state, source), run=1, lanes=min(state.lanes, source.rows))
-        for source in state.sources
-    ]
-    return Mixture(orders, state.weights, state.lanes, state.run, unpack_offsets(state.offsets, state.lanes))
+    def _step_before(self, steps: int) -> tuple[int, int, int]:
+        """The arguments of `find_step` for the step that was taken so many before the state's position."""
+        state, whole = self.state, self.slice(0)
+        in_epoch = -(-state.position // self._step_rows)
+        if not state.phases and whole.position_after(in_epoch) == state.position:
+            most = state.epoch * len(whole) + in_epoch
+            place = (0, 0, most - steps)
+        else:  # Steps of this size do not lead back to the start of an epoch.
+            most = (state.position - (state.phases[0].start if state.phases else 0)) // self._step_rows
+            place = (state.epoch, state.position - steps * self._step_rows, 0)
+        if steps > most:
+            raise StateError(
+                f"the state reaches back {most:,} step(s) of {self._step_rows:,} rows, not {steps:,}; check "
+                "--world-size and --batch-size, or use an earlier state"
+            )
+        return place

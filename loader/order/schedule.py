@@ -31,7 +31,7 @@ class Schedule:
     number of rows a source's count is within 1.7 of its target, however many sources there are.
     """
 
-    def __init__(self, weights: Sequence[float]) -> None:
+    def __init__(self, weights: Sequence[float | None]) -> None:
         self._sources = len(weights)
         heap: list[tuple[Fraction, int, _Fork | int]]
         heap = sorted((Fraction(weight), source, source) for source, weight in enumerate(weights) if weight)
@@ -41,8 +41,11 @@ class Schedule:
             heapq.heappush(heap, (light + heavy, first, fork))
         self._root = heap[0][2]
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Schedule) and self._root == other._root
+
     def counts(self, rows: NDArray[np.int64]) -> NDArray[np.int64]:
-        """`[source, i]` is how many of a lane's first `rows[i]` rows the source gives."""
+        """`[source, i]` is how many of the first `rows[i]` rows the source gives."""
         counts = np.zeros((self._sources, len(rows)), np.int64)
         pending = [(self._root, rows)]
         while pending:

@@ -1,33 +1,28 @@
-"""A loader's state, and whether it fits the data that it is loaded for.
+"""A loader's state: all that decides the order, and a position in it.
 
-Every state has the same keys, and no dict inside: `torch.distributed.checkpoint` flattens nested ones, and
-loads only the keys that the new loader has.
+Every state of every version has the same keys, and no dict inside: `torch.distributed.checkpoint` flattens
+nested ones, asks a checkpoint for each key that the new loader has, and loads no others.
 """
 
+import bisect
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, NamedTuple, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import (
-    BaseModel,
-    NonNegativeFloat,
-    NonNegativeInt,
-    PositiveInt,
-    ValidationError,
-    model_validator,
-)
+from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, ValidationError, model_validator
 
-from shardmill.loader.reader import ShardReader
+from shardmill.loader.order.epoch import EpochOrder, taken_in_turns
+from shardmill.loader.order.schedule import Schedule
 from shardmill.schemas.config import explain
 from shardmill.schemas.errors import StateError
+from shardmill.schemas.manifest import Manifest
 
-STATE_VERSION = 1
+STATE_VERSION = 2
 
-_ALLOW_CHANGE = (
-    "Give the datasets that it was saved with or, if the change is meant, "
-    "call `load_state_dict(state, allow_source_change=True)`"
-)
+Weight = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+LaneCounts = list[list[tuple[NonNegativeInt, int]]]
+"""A count for each source and lane: for each source, the lanes at which it changes, and by how much."""
 
 
 class Identity(NamedTuple):
@@ -43,11 +38,11 @@ class Identity(NamedTuple):
     rows_per_shard: int
 
     @classmethod
-    def of(cls, reader: ShardReader) -> Self:
-        manifest, tokenizer = reader.manifest, reader.manifest.tokenizer
+    def of(cls, manifest: Manifest, split_name: str) -> Self:
+        tokenizer, split = manifest.tokenizer, manifest.splits[split_name]
         names = (manifest.source.fingerprint[:100], tokenizer.fingerprint, tokenizer.name[:100])
-        layout = (len(reader), reader.split.num_shards, reader.split.rows_per_shard)
-        return cls(manifest.fingerprint, *names, reader.max_seq_len, *layout)
+        layout = (split.rows, split.num_shards, split.rows_per_shard)
+        return cls(manifest.fingerprint, *names, manifest.settings.max_seq_len, *layout)
 
     def clash(self, other: "Identity") -> str:
         """Why rows of the two cannot go into one run, or nothing."""
@@ -58,8 +53,18 @@ class Identity(NamedTuple):
         return ""
 
 
-class State(BaseModel):
-    version: Literal[1]
+class Phase(NamedTuple):
+    """A stretch of a mixture with fixed weights. It lasts until the next begins."""
+
+    start: NonNegativeInt
+    weights: list[Weight | None]
+    """For each of the state's sources. None stands for one that is not in the mixture then."""
+    staggered: bool
+    """Whether each lane is a run further on in the schedule than the one before. In version 1 none was."""
+
+
+class State(BaseModel, validate_by_name=True, serialize_by_alias=True):
+    version: Literal[1, 2]
     split: str
     shuffle: bool
     buffer_size: PositiveInt
@@ -69,17 +74,22 @@ class State(BaseModel):
     epoch: NonNegativeInt
     position: NonNegativeInt
     sources: list[Identity]
-    weights: list[NonNegativeFloat]
-    """Empty unless it is a mixture."""
-    offsets: list[list[tuple[NonNegativeInt, int]]]
-    """For each source of a mixture: the lanes at which its offset changes, and by how much."""
+    """By fingerprint, so that the order of a dict does not matter."""
+    phases: list[Phase] = Field(alias="weights")
+    """Empty unless it is a weighted mixture."""
+    taken: LaneCounts = Field(alias="offsets")
+    """The rows that had been delivered before the first phase."""
 
     @model_validator(mode="after")
     def _lists_agree(self) -> Self:
-        is_single = len(self.sources) == 1 and not self.weights and not self.offsets
-        is_mixture = len(self.sources) == len(self.weights) == len(self.offsets) and any(self.weights)
-        if not (is_single or is_mixture) or any(
-            lane >= self.lanes for each in self.offsets for lane, _ in each
+        count, starts = len(self.sources), [phase.start for phase in self.phases]
+        if not (
+            count
+            and len(self.taken) == (count if self.phases else 0)
+            and all(lane < self.lanes for pairs in self.taken for lane, _ in pairs)
+            and all(len(phase.weights) == count and any(phase.weights) for phase in self.phases)
+            and starts == sorted(set(starts))
+            and min(starts, default=0) <= self.position
         ):
             raise ValueError("its sources, weights and offsets do not fit together")
         return self
@@ -88,52 +98,49 @@ class State(BaseModel):
     def parse(cls, values: Mapping[str, Any]) -> Self:
         version = values.get("version") if isinstance(values, Mapping) else None
         if isinstance(version, int) and version > STATE_VERSION:
-            raise StateError(f"the state has version {version}, and this shardmill reads up to 1; upgrade it")
+            raise StateError(
+                f"the state has version {version}, and this shardmill reads up to {STATE_VERSION}; upgrade it"
+            )
         try:
+            if version == 1 and values.get("weights"):
+                return cls._from_version_1_mixture(values)
             return cls.model_validate(values)
         except ValidationError as error:
             raise StateError(f"this is not a state from `state_dict()`:\n{explain(error)}") from None
 
-    def check(
-        self,
-        split: str,
-        sources: Mapping[str, Identity],
-        allow_source_change: bool,
-        remedy: str = _ALLOW_CHANGE,
-    ) -> None:
-        """Raise unless the state may be loaded for these sources, given by location."""
-        if split != self.split:
-            raise StateError(f"the state is of the split {self.split!r}, and this is {split!r}")
-        for location, source in sources.items():
-            if clash := self.sources[0].clash(source):
-                raise StateError(f"the state does not fit {location}: {clash}; start without a state")
-        old = {source.fingerprint: source for source in self.sources}
-        added = {location: each for location, each in sources.items() if not old.pop(each.fingerprint, None)}
-        if (added or old) and not allow_source_change:
-            raise StateError(
-                f"the state is of other data: {_difference(list(old.values()), added)}. {remedy}"
-            )
+    @classmethod
+    def _from_version_1_mixture(cls, values: Mapping[str, Any]) -> Self:
+        """It has one list of weights, and offsets that make up for any earlier ones."""
+        state = cls.model_validate({**values, "version": 2, "weights": [(0, values["weights"], False)]})
+        if any(state.taken):  # The weights were changed, and it does not say when. So its history starts now.
+            (phase,) = state.phases
+            scheduled = Schedule(phase.weights).counts(taken_in_turns(state.position, state.lanes, state.run))
+            state.taken = pack_counts(scheduled + unpack_counts(state.taken, state.lanes))
+            state.phases = [phase._replace(start=state.position)]
+        return state
+
+    def phase_at(self, position: int) -> int:
+        return bisect.bisect_right(self.phases, position, key=lambda phase: phase.start) - 1
+
+    def current_sources(self) -> list[Identity]:
+        """All but those that have been removed from a mixture."""
+        if not self.phases:
+            return self.sources
+        weights = self.phases[self.phase_at(self.position)].weights
+        return [source for source, weight in zip(self.sources, weights, strict=True) if weight is not None]
+
+    def order_of(self, source: Identity) -> EpochOrder:
+        layout = (source.rows, source.num_shards, source.rows_per_shard)
+        lanes = min(self.lanes, source.rows)
+        return EpochOrder(*layout, lanes, self.run, self.shuffle, self.buffer_size, self.seed)
 
 
-def _difference(removed: Sequence[Identity], added: Mapping[str, Identity]) -> str:
-    if len(removed) == len(added) == 1:
-        old, ((location, new),) = removed[0], added.items()
-        what = "another corpus" if old.corpus != new.corpus else "a build with other settings or text"
-        return (
-            f"{location} is {what}, with {new.rows:,} rows in {new.num_shards:,} shard(s) "
-            f"where the state has {old.rows:,} in {old.num_shards:,}"
-        )
-    gone = (f"its source {each.fingerprint} of {each.rows:,} rows is missing" for each in removed)
-    return "; ".join([*(f"{location} is not in it" for location in added), *gone])
-
-
-def pack_offsets(offsets: NDArray[np.int64]) -> list[list[tuple[int, int]]]:
-    """Lanes differ only where weights were changed in the middle of a lap, so the list is short."""
-    changes = np.diff(offsets, prepend=0)
+def pack_counts(counts: NDArray[np.int64]) -> LaneCounts:
+    changes = np.diff(counts, prepend=0)
     return [[(int(lane), int(row[lane])) for lane in np.flatnonzero(row)] for row in changes]
 
 
-def unpack_offsets(packed: list[list[tuple[int, int]]], lanes: int) -> NDArray[np.int64]:
+def unpack_counts(packed: Sequence[Sequence[tuple[int, int]]], lanes: int) -> NDArray[np.int64]:
     changes = np.zeros((len(packed), lanes), np.int64)
     for row, pairs in zip(changes, packed, strict=True):
         for lane, change in pairs:

@@ -1,17 +1,20 @@
 """Work out how much cache an order takes, and tell each worker which remote files it will need next."""
 
 import collections
+import functools
 import itertools
 import math
-import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple, cast
 
 import numpy as np
 
-from shardmill.loader.gather import Sources
-from shardmill.loader.order.epoch import RankSlice
+from shardmill.loader.gather import Step
+from shardmill.loader.order.plan import RankPlan
+from shardmill.loader.order.row_keys import source_and_row
 from shardmill.loader.order.state import State
+from shardmill.loader.ranks import ranks_on_this_machine
+from shardmill.loader.reader import ShardReader
 from shardmill.loader.store.folder import CachedFolder
 from shardmill.schemas.errors import ConfigError
 from shardmill.schemas.quantities import format_size
@@ -19,20 +22,91 @@ from shardmill.schemas.quantities import format_size
 _MAX_ROWS_AHEAD = 16_384
 
 
-class CachePlan(NamedTuple):
-    workers: int
-    steps_ahead: int
-    """Of one worker."""
-    limits: dict[int, tuple[int, int]]
-    """For each remote source: how many files a worker keeps mapped, and how many it may fetch ahead."""
+class _Limits(NamedTuple):
+    """Of one worker, for one remote source."""
+
+    open_files: int
+    files_ahead: int
 
 
-class Step(NamedTuple):
-    rows: list[int]
-    files_ahead: list[tuple[int, int]] = []  # noqa: RUF012
-    """Each one's source and number."""
-    plan: CachePlan | None = None
-    is_first: bool = False
+class Prefetcher:
+    """It does nothing if every source is local. Raises if the cache cannot hold what is read at once."""
+
+    def __init__(
+        self, readers: Sequence[ShardReader], plan: RankPlan, position: int, num_workers: int
+    ) -> None:
+        self._readers, self._workers = readers, max(1, num_workers)
+        self._limits: dict[int, _Limits] = {}
+        self._steps_ahead = 0
+        state, coming = plan.state, plan.state.phases[max(0, plan.state.phase_at(position)) :]
+        remote = [
+            number
+            for index, number in enumerate(plan.source_numbers)
+            if (not state.phases or any(phase.weights[index] for phase in coming))
+            and isinstance(readers[number].folder, CachedFolder)
+        ]
+        if remote:
+            self._share_out_cache(remote, plan, position)
+
+    def steps(self, batches: Iterator[list[int]], for_one_worker: bool = False) -> Iterator[Step]:
+        """Each step, with the files of its worker's later steps that the worker has not been told of."""
+        if not self._limits:
+            yield from map(Step, batches)
+            return
+        workers = 1 if for_one_worker else self._workers
+        last = workers * self._steps_ahead
+        queue = collections.deque(itertools.islice(batches, last))
+        told: list[dict[tuple[int, int], int]] = [{} for _ in range(workers)]
+        for number in itertools.count():
+            queue.extend(itertools.islice(batches, 1))
+            if not queue:
+                return
+            is_first, last_told, files = number < workers, told[number % workers], []
+            for at in range(0 if is_first else last, min(last + 1, len(queue)), workers):
+                for source, row in map(source_and_row, queue[at]):
+                    file = (source, self._readers[source].split.find_row(row)[0])
+                    if source in self._limits and last_told.get(file, -math.inf) < number + at - last:
+                        files.append(file)
+                    last_told[file] = number + at
+            yield Step(queue.popleft(), functools.partial(_fetch_ahead, self._limits, files, is_first))
+
+    def _share_out_cache(self, remote: list[int], plan: RankPlan, position: int) -> None:
+        state, workers, size, step = (
+            plan.state,
+            self._workers,
+            plan.batch_rows,
+            plan.world_size * plan.batch_rows,
+        )
+        ranks, most_ranks = ranks_on_this_machine(plan.world_size)
+        machine = _lanes_read(state, position + plan.rank // ranks * ranks * size, ranks * size, step)
+        firsts = (position + worker * step + plan.rank * size for worker in range(workers))
+        each = max(_lanes_read(state, first, size, workers * step) for first in firsts)
+
+        needs, open_files, largest, rows_ahead = [], {}, 0, 1
+        for number in remote:
+            split = self._readers[number].split
+            window = min(state.buffer_size if state.shuffle else 1, -(-split.rows // state.lanes))
+            per_lane = -(-(window - 1) // split.rows_per_shard) + 1
+            open_files[number] = each * per_lane
+            shard = max(file.size for file in split.files[: split.num_shards])
+            tail = sum(file.size for file in split.files[split.num_shards :])
+            needs.append(min(machine * per_lane * shard + tail, sum(file.size for file in split.files)))
+            largest += shard
+            rows_ahead = max(rows_ahead, window, split.rows_per_shard)
+        needed = sum(needs) if state.phases else max(needs)  # Without weights, sources come one by one.
+        cache = min(cast(CachedFolder, self._readers[number].folder).cache_size for number in remote)
+        if needed > cache:
+            raise ConfigError(
+                f"this machine reads {machine:,} of the order's {state.lanes:,} lanes at once, which takes "
+                f"{format_size(needed)} of cache, and cache_size is {format_size(cache)}; raise cache_size "
+                "or, for a new run, lower buffer_size or num_workers"
+            )
+        # Half of the rest stays for files that were let go a moment too early.
+        spare = ((cache - needed) // (largest * most_ranks * workers) + 1) // 2
+        self._limits = {
+            number: _Limits(files, min(spare, max(2, files))) for number, files in open_files.items()
+        }
+        self._steps_ahead = -(-min(_MAX_ROWS_AHEAD, rows_ahead * each) // size)
 
 
 def _lanes_read(state: State, first: int, rows: int, stride: int) -> int:
@@ -44,77 +118,12 @@ def _lanes_read(state: State, first: int, rows: int, stride: int) -> int:
     return int(np.count_nonzero((starts + state.run - 1 - first) % gap < rows + state.run - 1))
 
 
-def plan_cache(sources: Sources, state: State, share: RankSlice, num_workers: int) -> CachePlan | None:
-    """None if every source is local. Raises if the cache cannot hold what this machine reads at once."""
-    remote = {
-        number: reader.folder
-        for number, reader in enumerate(sources.readers)
-        if isinstance(reader.folder, CachedFolder) and (not state.weights or state.weights[number])
-    }
-    if not remote:
-        return None
-    workers, size = max(1, num_workers), share.batch_size
-    ranks = min(share.world_size, int(os.environ.get("LOCAL_WORLD_SIZE") or 1))
-    step = share.world_size * size
-    machine = _lanes_read(state, share.start + share.rank // ranks * ranks * size, ranks * size, step)
-    firsts = (share.start + worker * step + share.rank * size for worker in range(workers))
-    each = max(_lanes_read(state, first, size, workers * step) for first in firsts)
-
-    needed, open_files, largest, rows_ahead = 0, {}, 0, 1
-    for number in remote:
-        split = sources.readers[number].split
-        window = min(state.buffer_size if state.shuffle else 1, -(-split.rows // state.lanes))
-        per_lane = -(-(window - 1) // split.rows_per_shard) + 1
-        open_files[number] = each * per_lane
-        shard = max(file.size for file in split.files[: split.num_shards])
-        tail = sum(file.size for file in split.files[split.num_shards :])
-        needed += min(machine * per_lane * shard + tail, sum(file.size for file in split.files))
-        largest += shard
-        rows_ahead = max(rows_ahead, window, split.rows_per_shard)
-    cache = min(folder.cache_size for folder in remote.values())
-    if needed > cache:
-        raise ConfigError(
-            f"this machine reads {machine:,} of the order's {state.lanes:,} lanes at once, which takes "
-            f"{format_size(needed)} of cache, and cache_size is {format_size(cache)}; raise cache_size or, "
-            "for a new run, lower buffer_size or num_workers"
-        )
-    # Half of the rest stays for files that were let go a moment too early.
-    spare = ((cache - needed) // (largest * ranks * workers) + 1) // 2
-    limits = {number: (files, min(spare, max(2, files))) for number, files in open_files.items()}
-    return CachePlan(workers, -(-min(_MAX_ROWS_AHEAD, rows_ahead * each) // size), limits)
-
-
-def with_files_ahead(steps: Iterator[list[int]], sources: Sources, plan: CachePlan | None) -> Iterator[Step]:
-    """Each step, with the files of its worker's later steps that the worker has not been told of."""
-    if plan is None:
-        yield from map(Step, steps)
-        return
-    queue = collections.deque(itertools.islice(steps, plan.workers * plan.steps_ahead))
-    told: list[dict[tuple[int, int], int]] = [{} for _ in range(plan.workers)]
-    for number in itertools.count():
-        queue.extend(itertools.islice(steps, 1))
-        if not queue:
-            return
-        is_first, last_told = number < plan.workers, told[number % plan.workers]
-        last = plan.workers * plan.steps_ahead
-        files = []
-        for at in range(0 if is_first else last, min(last + 1, len(queue)), plan.workers):
-            for source, index in map(sources.find, queue[at]):
-                file = (source, sources.readers[source].split.find_row(index)[0])
-                if source in plan.limits and last_told.get(file, -math.inf) < number + at - last:
-                    files.append(file)
-                last_told[file] = number + at
-        yield Step(queue.popleft(), files, plan, is_first)
-
-
-def fetch_ahead(sources: Sources, step: Step) -> None:
-    """In the worker, before it gathers the step's rows."""
-    if step.plan is None or not (step.files_ahead or step.is_first):
-        return
-    for source, (most_open, spare_files) in step.plan.limits.items():
-        reader = sources.readers[source]
-        numbers = (
-            number for each, number in step.files_ahead if each == source and not reader.is_open(number)
-        )
-        files = (reader.split.files[number] for number in numbers)
-        cast(CachedFolder, reader.folder).expect(files, most_open, spare_files, step.is_first)
+def _fetch_ahead(
+    limits: dict[int, _Limits], files: list[tuple[int, int]], is_first: bool, readers: Sequence[ShardReader]
+) -> None:
+    """In the worker, before it gathers a step's rows. `files` has each one's source and number."""
+    for source, (open_files, files_ahead) in limits.items() if files or is_first else ():
+        reader = readers[source]
+        numbers = (number for each, number in files if each == source and not reader.is_open(number))
+        wanted = (reader.split.files[number] for number in numbers)
+        cast(CachedFolder, reader.folder).expect(wanted, open_files, files_ahead, is_first)

@@ -64,11 +64,21 @@ class RemoteFolder:
             )
         self.cache.check_locks()
 
+    def check_sizes(self, files: Sequence[ShardFile]) -> None:
+        pass
+
     def map(self, file: ShardFile) -> pa.Buffer | UnmappedFile:
         data = self.cache.map(file, functools.partial(self._download, file))
         if self._ahead and self._ahead.pid == os.getpid():
             self._ahead.arrived(file)
         return data
+
+    def verify(self, file: ShardFile, data: pa.Buffer | UnmappedFile) -> None:
+        """The cache has done so."""
+
+    def has_changed(self, file: ShardFile) -> bool:
+        """The cache only ever replaces a file."""
+        return False
 
     def release(self, file: ShardFile) -> None:
         self.cache.release(file)

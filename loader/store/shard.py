@@ -49,6 +49,10 @@ class Shard:
 
         ids, *lists = batch.columns
         self.input_ids = array_view(ids.values).reshape(file.rows, -1)
+        self._path = path
+        self._header_view = memoryview(data)[: max(0, self.input_ids.ctypes.data - data.address)]
+        self.header = bytes(self._header_view)
+        """All before the ids. It names the dataset and the shard."""
         bounds, *other_bounds = (array_view(column.offsets) for column in lists)
         self.columns = [array_view(column.values) for column in lists]
         """doc_lengths, doc_ids and doc_offsets, of all rows end to end."""
@@ -76,7 +80,20 @@ class Shard:
         return [self.input_ids[row], *self.segments(row)]
 
     def copy_ids(self, rows: NDArray[np.int64]) -> NDArray[Any]:
-        return self.input_ids[rows]
+        ids = self.input_ids[rows]
+        self.check_header()
+        return ids
+
+    def check_header(self) -> None:
+        """Call it after copying rows out. Whatever overwrites the file has then begun with the header."""
+        if not self.header.startswith(self._header_view):
+            raise changed_error(self._path, "replaced")
+
+
+def changed_error(path: str, how: str) -> DatasetError:
+    return DatasetError(
+        f"{path} was {how} while it was being read; copy it again, or open the dataset anew if it was rebuilt"
+    )
 
 
 def _check_identity(path: str, found: dict[bytes, bytes], expected: dict[bytes, bytes]) -> None:

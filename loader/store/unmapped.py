@@ -8,8 +8,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from shardmill.loader.store.shard import Shard
-from shardmill.schemas.errors import DatasetError
+from shardmill.loader.store.shard import Shard, changed_error
 from shardmill.schemas.io.mapping import UnmappedFile
 from shardmill.schemas.manifest import ShardFile
 
@@ -28,9 +27,8 @@ class UnmappedShard:
         outline = self._read_outline(file.size, file.rows * self._row_length * self._dtype.itemsize)
         shard = Shard(outline, path, file, schema)
         self.index = shard.index
-        self._ids_start = shard.input_ids.ctypes.data - outline.address
+        self._header, self._ids_start = shard.header, len(shard.header)
         self._columns = [(column.ctypes.data - outline.address, column.dtype) for column in shard.columns]
-        self._header = outline[: self._ids_start].to_pybytes()
 
     def row(self, row: int) -> list[NDArray[Any]]:
         first, stop = self.index.segment_range(row)
@@ -59,20 +57,14 @@ class UnmappedShard:
         """The header names the dataset and the shard. It is read last, since a copy overwrites it first."""
         *found, header = self._read([*spans, (0, len(self._header))])
         if header != self._header:
-            raise self._changed("replaced")
+            raise changed_error(self._path, "replaced")
         return found
 
     def _read(self, spans: list[tuple[int, int]]) -> list[bytes]:
         try:
             found = self._data.read(spans)
         except FileNotFoundError:
-            raise self._changed("removed") from None
+            raise changed_error(self._path, "removed") from None
         if any(len(data) != stop - start for data, (start, stop) in zip(found, spans, strict=True)):
-            raise self._changed("cut short")
+            raise changed_error(self._path, "cut short")
         return found
-
-    def _changed(self, how: str) -> DatasetError:
-        return DatasetError(
-            f"{self._path} was {how} while it was being read; "
-            "copy it again, or open the dataset anew if it was rebuilt"
-        )

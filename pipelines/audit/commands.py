@@ -139,7 +139,13 @@ def _argument(help: str, least: int = 1) -> Any:
 def trace(
     folders: Annotated[list[str], typer.Argument(metavar="DIR", help="The dataset, or each of a mixture's.")],
     step: Annotated[
-        int, typer.Option(min=0, max=2**40, metavar="N", help="Batches since the start or the state, from 0.")
+        int,
+        typer.Option(
+            min=-(2**40),
+            max=2**40,
+            metavar="N",
+            help="Batches since the start or the state, from 0. -1 is the last before the state.",
+        ),
     ],
     state: Annotated[str | None, typer.Option(metavar="FILE.json", help="A loader's state_dict().")] = None,
     rank: Annotated[int | None, typer.Option(min=0, metavar="N", help="Show only this rank's batch.")] = None,
@@ -151,6 +157,7 @@ def trace(
     seed: Annotated[int | None, _argument("The loader's, not the build's.", 0)] = None,
     lanes: Annotated[int | None, _argument("If they were pinned.")] = None,
     buffer_size: Annotated[int | None, _argument("If it was set.")] = None,
+    seq_len: Annotated[int | None, _argument("If it was set. --batch-size then counts short rows.")] = None,
     shuffle: Annotated[bool | None, typer.Option(rich_help_panel=_RUN)] = None,
     drop_last: Annotated[bool | None, typer.Option(rich_help_panel=_RUN)] = None,
     split: Annotated[str | None, typer.Option(metavar="NAME", rich_help_panel=_RUN)] = None,
@@ -163,9 +170,8 @@ def trace(
     from shardmill.pipelines.audit.decode import row_lines
     from shardmill.pipelines.audit.trace import Run, trace_step
 
-    run = Run(
-        split, batch_size, world_size, num_workers, seed, lanes, buffer_size, shuffle, drop_last, weight or []
-    )
+    order_arguments = (seed, lanes, buffer_size, shuffle, drop_last, weight or [])
+    run = Run(split, batch_size, world_size, num_workers, *order_arguments, seq_len)
     found = trace_step(folders, state, run, step, rank)
     epoch = "" if found.epoch is None else f", in epoch {found.epoch}"
     ranks = plural(found.world_size, "rank")

@@ -6,7 +6,6 @@ from transformers import GPT2Config, GPT2LMHeadModel, LlamaConfig, LlamaForCausa
 
 from corpora import EOS, jsonl, make_texts, write
 from shardmill.loader import ShardLoader
-from shardmill.loader.batch import Widener
 
 IN_ORDER = {"shuffle": False, "drop_last": False}
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="the GPU path needs CUDA")
@@ -66,13 +65,6 @@ def test_changing_a_document_leaves_its_neighbours_logits_alone(dataset, model, 
 
     assert neighbour_moves()
     assert not neighbour_moves(isolate_documents=True)
-
-
-@pytest.mark.parametrize("options", [{}, {"isolate_documents": True}])
-def test_widening_as_a_device_does_gives_the_same_batch(dataset, monkeypatch, options):
-    expected = list(ShardLoader(dataset, 2, **options, **IN_ORDER))
-    monkeypatch.setattr(Widener, "_is_cpu", False)
-    torch.testing.assert_close(list(ShardLoader(dataset, 2, **options, **IN_ORDER)), expected)
 
 
 def test_a_batch_can_be_made_on_another_device(dataset):

@@ -110,7 +110,7 @@ def test_the_rank_comes_from_torchruns_variables(dataset, monkeypatch):
     expected = steps(ShardLoader(dataset, 4, rank=1, world_size=3))
     monkeypatch.setenv("WORLD_SIZE", "3")
     with pytest.raises(ConfigError, match="RANK is not set"):
-        ShardLoader(dataset, 4)
+        iter(ShardLoader(dataset, 4))
     monkeypatch.setenv("RANK", "1")
     assert steps(ShardLoader(dataset, 4)) == expected
 

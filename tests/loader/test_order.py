@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shardmill.loader.order.epoch import Order
+from shardmill.loader.order.epoch import EpochOrder
 from shardmill.loader.order.permute import permute
 
 
@@ -19,7 +19,7 @@ def orders(draw, shuffle=None):
     run = draw(st.integers(1, 6))
     lanes = draw(st.integers(1, max(1, min(16, rows // run))))
     shuffle = draw(st.booleans()) if shuffle is None else shuffle
-    return Order(
+    return EpochOrder(
         rows, shards, rows_per_shard, lanes, run, shuffle, draw(st.integers(1, 50)), draw(st.integers(0, 9))
     )
 
@@ -58,13 +58,13 @@ def test_lanes_share_only_the_shards_at_their_edges(order):
 
 
 def test_without_shuffle_lanes_take_runs_in_turn_and_odd_ends_come_last():
-    order = Order(11, 2, 5, lanes=2, run=2, shuffle=False, buffer_size=4, seed=0)
+    order = EpochOrder(11, 2, 5, lanes=2, run=2, shuffle=False, buffer_size=4, seed=0)
     assert epoch_of(order).tolist() == [0, 1, 5, 6, 2, 3, 7, 8, 4, 10, 9]
 
 
 def test_seeds_and_epochs_share_no_order():
     seen = {
-        tuple(epoch_of(Order(100, 4, 25, 2, 2, True, 16, seed), epoch))
+        tuple(epoch_of(EpochOrder(100, 4, 25, 2, 2, True, 16, seed), epoch))
         for seed in range(3)
         for epoch in range(3)
     }
@@ -72,5 +72,5 @@ def test_seeds_and_epochs_share_no_order():
 
 
 def test_the_odd_ends_are_other_rows_each_epoch():
-    order = Order(66, 1, 66, lanes=2, run=4, shuffle=True, buffer_size=32, seed=0)
+    order = EpochOrder(66, 1, 66, lanes=2, run=4, shuffle=True, buffer_size=32, seed=0)
     assert len({frozenset(epoch_of(order, epoch)[order.even_rows :]) for epoch in range(5)}) == 5

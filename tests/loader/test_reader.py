@@ -9,7 +9,7 @@ import pytest
 
 from corpora import read_manifest, read_rows
 from shardmill.loader import ShardReader
-from shardmill.loader.store.folder import LocalFolder
+from shardmill.loader.store.local import LocalFolder
 from shardmill.schemas import DatasetError
 
 FIRST, SECOND = "train/shard-00000-of-00004.arrow", "train/shard-00001-of-00004.arrow"

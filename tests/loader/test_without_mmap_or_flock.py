@@ -69,7 +69,7 @@ def test_random_rows_cost_their_own_bytes_and_keep_no_file_open(refuse, large):
     code = """
 import tracemalloc
 import pyarrow as pa
-reader, process = ShardReader(sys.argv[1]), psutil.Process()
+reader, process = ShardReader(sys.argv[1], verify_checksums=False), psutil.Process()
 before = process.io_counters().read_chars
 tracemalloc.start()
 held = [reader[index * 1999 % len(reader)] for index in range(100)]

@@ -99,6 +99,7 @@ def train():
             time.sleep(1)  # The workers read ahead as far as they can.
             for worker in multiprocessing.active_children():
                 worker.kill()
+                worker.join()
 
 # Only the main thread gets torch's error from a signal.
 thread = threading.Thread(target=train)
@@ -114,7 +115,7 @@ def test_killed_workers_are_an_error_and_no_hang(stages, tmp_path, out):
 
 
 def test_a_shard_damaged_after_opening_is_an_error_and_no_batch(make_dataset, workers, tmp_path, monkeypatch):
-    monkeypatch.setattr("shardmill.loader.workers._BUNDLE_ROWS", 8)
+    monkeypatch.setattr("shardmill.loader.gather.BUNDLE_ROWS", 8)
     dataset = shutil.copytree(make_dataset(40, 2), tmp_path / "copy")
     loader = ShardLoader(dataset, 4, shuffle=False, **workers(1))
     (dataset / "train/shard-00001-of-00002.arrow").write_bytes(b"short")
@@ -129,8 +130,8 @@ def test_a_shard_damaged_after_opening_is_an_error_and_no_batch(make_dataset, wo
 def test_bundles_change_no_batch_wherever_the_epoch_ends(make_dataset, monkeypatch, rows):
     options = {"drop_last": False, "lanes": 3, "isolate_documents": True, "rank": 1, "world_size": 2}
     dataset = make_dataset(rows, 3)
-    monkeypatch.setattr("shardmill.loader.workers._BUNDLE_ROWS", 1)
+    monkeypatch.setattr("shardmill.loader.gather.BUNDLE_ROWS", 1)
     singly = list(ShardLoader(dataset, 1, **options))
-    monkeypatch.setattr("shardmill.loader.workers._BUNDLE_ROWS", 3)
+    monkeypatch.setattr("shardmill.loader.gather.BUNDLE_ROWS", 3)
     for more in ({}, {"num_workers": 3}):
         torch.testing.assert_close(list(ShardLoader(dataset, 1, **options, **more)), singly)

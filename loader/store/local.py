@@ -1,0 +1,76 @@
+"""A dataset in a folder of this machine's file system."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from shardmill.schemas.errors import DatasetError
+from shardmill.schemas.io.mapping import UnmappedFile, checksum_of, map_or_open, map_or_read
+from shardmill.schemas.manifest import Manifest, ShardFile
+
+
+class LocalFolder:
+    most_open = 256
+
+    def __init__(self, path: str | os.PathLike[str], verify_checksums: bool = True) -> None:
+        self._path = Path(os.path.expanduser(path)).absolute()
+        self.location = str(self._path)
+        self.manifest = Manifest.read(self._path)
+        self._verify_checksums = verify_checksums
+        # By a shard's path: how its file stood when it was last mapped, and when it passed its checksum.
+        self._mapped: dict[str, tuple[int, int, int]] = {}
+        self._verified: dict[str, tuple[int, int, int]] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_mapped": {}, "_verified": {}}  # Another process may be on another machine.
+
+    def check(self, files: Sequence[ShardFile]) -> None:
+        """One listing finds a missing file, with no call for each."""
+        listed = set()
+        for folder in {file.path.rpartition("/")[0] for file in files}:
+            try:
+                listed |= {f"{folder}/{name}" for name in os.listdir(self._path / folder)}
+            except OSError:  # Looking at each file then says what is wrong, if anything.
+                continue
+        self.check_sizes([file for file in files if file.path not in listed])
+
+    def check_sizes(self, files: Sequence[ShardFile]) -> None:
+        for file in files:
+            file.check_size(self._path)
+
+    def map(self, file: ShardFile) -> pa.Buffer | UnmappedFile:
+        self._mapped[file.path] = _signature(file.check_size(self._path))
+        return map_or_open(self._path / file.path)
+
+    def verify(self, file: ShardFile, data: pa.Buffer | UnmappedFile) -> None:
+        if self._verify_checksums and self._verified.get(file.path) != self._mapped[file.path]:
+            if checksum_of(data) != file.checksum:
+                raise DatasetError(
+                    f"{self._path / file.path} does not have the manifest's checksum; copy it again"
+                )
+            self._verified[file.path] = self._mapped[file.path]
+
+    def has_changed(self, file: ShardFile) -> bool:
+        """A file that was deleted, or renamed over, lives on unchanged in its map."""
+        try:
+            now, before = _signature(os.stat(f"{self.location}/{file.path}")), self._mapped[file.path]
+        except FileNotFoundError:
+            return False
+        return now[0] == before[0] and now != before
+
+    def release(self, file: ShardFile) -> None:
+        pass
+
+    def read(self, path: str, most_bytes: int) -> pa.Buffer:
+        try:
+            return map_or_read(self._path / path)
+        except FileNotFoundError:
+            raise DatasetError(f"{self._path / path} is missing; copy it again") from None
+
+
+def _signature(status: os.stat_result) -> tuple[int, int, int]:
+    # Not the mtime, which `cp -p` and `rsync --inplace` set back.
+    return status.st_ino, status.st_size, status.st_ctime_ns

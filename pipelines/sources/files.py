@@ -11,6 +11,7 @@ from shardmill.pipelines.fingerprint import fingerprint_of
 from shardmill.pipelines.sources.archives.piece import Archive
 from shardmill.pipelines.sources.archives.splits import ArchiveSplit
 from shardmill.pipelines.sources.base import Fate, Listing, Skip, SourceFile, describe_skip
+from shardmill.pipelines.sources.folders.doubts import Doubt, warn
 from shardmill.pipelines.sources.formats.choose import (
     FORMATS,
     KNOWN_FORMATS,
@@ -90,6 +91,7 @@ class FileSource:
         self.files, self._reading, self._notes, self._origin = files, reading, notes, origin
 
     def iter_texts(self) -> Iterator[str]:
+        self._warn()
         has_text, files_without_text = False, []
         for piece in map(_measured, self.files):
             file_has_text, missing = False, None
@@ -110,6 +112,11 @@ class FileSource:
             count = plural(len(files_without_text), "file")
             log(Note(f"{count} gave no text, as in {files_without_text[0]}", warning=True))
 
+    def _warn(self) -> None:
+        for note in self._notes:
+            if isinstance(note, Doubt):
+                warn(note)
+
     def source_fingerprint(self) -> str:
         """Covers the files' names, and their sizes or origin. The dataset's fingerprint covers content."""
         files = [piece.name if self._origin else (piece.name, piece.file.size) for piece in self.files]
@@ -118,13 +125,18 @@ class FileSource:
         return fingerprint_of([self._reading.fingerprinted(), self._origin, files, *splits])
 
     def listing(self, only_start: bool = False) -> Listing:
-        """With `only_start`, a file whose size takes a request is asked only once its turn comes."""
-        files = self.files if only_start else measure(self.files)
+        """It also gives the warnings about the files.
+
+        With `only_start`, a file whose size takes a request is asked only once its turn comes.
+        """
+        self._warn()
+        files = list(map(_limited, self.files)) if only_start else measure(self.files)
         known = all(piece.file.size is not None for piece in files)
         size = sum(piece.size for piece in files) if known else None
         kinds = collections.Counter(piece.format_name for piece in files)
         found = " and ".join(plural(count, f"{kind} file") for kind, count in kinds.items())
-        notes = [f"Reading {found}" + (f", {format_size(size)}" if size else ""), *self._notes]
+        notes = [f"Reading {found}" + (f", {format_size(size)}" if size else "")]
+        notes += [note for note in self._notes if not isinstance(note, Doubt)]
         if (wanted := self._reading.format) and (others := _read_by_name(files, wanted)):
             notes.append(
                 f"Reading {len(others):,} as their names say, not as --format {wanted}, such as {others[0]}"
@@ -157,6 +169,10 @@ def measure(files: Sequence[FilePiece]) -> Sequence[FilePiece]:
         lambda file: file if file.size is not None else file.measured(), [piece.file for piece in files]
     )
     return [dataclasses.replace(piece, file=file) for piece, file in zip(files, measured, strict=True)]
+
+
+def _limited(piece: FilePiece) -> FilePiece:
+    return dataclasses.replace(piece, is_limited=True) if isinstance(piece, Archive) else piece
 
 
 def _measured(piece: FilePiece) -> FilePiece:

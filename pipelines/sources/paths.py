@@ -44,7 +44,10 @@ class LocalLineTextSource(FileSource):
                 "leave it out"
             )
         if split not in (TRAIN, ALL) and not (search.has_split or archives):
-            raise SourceError(f"these files have no splits; leave out --split, and name those of {split!r}")
+            raise SourceError(
+                f"--split {split} finds nothing, because these files have no splits. It chooses only inside "
+                "a folder or an archive. Leave it out, and give just the files that you want to build"
+            )
         pieces = pieces_for(files, archives, reading, split, search.of_split)
         super().__init__(measure(pieces), reading, search.notes())
 

@@ -12,7 +12,8 @@ from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 from shardmill.pipelines.sources.base import MAX_RECORD_BYTES, Advance, RawFile, SourceFile
-from shardmill.pipelines.sources.formats.choose import is_zip
+from shardmill.pipelines.sources.formats.choose import is_zip, named_format
+from shardmill.pipelines.sources.formats.columnar import Arrow
 from shardmill.pipelines.sources.formats.streams import (
     BUFFER_BYTES,
     CORRUPTION,
@@ -27,6 +28,7 @@ from shardmill.schemas.quantities import format_size
 # Enough of any compression to give a tar's first header: bzip2 gives nothing before a block's end.
 _HEAD_BYTES = 2**21
 _MOST_PADDING_BYTES = 2**26
+_UNFINISHED = "as an unfinished download does; fetch it again"
 # `zipfile` bounds what one read of deflated data gives, but not of bzip2 or LZMA.
 _UNBOUNDED_STEP_BYTES = 256
 _ZIP_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, NotImplementedError, *CORRUPTION)
@@ -170,12 +172,18 @@ class _TarStream:
         """Check the end. The compression's checksum comes after it."""
         if self._last.strip(b"\0"):
             raise self.damaged(f"the header at byte {self._position - len(self._last):,} is not valid")
+        end = self._position
         for _ in range(_MOST_PADDING_BYTES // BUFFER_BYTES):
             if not (block := self._read_some(BUFFER_BYTES)):
-                return
-            if block.strip(b"\0"):
                 break
-        raise self.damaged("more follows its end; if archives were joined with `cat`, give them one by one")
+            if block.strip(b"\0"):
+                raise self.damaged(
+                    "more follows its end; if archives were joined with `cat`, give them one by one"
+                )
+        # Zeros mark a tar's end, and fill its last record. Only a compression's checksum vouches for more.
+        if self._position - end > (_MOST_PADDING_BYTES - 1 if self._is_compressed else tarfile.RECORDSIZE):
+            cause = f"the archive has only zeros from byte {end - tarfile.BLOCKSIZE:,}, {_UNFINISHED}"
+            raise BrokenError(self._archive, f"{cause}. If `tar -b` wrote them, unpack it")
 
     def damaged(self, why: object) -> BrokenError:
         cause = f"the archive is damaged, or is no tar ({why}); fetch it again, or leave it out"
@@ -209,10 +217,31 @@ def _tar_members(archive: SourceFile, advance: Advance) -> Iterator[Member]:
                         member = Member(archive, entry.name, entry.size, entry.isreg())
                         if entry.isreg():
                             member.read_on = tar.extractfile(entry).raw.read  # type: ignore[union-attr]
+                            if _cannot_end_in_zeros(member.name) and not compression_of(archive.name):
+                                member.read_on = _refusing_zeros(member)
                         yield member
         except (tarfile.TarError, ValueError, IndexError, RecursionError) as error:
             raise stream.damaged(error) from None
         stream.finish()
+
+
+def _cannot_end_in_zeros(name: str) -> bool:
+    return named_format(name) not in (None, Arrow) and not compression_of(name)
+
+
+def _refusing_zeros(member: Member) -> Callable[[int], bytes]:
+    """A plain tar has no checksum that would show where a download stopped."""
+    read, left, tail = member.read_on, member.size, b""
+
+    def read_on(size: int) -> bytes:
+        nonlocal left, tail
+        data = read(size)
+        left, tail = left - len(data), (tail + data[-8:])[-8:]
+        if not left and tail == bytes(8):
+            raise BrokenError(member, f"it ends in zeros, {_UNFINISHED}")
+        return data
+
+    return read_on
 
 
 def _open_zip(stream: io.BufferedReader) -> zipfile.ZipFile:
@@ -222,6 +251,11 @@ def _open_zip(stream: io.BufferedReader) -> zipfile.ZipFile:
     found = len(directory.infolist())
     if found < stated and stated != 0xFFFF:  # Old tools write this, or the count's low bits, for any more.
         raise zipfile.BadZipFile(f"it lists {found:,} of its {stated:,} members")
+    # It also takes the last zip in a file for the only one, and what comes before for a program's code.
+    stream.seek(0)
+    starts = [entry.header_offset for entry in directory.infolist()]
+    if stream.read(4) == b"PK\3\4" and 0 not in starts:
+        raise zipfile.BadZipFile("it does not list its first member, as when zips are joined with `cat`")
     return directory
 
 

@@ -1,12 +1,12 @@
 """Go through an archive and those inside it, as through a folder: pass over clutter, and refuse bombs."""
 
-import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
 from shardmill.pipelines.sources.archives.members import BrokenError, Member, members_of
 from shardmill.pipelines.sources.base import MAX_RECORD_BYTES, Advance, SourceFile
-from shardmill.pipelines.sources.folders.clutter import PassedOver, clutter_kind
+from shardmill.pipelines.sources.folders.clutter import CACHE, PassedOver, clutter_kind
+from shardmill.pipelines.sources.folders.doubts import MAP_CACHE
 from shardmill.pipelines.sources.folders.tables import table_at, table_refusal
 from shardmill.pipelines.sources.formats.choose import is_archive, is_zip, may_be_tar
 from shardmill.pipelines.sources.formats.piece import Reading
@@ -19,7 +19,6 @@ MAX_RATIO = 500
 FREE_BYTES = 2 * MAX_RECORD_BYTES
 # What a member costs besides its bytes, so that endless empty ones end too.
 _MEMBER_BYTES = 2**12
-_MAP_CACHE = re.compile(r"(^|/)cache-[0-9a-f]{16}\w*\.arrow$")
 
 
 class BombError(Exception):
@@ -33,8 +32,15 @@ Visitor = Callable[[str, Member, bool], Iterable[T]]
 
 
 class Walk:
-    def __init__(self, archive: SourceFile, reading: Reading, advance: Advance = lambda size: None) -> None:
-        self._archive, self._reading, self._advance = archive, reading, advance
+    def __init__(
+        self,
+        archive: SourceFile,
+        reading: Reading,
+        advance: Advance = lambda size: None,
+        is_leaf: Callable[[Member], bool] = lambda member: False,
+    ) -> None:
+        """An inner archive for which `is_leaf` holds is visited like any other member, and not entered."""
+        self._archive, self._reading, self._advance, self._is_leaf = archive, reading, advance, is_leaf
         self._read_bytes = self._unpacked_bytes = 0
         self.passed_over = PassedOver()
 
@@ -42,9 +48,10 @@ class Walk:
         """What `visit` gives for each member that is no archive, and any damage. A bomb raises."""
         return self._enter(self._archive, "", 1, visit)
 
-    def files(self) -> Iterator[tuple[str, int] | BrokenError]:
-        """The path and size of each member that is neither an archive nor clutter."""
-        return self.run(lambda path, member, is_clutter: [] if is_clutter else [(path, member.size)])
+    def paths(self) -> Iterator[str]:
+        """Of the members that are neither archives nor clutter, as far as damage allows."""
+        found = self.run(lambda path, member, is_clutter: [] if is_clutter else [path])
+        return (path for path in found if isinstance(path, str))
 
     def count(self, size: int) -> None:
         """So many more bytes come out of the archive."""
@@ -91,15 +98,16 @@ class Walk:
         if reason := self._clutter_kind(member):
             self.passed_over.add(reason, member.label)
             return visit(path, member, True)
-        if is_archive(member.head() if may_be_tar(member.name) else member, self._reading):
+        is_inner = is_archive(member.head() if may_be_tar(member.name) else member, self._reading)
+        if is_inner and not self._is_leaf(member):
             return self._enter(member, f"{path}/", depth + 1, visit)
         return visit(path, member, False)
 
     def _clutter_kind(self, member: Member) -> str | None:
         if not member.is_file:
             return "a link, or no regular file"
-        if _MAP_CACHE.search(member.name):
-            return "a cache of a saved dataset"
+        if MAP_CACHE.search(member.name):
+            return CACHE
         return next(
             filter(None, (clutter_kind(name, self._reading) for name in member.name.split("/"))), None
         )

@@ -3,9 +3,12 @@
 import collections
 import re
 
+from shardmill.pipelines.sources.folders.doubts import Doubt, first_few
 from shardmill.pipelines.sources.formats.piece import Reading
+from shardmill.schemas.quantities import plural
 
 ABOUT = "hidden, or about the corpus"
+CACHE = "a cache of a saved dataset"
 LEFTOVER = "left by an unfinished job"
 UNKNOWN = "of no known format"
 
@@ -19,6 +22,8 @@ _MARKER = re.compile(
 # Where Spark, Hadoop, Hive and Beam keep attempts that they have not committed.
 _STAGING = re.compile(r"_temporary|__magic(_job-.+)?|_(task_)?tmp\.-ext-\d+|_tmp\.\d+_\d+.*|beam-temp-.+")
 _UNFINISHED = re.compile(r".*(\.(te?mp|part|partial|incomplete|inprogress|crdownload|crc|_COPYING_)|~)")
+# What Spark, Hadoop, Hive and Beam name their output.
+_JOB_PART = re.compile(r"(^|/)(part-([a-z]-)?\d{5}[^/]*|\d{6}_\d|[^/]*-\d{5}-of-\d{5})(\.(gz|bz2|zst))?$")
 
 
 def is_marker(name: str) -> bool:
@@ -41,14 +46,27 @@ class PassedOver:
     def __init__(self) -> None:
         self.counts: collections.Counter[str] = collections.Counter()
         self.examples: dict[str, list[str]] = collections.defaultdict(list)
+        self.job_parts: list[str] = []
+        """The files of no known format that are named like a job's output, and so are likely the corpus."""
 
     def add(self, reason: str, location: str) -> None:
         self.counts[reason] += 1
+        if reason == UNKNOWN and _JOB_PART.search(location):
+            self.job_parts.append(location)
         if self.counts[reason] <= 3:
             self.examples[reason].append(location)
 
     def notes(self) -> list[str]:
         return [
-            f"Passed over {count:,} ({reason}): {', '.join(self.examples[reason])}{', ...' * (count > 3)}"
+            f"Passed over {count:,} ({reason}): {first_few(self.examples[reason], count)}"
             for reason, count in self.counts.items()
         ]
+
+    def doubts(self) -> list[Doubt]:
+        """For when other files are read, so that no error tells of these."""
+        count = len(self.job_parts)
+        text = (
+            f"not reading {plural(count, 'file')} named like a job's output, as the name gives no format: "
+            f"{first_few(self.job_parts, count)}. To read such files, name their format with --format"
+        )
+        return [Doubt(text)] if count else []

@@ -4,12 +4,15 @@ import collections
 import contextlib
 import glob
 import os
+from collections.abc import Iterable, Mapping
 
-from shardmill.pipelines.sources.archives.peek import reason_to_pass_over
+from shardmill.pipelines.sources.archives.peek import Neighbours, Verdict, copy_doubt
 from shardmill.pipelines.sources.base import SourceFile
 from shardmill.pipelines.sources.files import side_by_side
 from shardmill.pipelines.sources.folders import tables
 from shardmill.pipelines.sources.folders.clutter import UNKNOWN, PassedOver
+from shardmill.pipelines.sources.folders.doubts import Doubt, held_out_doubt, repeats_by_name
+from shardmill.pipelines.sources.folders.split_names import TRAIN, suggesting_held_out
 from shardmill.pipelines.sources.folders.splits import FolderSplits, Wanted
 from shardmill.pipelines.sources.folders.tree import Tree
 from shardmill.pipelines.sources.folders.walk import FolderWalk
@@ -27,6 +30,8 @@ from shardmill.pipelines.sources.remote.fetching import Fetching
 from shardmill.schemas.errors import SourceError
 from shardmill.schemas.urls import is_object_url, is_url, object_url, path_of, without_secrets
 
+_LARGEST_ARCHIVES = 8
+
 
 class Search:
     """Collects files in the order given, and by name within a folder or glob."""
@@ -39,6 +44,9 @@ class Search:
         self._passed_over = PassedOver()
         self._walk = FolderWalk(reading, wanted.split, self._passed_over)
         self._notes: list[str] = []
+        self._named: list[str] = []  # the files that were given one by one
+        self._named_folders: set[str] = set()
+        self._warned_of: set[str] = set()
         self._disk = LocalTree()
         self.is_archive: dict[str, bool] = {}
         """By location, for the files whose start has been read to tell."""
@@ -59,8 +67,11 @@ class Search:
         # A path that exists is never taken for a glob.
         if tree.is_folder(path):
             found = self._in_folder(tree, path)
+        elif tree.exists(path):
+            found = {os.path.basename(path): path}
+            self._add_named(tree, path)
         else:
-            found = {os.path.basename(path): path} if tree.exists(path) else self._by_glob(tree, path)
+            found = self._by_glob(tree, path)
         if not found:
             raise self._nothing_found(tree, path)
         for name, location in found.items():
@@ -101,14 +112,24 @@ class Search:
             self._seen.add(identity)
             self._names[location] = name
 
+    def _add_named(self, tree: Tree, path: str) -> None:
+        """The shell may have made it of a glob."""
+        self._named.append(path)
+        if (folder := os.path.dirname(path) or ".") not in self._named_folders:
+            self._named_folders.add(folder)
+            if kind := tables.table_around(tree, folder):
+                self._notes.append(tables.table_note(f"{path} is part of", kind))
+
     def _in_folder(self, tree: Tree, folder: str) -> dict[str, str]:
         """The locations of the wanted split's files, by their names."""
-        tables.refuse_partition(tree, folder)
+        if kind := tables.table_above(tree, folder):
+            raise tables.table_refusal(f"{folder} is part of", kind)
         splits = FolderSplits(folder, self._wanted, self._reading)
         found = dict(self._walk.below(tree, folder, [()], splits))
         archives = self._settle_archives(tree, found)
         chosen = splits.choose(list(found), archives, self._passed_over)
         self._notes += splits.notes
+        self._warned_of |= {found[name] for name in splits.doubtful}
         self.has_config |= splits.has_config
         self.of_split |= {found[name] for name in splits.of_split}
         return {name: location for name, location in found.items() if name in chosen}
@@ -123,6 +144,8 @@ class Search:
             raise SourceError(f"{path} does not exist; give files, folders, globs or URLs, or a preset")
         if not tree.is_folder(root or "."):
             return {}
+        if kind := tables.table_above(tree, root or "."):
+            self._notes.append(tables.table_note(f"{root or '.'} is part of", kind))
         found = dict(self._walk.below(tree, root or ".", [tuple(pattern)]))
         self._settle_archives(tree, found)
         return found
@@ -138,21 +161,40 @@ class Search:
                 archives.add(name)
             elif not format_of(name, self._reading):
                 self._passed_over.add(UNKNOWN, found.pop(name))
-        if len(archives) < len(found):  # Beside plain files, an archive is often a download, or pictures.
-            names = sorted(archives)
-            files = [tree.file(name, found[name]) for name in names]
-            reasons = side_by_side(lambda file: reason_to_pass_over(file, tree, self._reading), files)
-            for name, reason in zip(names, reasons, strict=True):
-                if reason:
-                    self._passed_over.add(reason, found.pop(name))
+        name_at = {location: name for name, location in found.items()}
+        # Beside plain files, an archive is often a download, or pictures.
+        has_plain = len(archives) < len(found)
+        for file, verdict in self._judge(
+            map(found.__getitem__, archives), dict.fromkeys(name_at, tree), has_plain
+        ):
+            if verdict.reason and (has_plain or verdict.copy):
+                self._passed_over.add(verdict.reason, found.pop(name_at[file.location]))
+            if verdict.doubt and (has_plain or verdict.copy):
+                self._notes.append(verdict.doubt)
         return archives & found.keys()
+
+    def _judge(
+        self, archives: Iterable[str], trees: Mapping[str, Tree], every: bool
+    ) -> Iterable[tuple[SourceFile, Verdict]]:
+        """Unless `every`, only the largest are opened, since one that holds the others is among them."""
+        files = [
+            trees[each].file(os.path.basename(each), each) for each in sorted(archives) if len(trees) > 1
+        ]
+        if not every:
+            files = sorted(files, key=lambda file: -(file.size or 0))[:_LARGEST_ARCHIVES]
+        verdicts = side_by_side(Neighbours(trees, self._reading).judge, files) if files else []
+        return zip(files, verdicts, strict=True)
 
     def _nothing_found(self, tree: Tree, path: str) -> SourceError:
         problem = "has" if tree.exists(path) else "matches"
-        lines = [f"{path} {problem} no file to read; {KNOWN_FORMATS}", *self.notes()]
-        for location in self._passed_over.examples.get(UNKNOWN, [])[-1:]:
+        lines = [f"{path} {problem} no file to read; {KNOWN_FORMATS}", *self._search_notes()]
+        for location in self._passed_over.job_parts or self._passed_over.examples.get(UNKNOWN, [])[::-1]:
             with contextlib.suppress(SourceError, KeyError):  # It may be a pipe, or of an earlier path.
-                lines.append(f"For {location}: {advice_for(tree.file(location, location))}")
+                if (file := tree.file(location, location)).size:  # Spark writes empty parts too.
+                    lines.append(f"For {location}: {advice_for(file)}")
+                    break
+        else:
+            lines += self._passed_over.doubts()
         return SourceError("\n".join(lines))
 
     def _unique_names(self) -> dict[str, str]:
@@ -173,7 +215,31 @@ class Search:
             names |= longer
 
     def notes(self) -> list[str]:
+        """Once all paths are added. Those that are warnings are `Doubt`s."""
+        shown = {each: each if each in self._trees else without_secrets(each) for each in self._names}
+        archives = filter(is_named_archive, set(self._named))
+        judged = self._judge((each for each in archives if each in self._trees), self._trees, every=False)
+        return [
+            *self._search_notes(),
+            *self._passed_over.doubts(),
+            *self._held_out_among_named(shown),
+            *repeats_by_name(shown.values()),
+            *(copy_doubt(file, verdict.copy) for file, verdict in judged if verdict.copy),
+        ]
+
+    def _search_notes(self) -> list[str]:
         return [*self._passed_over.notes(), *self._walk.notes, *self._notes]
+
+    def _held_out_among_named(self, shown: Mapping[str, str]) -> list[Doubt]:
+        """Files and globs are read as given. Held-out files alone are meant, but hardly among others."""
+        if self._wanted.split != TRAIN:
+            return []
+        shared = os.path.commonprefix(list(shown.values()))  # noqa: RUF071  # URLs are no paths.
+        start = shared.rfind("/") + 1
+        paths = {text[start:]: location for location, text in shown.items()}
+        found = [paths[path] for path in suggesting_held_out(paths)]
+        doubtful = [shown[location] for location in found if location not in self._warned_of]
+        return [held_out_doubt(doubtful, len(doubtful))] if doubtful and len(found) < len(paths) else []
 
 
 def _full_path(location: str) -> str:

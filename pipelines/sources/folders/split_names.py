@@ -26,7 +26,10 @@ Splits = dict[str, set[str]]
 
 # These say only whether to ask. They match more than `datasets` does, and a test holds them to that.
 _HELD_OUT_WORDS = "val|valid|validation|dev|test|testing|eval|evaluation"
-HELD_OUT_HINT = re.compile(rf"(?<![a-z])({_HELD_OUT_WORDS})(?![a-z])", re.IGNORECASE)
+_HELD_OUT_HINT = re.compile(rf"(?<![a-z])({_HELD_OUT_WORDS})(?![a-z])", re.IGNORECASE)
+_SUGGESTING_WORDS = f"{_HELD_OUT_WORDS}|devtest|heldout|holdout|held-out|hold-out|held_out|hold_out"
+SUGGESTS_HELD_OUT = re.compile(rf"(?<![a-z])({_SUGGESTING_WORDS})(set|data)?(?![a-z])", re.IGNORECASE)
+"""Enough for a warning, and never for leaving a file out."""
 _TRAIN_HINT = re.compile(r"(?<![a-z])train(ing)?(?![a-z])")
 _SHARDED_HINT = re.compile(r"data/([^/]*)-\d{5}-of-\d{5}")
 
@@ -35,6 +38,7 @@ _CODE = re.compile(
     r"\.(pyi?|ipynb|[ch](pp|xx)?|cc|cu|cs|[cm]?[jt]sx?|vue|java|kts?|scala|go|rs|rb|php|swift|m|r|jl|lua|p[lm]"
     r"|(ba|z)?sh|hs|ml|exs?|erl|clj|dart|zig|nim|f90|sql|sol|lean|el|lisp|toml|cmake|gradle)"
 )
+_MARKUP = re.compile(r"\.(mdx?|markdown|rst|adoc|org|tex|x?html?|css|ya?ml|ini|cfg|conf|log)")
 
 
 def import_data_files() -> Any:
@@ -63,19 +67,20 @@ def match_splits(globs: dict[str, list[str]], paths: Collection[str]) -> Splits:
 
 
 def may_name_split(path: str) -> bool:
-    return bool(HELD_OUT_HINT.search(path) or _TRAIN_HINT.search(path) or _SHARDED_HINT.match(path))
+    return bool(_HELD_OUT_HINT.search(path) or _TRAIN_HINT.search(path) or _SHARDED_HINT.match(path))
 
 
 def suggesting_held_out(paths: Collection[str]) -> list[str]:
     every = "/".join(paths).lower()  # One look at all is several times faster, and mostly finds nothing.
-    is_any = any(word in every for word in _HELD_OUT_WORDS.split("|"))
-    return list(filter(HELD_OUT_HINT.search, paths)) if is_any else []
+    is_any = any(word in every for word in _SUGGESTING_WORDS.split("|"))
+    return list(filter(SUGGESTS_HELD_OUT.search, paths)) if is_any else []
 
 
 def may_hold_other_split(paths: Collection[str]) -> bool:
     """Than train. `data/part-00000-of-00016` counts as a split only beside one that is named for training."""
     sharded = {found[1] for path in paths if (found := _SHARDED_HINT.match(path))}
-    return bool(suggesting_held_out(paths)) or (len(sharded) > 1 and any(map(_TRAIN_HINT.search, sharded)))
+    has_word = any(map(_HELD_OUT_HINT.search, suggesting_held_out(paths)))
+    return has_word or (len(sharded) > 1 and any(map(_TRAIN_HINT.search, sharded)))
 
 
 def splits_by_name(paths: Collection[str]) -> Splits:
@@ -123,6 +128,10 @@ class SplitPatterns:
         found = _BARE_NAME.fullmatch(posixpath.basename(path))
         return _matching(self.by_file, f"{found[1]}.") if found else set()
 
+    def bare_splits_in(self, path: str) -> set[str]:
+        """Those of the innermost folder or file that is named only for a split."""
+        return next(filter(None, map(self.bare_split, reversed(path.split("/")))), set())
+
 
 def _matching(rule: dict[str, re.Pattern[str]], path: str) -> set[str]:
     return {split for split, pattern in rule.items() if pattern.match(path)}
@@ -133,23 +142,29 @@ def is_document(path: str, reading: Reading) -> bool:
 
 
 def telling_part(path: str, reading: Reading) -> str:
-    """`test-plan.md` is a document's title, so only its folders can put it in a split."""
-    is_title = is_document(path, reading) and not named_format(path)
+    """`test-plan.md` and `test_a.py` are titles, so only their folders can put them in a split."""
+    suffix = suffix_of(path)
+    is_title = (_CODE.fullmatch(suffix) or _MARKUP.fullmatch(suffix)) and is_document(path, reading)
     return posixpath.join(posixpath.dirname(path), "document") if is_title else path
 
 
 def is_source_tree(paths: Iterable[str], reading: Reading) -> bool:
     """Whether these are a project's files, read as documents, in which `test/` is no split.
 
-    They are if some code has no split's name in its path, or some document has none and no path says train.
+    They are if some code is in no split, and code outnumbers the other files whose paths say train. Without
+    such code, they are if no path says train and some document is in no split, or of no known format.
     """
-    has_loose_document = has_train = False
+    code = train_data = 0
+    has_loose_code = has_loose_document = has_train = False
     for path in paths:
         telling = telling_part(path, reading)
-        if may_name_split(telling):
-            has_train = has_train or bool(_TRAIN_HINT.search(telling))
-        elif is_document(path, reading):
+        says_train, is_loose = bool(_TRAIN_HINT.search(telling)), not may_name_split(telling)
+        has_train |= says_train
+        if is_document(path, reading):
+            is_loose_name = not (named_format(path) or may_name_split(posixpath.dirname(path)))
+            has_loose_document |= is_loose or is_loose_name
             if _CODE.fullmatch(suffix_of(path)):
-                return True
-            has_loose_document = True
-    return has_loose_document and not has_train
+                code, has_loose_code = code + 1, has_loose_code or is_loose
+                continue
+        train_data += says_train
+    return code > train_data if has_loose_code else has_loose_document and not has_train

@@ -6,6 +6,7 @@ from typing import Any
 
 from shardmill.pipelines.sources.folders.cards import UnusableCardError, configs_in, configure
 from shardmill.pipelines.sources.folders.clutter import PassedOver
+from shardmill.pipelines.sources.folders.doubts import held_out_doubt
 from shardmill.pipelines.sources.folders.split_names import (
     ALL,
     TRAIN,
@@ -29,11 +30,9 @@ class Wanted:
 
 def other_split(splits: Collection[str]) -> str:
     """The reason for passing over a file. One of no split counts as train."""
-    return f"of the split {' and '.join(sorted(splits))}" if splits else "of no split, so read with train"
-
-
-def doubtful_names(count: int, example: str) -> str:
-    return f"Reading {count:,} as train whose names suggest held-out data, such as {example}"
+    if not splits:
+        return "in no split, so counted as train and not as the split asked for"
+    return f"of the split {' and '.join(sorted(splits))}"
 
 
 def no_such_split(location: str, split: str, splits: Collection[str]) -> str:
@@ -51,6 +50,8 @@ class FolderSplits:
         self._cards: dict[str, Any] = {}  # by prefix, the outer ones first
         self._saved: list[str] = []
         self.notes: list[str] = []
+        self.doubtful: list[str] = []
+        """The paths that a warning among `notes` is about."""
         self.has_config = False
         self.of_split: set[str] = set()
         """The paths that were chosen for being in the split, and not for being in none."""
@@ -87,9 +88,11 @@ class FolderSplits:
         for path in paths:
             if path not in chosen:
                 passed_over.add(other_split(splits.get(path, ())), f"{self._folder}/{path}")
-        doubtful = [path for path in suggesting_held_out(paths) if path in chosen]
-        if split == TRAIN and doubtful:
-            self.notes.append(doubtful_names(len(doubtful), f"{self._folder}/{doubtful[0]}"))
+        if split == TRAIN:
+            self.doubtful = [path for path in suggesting_held_out(paths) if path in chosen]
+        if self.doubtful:
+            examples = [f"{self._folder}/{path}" for path in self.doubtful[:3]]
+            self.notes.append(held_out_doubt(examples, len(self.doubtful)))
         return chosen
 
     def _find(self, paths: list[str]) -> tuple[Splits, set[str]]:

@@ -38,14 +38,20 @@ def table_in(tree: Tree, folder: str, names: list[str]) -> str | None:
     return next(map(table_at, filter(_ANY_SIGN.match, [*names, *below])), None)
 
 
-def refuse_partition(tree: Tree, folder: str) -> None:
-    """A table's `data` or `lang=en` holds dead files as the table does."""
-    parent = tree.resolve(folder)
-    while "=" in os.path.basename(parent) or os.path.basename(parent) == "data":
-        parent = os.path.dirname(parent)
-        logs = [name for name in ("_delta_log", *_LOG_FOLDERS) if tree.is_folder(os.path.join(parent, name))]
-        if kind := table_in(tree, parent, logs):
-            raise table_refusal(f"{folder} is part of", kind)
+def table_above(tree: Tree, folder: str) -> str | None:
+    """The kind of table whose `data` or `lang=en` the folder is. It holds dead files as the table does."""
+    parent, name = os.path.split(tree.resolve(folder))
+    return table_around(tree, parent) if "=" in name or name == "data" else None
+
+
+def table_around(tree: Tree, folder: str) -> str | None:
+    """The kind of table that the folder is, or is part of, told without listing its files."""
+    logs = [name for name in ("_delta_log", *_LOG_FOLDERS) if tree.is_folder(os.path.join(folder, name))]
+    return table_in(tree, folder, logs) or table_above(tree, folder)
+
+
+def table_note(subject: str, kind: str) -> str:
+    return f"{subject} {kind}. Its files are read as they are given, with any deleted or replaced rows"
 
 
 def table_refusal(subject: str, kind: str) -> SourceError:

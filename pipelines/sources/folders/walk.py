@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from shardmill.pipelines.sources.folders import tables
 from shardmill.pipelines.sources.folders.cards import CARD_FILES
-from shardmill.pipelines.sources.folders.clutter import UNKNOWN, PassedOver, clutter_kind, is_marker
+from shardmill.pipelines.sources.folders.clutter import CACHE, UNKNOWN, PassedOver, clutter_kind, is_marker
+from shardmill.pipelines.sources.folders.doubts import MAP_CACHE
 from shardmill.pipelines.sources.folders.split_names import ALL
 from shardmill.pipelines.sources.folders.splits import FolderSplits
 from shardmill.pipelines.sources.folders.tree import Tree
@@ -75,6 +76,8 @@ class FolderWalk:
                 yield from self._walk(
                     tree, _Place(location, f"{place.prefix}{name}/", rests, ancestors, live), splits
                 )
+            elif () in place.patterns and MAP_CACHE.match(name) and "dataset_info.json" in names:
+                self._passed_over.add(CACHE, location)
             elif name in dead or (live is not None and name not in live):
                 self._passed_over.add(_NOT_LIVE, location)
             elif format_of(name, self._reading) or is_named_archive(name) or may_be_tar(name):
@@ -87,10 +90,7 @@ class FolderWalk:
             return
         if any(set(pattern) <= {"*", "**"} for pattern in place.patterns):
             raise tables.table_refusal(f"{place.folder} is", kind)
-        self.notes.append(
-            f"{place.folder} is {kind}. Its files are read as the glob names them, "
-            "with any deleted or replaced rows"
-        )
+        self.notes.append(tables.table_note(f"{place.folder} is", kind))
 
     def _members(self, tree: Tree, folder: str, names: list[str]) -> list[str]:
         """A folder from `save_to_disk` says what is its data. The rest is other splits, or `map`'s caches."""

@@ -1,5 +1,6 @@
 import bz2
 import gzip
+import io
 import json
 import lzma
 import tarfile
@@ -11,7 +12,7 @@ import pytest
 from corpora import build, jsonl, make_texts, read_texts, run_cli, write
 from layouts import parquet, tar, zipped
 from shardmill.pipelines import LocalLineTextSource
-from shardmill.pipelines.sources.archives import piece, walk
+from shardmill.pipelines.sources.archives import peek, piece, walk
 from shardmill.pipelines.sources.formats import lines
 from shardmill.pipelines.sources.formats.streams import zstd
 from shardmill.schemas import SourceError
@@ -124,6 +125,10 @@ BROKEN = {
     "in a header.tar": (tar(TWO)[: SECOND + 9], "cut short"),
     "header.tar": (changed(tar(TWO), SECOND), "header at byte 1,024 is not valid"),
     "zeroed.tar": (changed(tar(TWO), SECOND, bytes(512)), "more follows its end"),
+    "zeros.tar": (tar(TWO)[:SECOND].ljust(30720, b"\0"), "only zeros from byte 1,024"),
+    "only zeros.tar": (bytes(30720), "only zeros from byte 0"),
+    "zeros in a member.tar": (tar(TWO)[:1600].ljust(10240, b"\0"), r"member b\.txt: it ends in zeros"),
+    "joined.zip": (zipped(TWO) + zipped({"c.txt": b"c"}), "joined with `cat`"),
     "joined.tar": (tar(TWO) * 2, "joined with `cat`"),
     "inner.tar": (tar({"x.tar": tar(TWO)[:SECOND]}), r"member x\.tar: the archive is cut short"),
     "half.tgz": (SAME_TEXTS["a.tgz"][:9000], "cut short"),
@@ -150,6 +155,98 @@ def test_a_broken_archive_is_named_with_the_cause(tmp_path, name):
     with pytest.raises(SourceError, match=cause) as caught:
         read(write(tmp_path / name, data))
     assert name in str(caught.value)
+
+
+DOWNLOAD = {"a.jsonl": jsonl(TEXTS[:100]), "b.jsonl": jsonl(TEXTS[100:])}
+UNFINISHED = {
+    "empty.tar.gz": b"",
+    "empty.zip": b"",
+    "start.zip": b"P",
+    "start.tar": tar(DOWNLOAD)[:300],
+    "start.tar.gz": tar(DOWNLOAD, "w:gz")[:30],
+    "most.tar.gz": tar(DOWNLOAD, "w:gz")[:-2000],
+    "most.zip": zipped(DOWNLOAD)[:-2000],
+    "first member.tar": tar(DOWNLOAD)[: 600 + len(DOWNLOAD["a.jsonl"])],
+    "zeros.zip": bytes(9000),
+    "page.zip": b"<html>Forbidden</html>",
+}
+
+
+@pytest.mark.parametrize("name", UNFINISHED)
+@pytest.mark.parametrize("plain", ["a.jsonl", "other.jsonl"])
+def test_a_damaged_archive_beside_a_plain_file_is_an_error_or_a_count(stages, tmp_path, out, name, plain):
+    write(tmp_path / "d" / plain, DOWNLOAD["a.jsonl"])
+    folder = write(tmp_path / "d" / name, UNFINISHED[name]).parent
+    with pytest.raises(SourceError, match=f"{name}.*fetch it again"):
+        read(folder)
+    assert stages.run(folder, out, on_error="skip").manifest.counts.skipped == {"damaged_file": 1}
+
+
+def test_a_git_lfs_pointer_beside_a_plain_file_gets_a_warning(tmp_path, caplog):
+    write(tmp_path / "a.jsonl", jsonl("a"))
+    write(tmp_path / "b.zip", b"version https://git-lfs.github.com/spec/v1\n")
+    assert read(tmp_path) == ["a"]
+    assert "b.zip is not read, as it was never downloaded" in caplog.text
+
+
+def test_a_tars_usual_padding_and_a_zips_program_are_no_damage(tmp_path):
+    for blocks in range(1, 22):
+        text = "a" * 512 * blocks
+        assert read(write(tmp_path / "a.tar", tar({"a.txt": text.encode()}))) == [text]
+    assert read(write(tmp_path / "a.zip", b"#!/bin/sh\n" + zipped({"a.txt": b"a"}))) == ["a"]
+
+
+INNER = tar({"a.jsonl": jsonl("a")}, "w:gz")
+UNPACKED = {
+    "elsewhere": {"downloads/x.tgz": INNER, "extracted/x/a.jsonl": jsonl("a")},
+    "the outer one": {"x.tar": tar({"x/inner.tgz": INNER}), "x/inner.tgz": INNER},
+    "both": {"x.tar": tar({"x/inner.tgz": INNER}), "x/inner.tgz": INNER, "x/a.jsonl": jsonl("a")},
+    "only the text is kept": {"x.zip": zipped({"inner.tgz": INNER}), "inner/a.jsonl": jsonl("a")},
+}
+
+
+@pytest.mark.parametrize("name", UNPACKED)
+def test_an_archive_is_not_read_again_beside_its_unpacked_copy(tmp_path, caplog, name):
+    for path, data in UNPACKED[name].items():
+        write(tmp_path / path, data)
+    assert read(tmp_path) == ["a"]
+    assert not caplog.text
+
+
+def test_a_member_of_the_same_name_and_size_is_no_copy(tmp_path, caplog):
+    write(tmp_path / "a.jsonl", jsonl("b"))
+    write(tmp_path / "x.tgz", INNER)
+    assert read(tmp_path) == ["b", "a"]
+    assert not caplog.text
+
+
+def test_an_archive_that_is_read_with_a_copy_of_a_member_gets_a_warning(tmp_path, caplog):
+    plain = write(tmp_path / "a.jsonl", jsonl("a"))
+    archive = write(tmp_path / "x.zip", zipped({"a.jsonl": jsonl("a"), "b.jsonl": jsonl("b")}))
+    for paths in (tmp_path, [plain, archive]):
+        caplog.clear()
+        assert read(paths) == ["a", "a", "b"]
+        assert caplog.text.count(f"{plain} is also in the archive {archive}") == 1
+
+
+def test_an_archive_that_is_passed_over_for_its_first_members_gets_a_warning(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(peek, "_MOST_BYTES", 1)
+    write(tmp_path / "a.jsonl", jsonl("a"))
+    write(tmp_path / "x.tgz", tar({"a.jsonl": jsonl("a"), "b.jsonl": jsonl("b")}, "w:gz"))
+    assert read(tmp_path) == ["a"]
+    assert "The rest were not compared" in caplog.text
+
+
+def test_a_name_that_comes_twice_in_an_archive_gets_a_warning(stages, tmp_path, out, caplog):
+    path = write(tmp_path / "a.tar", tar({"z.txt": b"z\n" * 9000, "a.txt": b"old"}))
+    with tarfile.open(path, "a") as archive:
+        entry = tarfile.TarInfo("./a.txt")
+        entry.size = 3
+        archive.addfile(entry, io.BytesIO(b"new"))
+    assert read(path)[-2:] == ["old", "new"]
+    assert caplog.text.count("a.tar holds a.txt more than once") == 1
+    stages.run(path, out, max_samples=5)
+    assert caplog.text.count("a.tar holds a.txt more than once") == 2
 
 
 def test_damage_is_counted_under_skip_and_the_other_members_are_kept(stages, tmp_path, out):

@@ -5,9 +5,10 @@ import datasets
 import pytest
 import yaml
 
-from corpora import jsonl, read_texts, write
+from corpora import build, jsonl, read_texts, write
 from layouts import card, tar, zipped
 from shardmill.pipelines import LocalLineTextSource
+from shardmill.pipelines.sources.archives import peek
 from shardmill.pipelines.sources.folders import split_names
 from shardmill.schemas import ConfigError, SourceError
 
@@ -136,11 +137,108 @@ def test_an_archives_own_name_gives_a_split_too(tmp_path):
         (["a.txt", "test/b.txt"], []),
         (["test/pos/1.txt", "train/pos/1.txt", "words.vocab"], ["test/pos/1.txt"]),
         (["test/a.py", "train/a.py"], ["test/a.py"]),
+        (["prepare.py", "test/pos/1.txt", "train/pos/1.txt"], ["test/pos/1.txt"]),
+        (["a.py", "docs/training/a.md", "test/a.txt", "test/test_a.py"], []),
+        (["wiki.test.raw", "wiki.train.raw", "wiki.valid.tokens"], ["wiki.test.raw", "wiki.valid.tokens"]),
+        (["test-pilot.story"], []),
     ],
 )
 def test_a_source_trees_test_folder_is_no_split(tmp_path, paths, left_out):
     for path in (lay_out(tmp_path / "d", paths), write(tmp_path / "a.tgz", tar(files_of(paths), "w:gz"))):
         assert read(path, text_unit="file") == [each for each in paths if each not in left_out]
+
+
+@pytest.mark.parametrize(
+    ("name", "top"),
+    [
+        ("training-data.tgz", ""),
+        ("train_test.tgz", ""),
+        ("a.tgz", "train_val/"),
+        ("test-data.tgz", "training-data/x/"),
+    ],
+)
+def test_a_name_for_the_whole_archive_does_not_hide_its_splits(tmp_path, caplog, name, top):
+    train, test = f"{top}news_train.jsonl", f"{top}news_test.jsonl"
+    path = write(tmp_path / name, tar(files_of([test, train]), "w:gz"))
+    assert (read(path), read(path, split="test")) == ([train], [test])
+    assert not caplog.text
+
+
+def test_a_splits_own_folder_in_an_archive_still_decides(tmp_path):
+    path = write(tmp_path / "a.tar", tar(files_of(["d/x_train/test-drive.jsonl", "d/x_test/a.jsonl"])))
+    assert read(path) == ["d/x_train/test-drive.jsonl"]
+
+
+def warnings_in(caplog):
+    return [record.getMessage() for record in caplog.records if record.levelname == "WARNING"]
+
+
+SHARD = "data/train-00000-of-00001.jsonl"
+
+
+@pytest.mark.parametrize(
+    ("form", "paths"),
+    [
+        ("folder", [SHARD, "test/x.jsonl"]),
+        ("folder", [SHARD, "more/c4-validation.jsonl"]),
+        ("folder", ["a/train/x.jsonl", "b/x_test.jsonl"]),
+        ("folder", ["a.jsonl", "heldout.jsonl"]),
+        ("folder", ["a.jsonl", "Hold-Out/b.jsonl"]),
+        ("folder", ["a.jsonl", "testset.jsonl"]),
+        ("glob", ["a.jsonl", "test.jsonl"]),
+        ("files", ["train/a.jsonl", "val/a.jsonl"]),
+        ("archive", [SHARD, "data/holdout-00000-of-00001.jsonl"]),
+        ("archive", ["train/a.jsonl", "train/x_dev.jsonl"]),
+    ],
+)
+def test_reading_a_held_out_name_as_train_is_a_warning(tmp_path, caplog, form, paths):
+    root = lay_out(tmp_path / "d", paths)
+    given = {
+        "folder": root,
+        "glob": f"{root}/*.jsonl",
+        "files": [root / path for path in paths],
+        "archive": write(tmp_path / "a.zip", zipped(files_of(paths))),
+    }[form]
+    assert sorted(read(given)) == sorted(paths)
+    [warning] = warnings_in(caplog)
+    assert f"{paths[1]}. To leave such files out" in warning
+    assert paths[0] not in warning
+    assert sorted(read(given, split="all")) == sorted(paths)
+    assert warnings_in(caplog) == [warning]
+
+
+def test_held_out_files_that_are_named_alone_get_no_warning(tmp_path, caplog):
+    lay_out(tmp_path, ["test-0.jsonl", "test-1.jsonl"])
+    assert len(read(f"{tmp_path}/test-*") + read(tmp_path / "test-0.jsonl")) == 3
+    assert not warnings_in(caplog)
+
+
+def test_splits_with_longer_names_are_left_out_of_an_archive(tmp_path):
+    paths = [
+        f"d/data/{split}-00000-of-00001.jsonl" for split in ("train_sft", "test_sft", "validation_matched")
+    ]
+    assert read(write(tmp_path / "a.tar", tar(files_of(paths)))) == paths[:1]
+
+
+@pytest.mark.integration
+def test_a_build_shows_the_warnings_of_folders_and_archives_under_a_limit(tmp_path, out, caplog):
+    write(tmp_path / "d/a.zip", zipped({"holdout.jsonl": jsonl(["a"] * 10**5)}))
+    write(tmp_path / "d/heldout.jsonl", jsonl("b"))
+    build(tmp_path / "d", out, max_tokens=200)
+    first, second = warnings_in(caplog)
+    assert "d/heldout.jsonl" in first
+    assert "a.zip, member holdout.jsonl" in second
+
+
+def test_a_card_after_the_data_is_heeded_under_a_limit(stages, tmp_path, out, caplog, monkeypatch):
+    readme = card({"default": {"train": "b.jsonl", "test": "a.jsonl"}})
+    path = write(tmp_path / "a.tgz", tar({"a.jsonl": jsonl(["a"] * 10**5), "README.md": readme}, "w:gz"))
+    with pytest.raises(SourceError, match=r"member README\.md is a card"):
+        stages.run(path, out, max_tokens=200)
+    monkeypatch.setattr(peek, "_MOST_BYTES", 1000)
+    stages.run(path, tmp_path / "large", max_tokens=200)
+    [warning] = warnings_in(caplog)
+    assert "before it meets a dataset card" in warning
 
 
 def test_a_card_gives_the_splits_even_from_a_folder_below(tmp_path):

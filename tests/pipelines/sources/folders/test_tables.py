@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from corpora import write
+from corpora import jsonl, write
 from layouts import parquet, tar
 from shardmill.pipelines import LocalLineTextSource
 from shardmill.schemas import SourceError
@@ -42,9 +42,10 @@ def test_a_tables_partition_is_refused_and_its_files_can_be_named(tmp_path):
     write(tmp_path / "_delta_log/0.json", b"{}")
     with pytest.raises(SourceError, match="is part of a Delta Lake table"):
         read(tmp_path / "lang=en")
-    source = LocalLineTextSource(f"{tmp_path}/lang=*/*.parquet")
-    assert list(source.iter_texts()) == ["lang=en/a.parquet"]
-    assert "with any deleted or replaced rows" in source.listing().notes[-1]
+    for pattern in ("lang=*/*.parquet", "lang=en/*.parquet", "lang=en/a.parquet"):
+        source = LocalLineTextSource(f"{tmp_path}/{pattern}")
+        assert list(source.iter_texts()) == ["lang=en/a.parquet"]
+        assert "with any deleted or replaced rows" in source.listing().notes[-1]
 
 
 def test_an_ordinary_metadata_folder_is_no_table(tmp_path):
@@ -56,6 +57,21 @@ def test_what_a_job_has_not_committed_is_passed_over(tmp_path):
     lay_out(tmp_path, "a.parquet", "_temporary/0/task_1/a.parquet", "beam-temp-x-1f/a.parquet")
     assert read(tmp_path) == read(f"{tmp_path}/**/*.parquet") == ["a.parquet"]
     assert "2 (left by an unfinished job)" in LocalLineTextSource(tmp_path).listing().notes[-1]
+
+
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_sparks_parts_lead_to_format_whatever_lies_beside_them(tmp_path, caplog, is_packed):
+    def lay_out_files(files):
+        for name, data in files.items():
+            write(tmp_path / "d" / name, data)
+        return write(tmp_path / "a.tar", tar(files)) if is_packed else tmp_path / "d"
+
+    parts = {f"part-0000{number}": jsonl("a") if number == 3 else b"" for number in range(5)}
+    with pytest.raises(SourceError, match="part-00003: it looks like JSON; if so, pass --format jsonl"):
+        read(lay_out_files(parts))
+    assert read(lay_out_files({"notes.txt": b"note"} | parts)) == ["note"]
+    assert "not reading 5 files named like a job's output" in caplog.text
+    assert "--format" in caplog.text
 
 
 def test_databricks_commits_say_which_files_are_live(tmp_path):

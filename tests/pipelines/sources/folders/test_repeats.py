@@ -1,0 +1,30 @@
+import gzip
+
+import datasets
+
+from corpora import jsonl, write
+from shardmill.pipelines import LocalLineTextSource
+
+
+def read(path):
+    return list(LocalLineTextSource(path).iter_texts())
+
+
+def test_a_file_beside_its_compressed_copy_gets_a_warning(tmp_path, caplog):
+    write(tmp_path / "a.jsonl", jsonl("a"))
+    write(tmp_path / "more/a.jsonl.gz", gzip.compress(jsonl("b")))
+    assert (read(tmp_path), caplog.text) == (["a", "b"], "")
+    write(tmp_path / "a.jsonl.gz", gzip.compress(jsonl("a")))
+    assert read(tmp_path) == ["a", "a", "b"]
+    assert f"{tmp_path}/a.jsonl and {tmp_path}/a.jsonl.gz. Both are read" in caplog.text
+
+
+def test_the_caches_of_map_are_left_out_of_a_datasets_cache_folder(tmp_path, caplog):
+    source, cache = write(tmp_path / "a.jsonl", jsonl("a")), tmp_path / "cache"
+    datasets.Dataset.from_json(str(source), cache_dir=str(cache)).map(lambda row: {"text": "mapped"})
+    [mapped] = cache.rglob("cache-*.arrow")
+    assert read(cache) == ["a"]
+    assert read(f"{mapped.parent}/cache-*.arrow") == ["mapped"]
+    assert not caplog.text
+    assert read(f"{mapped.parent}/*.arrow") == ["mapped", "a"]
+    assert f"{mapped} looks like a cache" in caplog.text

@@ -7,12 +7,12 @@ import re
 from collections.abc import Iterator
 from typing import ClassVar, NamedTuple
 
-from shardmill.pipelines.events import Note, emit, note
+from shardmill.pipelines.events import note
 from shardmill.pipelines.sources.base import EMPTY, MAX_RECORD_BYTES, TOO_LARGE, Advance, Fate, Record, Skip
 from shardmill.pipelines.sources.formats.columns import decode, find_column
 from shardmill.pipelines.sources.formats.lines import read_lines, with_line_feeds
-from shardmill.pipelines.sources.formats.piece import FilePiece, Reading
-from shardmill.pipelines.sources.formats.quotes import QuoteWatch
+from shardmill.pipelines.sources.formats.piece import FilePiece, Reading, warn
+from shardmill.pipelines.sources.formats.quotes import RowReader
 from shardmill.pipelines.sources.formats.streams import open_content, refuse_tar
 from shardmill.schemas.errors import SourceError
 
@@ -118,31 +118,18 @@ def _rows(lines: Iterator[str], header: _Header, reading: Reading, location: str
         name = Skip(Fate.MALFORMED, f"the header has two columns named {name!r}; rename one")
     elif isinstance(name, Skip) and isinstance(flaw := _checked("".join(header.names)), Skip):
         name = flaw
-    is_sure = reading.quoting is not None or isinstance(name, Skip)
-    watch = QuoteWatch(header.separator, len(header.names), is_sure)
-    reader = csv.reader(
-        watch.follow(lines),
-        delimiter=header.separator,
-        skipinitialspace=header.spaced,
-        strict=True,
-        quoting=csv.QUOTE_NONE if reading.quoting is False else csv.QUOTE_MINIMAL,
-    )
-    while True:
-        position = header.line + 1 + reader.line_num
-        try:
-            cells = next(reader, None)
-            if cells is None:
-                break
-            cause = watch.judge_row(position)
-        except csv.Error as error:
-            cause = watch.explain(error)
+    elif isinstance(name, Skip) and name.fate == Fate.MISSING_TEXT:
+        name = Skip(name.fate, f"a table needs a header, so add one if it has none. As it is, {name.cause}")
+    quoting = reading.quoting if isinstance(name, str) else reading.quoting is not False  # No text, no check.
+    reader = RowReader(header.separator, len(header.names), header.spaced, quoting)
+    for position, row_lines, cells, cause in reader.rows(lines, header.line + 1):
         if cause:
-            for lost in range(position, header.line + 1 + reader.line_num):  # An open quote swallows lines.
+            for lost in range(position, position + len(row_lines)):  # An open quote swallows lines.
                 yield lost, name if isinstance(name, Skip) else Skip(Fate.MALFORMED, cause)
         else:
-            yield position, name if isinstance(name, Skip) else _text_of(cells or [], header, name)
-    if doubt := watch.doubt():
-        emit(Note(f"{location}, {doubt}", warning=True))
+            yield position, name if isinstance(name, Skip) else _text_of(cells, header, name)
+    if doubt := reader.doubt():
+        warn(f"{location}, {doubt}")
 
 
 def _text_of(cells: list[str], header: _Header, name: str) -> str | Skip:

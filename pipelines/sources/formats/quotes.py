@@ -1,67 +1,150 @@
-"""Tell a quoted cell of several lines from rows that a text's own quote has swallowed.
+"""Cut a table into rows, and tell a quoted cell of several lines from rows that a quote has swallowed.
 
 In a table that was written without quoting, a text that starts with `"` and a later one that ends with `"`
-look just like one quoted cell. So each such cell is checked, until the file has shown that it is quoted.
+look just like one quoted cell. So a row of several lines is compared with the rows around it.
 """
 
 import csv
+import itertools
+import re
 from collections.abc import Iterator
+from typing import NamedTuple
 
+_ID = re.compile(r" *[0-9]{1,30} *")
 _CHOICE = "If the file is written without quoting, pass --no-quoting; if that is one quoted cell, --quoting"
+_BACKSLASHES = (
+    'this file escapes quotes as \\", as Spark does, and shardmill reads only ""; save it as Parquet or '
+    """JSON Lines, or from Spark with .option("escape", '"')"""
+)
 
 
-class QuoteWatch:
-    def __init__(self, separator: str, columns: int, is_sure: bool) -> None:
-        """`is_sure` says that there is nothing to find out, as when the user has said how it is."""
-        self._separator, self._columns, self._is_sure = separator, columns, is_sure
-        self._lines: list[str] = []
+class Row(NamedTuple):
+    position: int
+    lines: list[str]
+    cells: list[str]
+    flaw: str | None = None
+    """Why the cells cannot be trusted."""
+
+
+class RowReader:
+    def __init__(self, separator: str, columns: int, is_spaced: bool, quoting: bool | None) -> None:
+        """`quoting` is what the user has said, if anything."""
+        self._separator, self._columns = separator, columns
+        self._is_spaced, self._quoting = is_spaced, quoting
+        self._is_quoted = bool(quoting)
+        self._has_backslashes = False
         self._doubt: str | None = None
 
-    def follow(self, lines: Iterator[str]) -> Iterator[str]:
-        """`lines`, for the parser. Call `judge_row` or `explain` after each row that it makes of them."""
-        for line in lines:
-            if not self._is_sure:
-                self._lines.append(line)
-            yield line
-
-    def judge_row(self, position: int) -> str | None:
-        """Why the row that starts on this line cannot be trusted, if it cannot."""
-        lines, self._lines = self._lines, []
-        if not lines or '"' not in lines[0]:
-            return None
-        rows = [line.rstrip("\r\n").split(self._separator) for line in lines if line.strip()]
-        if any(len(row) != self._columns or any(map(_has_doubled_quote, row)) for row in rows):
-            self._is_sure = True  # Only with quoting does this row make sense.
-        if self._is_sure or len(rows) == 1:
-            return None
-        joins = f'a quote (") joins this line and the next {len(lines) - 1:,} into one row'
-        if self._are_alike(rows):
-            return f"{joins}, though each looks like a row of its own. {_CHOICE}"
-        self._doubt = self._doubt or f"line {position + 1}: {joins}. {_CHOICE}"
-        return None
-
-    def explain(self, error: csv.Error) -> str:
-        self._lines.clear()
-        cause = f'a quote is out of place ({error}); put the cell in quotes, and write each " in it twice'
-        return (
-            cause if self._is_sure else f"{cause}. If the file is written without quoting, pass --no-quoting"
-        )
+    def rows(self, lines: Iterator[str], position: int) -> Iterator[Row]:
+        """`position` is that of the first line."""
+        rows = self._parse(lines, position)
+        return self._judge_all(rows) if self._quoting is None else rows
 
     def doubt(self) -> str | None:
         """At the file's end: a cell that may be several rows, if nothing showed that the file is quoted."""
-        return None if self._is_sure else self._doubt
+        return None if self._is_quoted else self._doubt
 
-    def _are_alike(self, rows: list[list[str]]) -> bool:
-        """Whether a column beside the quote's goes on through all the lines, as ids or labels do."""
-        for cells in zip(*rows, strict=True):
-            if any('"' in cell or not cell.strip() for cell in cells):
+    def _parse(self, lines: Iterator[str], position: int) -> Iterator[Row]:
+        taken: list[str] = []
+
+        def follow() -> Iterator[str]:
+            for line in lines:
+                taken.append(line)
+                yield line
+
+        reader = csv.reader(
+            follow(),
+            delimiter=self._separator,
+            skipinitialspace=self._is_spaced,
+            strict=True,
+            quoting=csv.QUOTE_NONE if self._quoting is False else csv.QUOTE_MINIMAL,
+        )
+        while True:
+            try:
+                cells = next(reader, None)
+            except csv.Error as error:
+                yield Row(position, taken, [], self._explain(error, taken))
+            else:
+                if cells is None:
+                    return
+                yield Row(position, taken, cells)
+            position, taken = position + len(taken), []
+
+    def _explain(self, error: csv.Error, lines: list[str]) -> str:
+        self._has_backslashes = self._has_backslashes or any('\\"' in line for line in lines)
+        cause = f"a quote is out of place ({error})"
+        if self._has_backslashes:  # --no-quoting would store them, and cut each text at its line ends.
+            return f"{cause}. It seems that {_BACKSLASHES}"
+        cause += '; put the cell in quotes, and write each " in it twice'
+        if self._is_quoted:
+            return cause
+        return f"{cause}. If the file is written without quoting, pass --no-quoting"
+
+    def _judge_all(self, rows: Iterator[Row]) -> Iterator[Row]:
+        before: list[str] = []
+        held: Row | None = None  # It is judged once the next row is known.
+        for row in rows:
+            if held:
+                yield self._judge(held, before, row.cells)
+                before, held = held.cells, None
+            if len(row.lines) > 1 and not row.flaw:
+                held = row
                 continue
-            are_numbers = {cell.strip().isdigit() for cell in cells}
+            if not self._is_quoted and len(row.cells) == self._columns and '"' in row.lines[0]:
+                self._is_quoted = self._needs_quoting(row.lines[0])
+            before = row.cells or before
+            yield row
+        if held:
+            yield self._judge(held, before, [])
+
+    def _needs_quoting(self, line: str) -> bool:
+        """Whether a line that is a whole row has a separator or a doubled quote inside a quoted cell."""
+        cells = self._split(line)
+        return len(cells) > self._columns or any(
+            cell.startswith('"') and '""' in cell.strip('"') for cell in cells
+        )
+
+    def _judge(self, row: Row, before: list[str], after: list[str]) -> Row:
+        """For a row of several lines. `before` and `after` are its neighbours' cells, if it has any."""
+        lines = [line for line in row.lines if line.strip()]
+        if self._columns > 1 and not all(self._separator in line for line in lines):
+            self._is_quoted = self._is_quoted or len(row.cells) == self._columns
+            return row
+        parts = [self._split(line) for line in lines]
+        ids_run_on = _counts_up([before, *parts, after])
+        # With the next row's id, that is no chance, whatever the rest of the file looks like.
+        is_merge = ids_run_on and bool(after)
+        joins = f'a quote (") joins this line and the next {len(row.lines) - 1:,} into one row'
+        if any(len(cells) != self._columns for cells in parts):
+            self._is_quoted = self._is_quoted or (len(row.cells) == self._columns and not is_merge)
+        elif not self._is_quoted:
             # Prose is full of commas, and seldom has tabs.
-            if are_numbers == {True} or (self._separator == "\t" and len(are_numbers) == 1):
-                return True
-        return False
+            has_labels = self._separator == "\t" and _are_alike(parts)
+            is_merge = ids_run_on or (has_labels and not _counts_up([before, row.cells, after]))
+            if not is_merge:
+                self._doubt = self._doubt or f"line {row.position + 1}: {joins}. {_CHOICE}"
+        if is_merge:
+            return row._replace(flaw=f"{joins}, though each looks like a row of its own. {_CHOICE}")
+        return row
+
+    def _split(self, line: str) -> list[str]:
+        return line.rstrip("\r\n").split(self._separator)
 
 
-def _has_doubled_quote(cell: str) -> bool:
-    return '""' in cell and cell != '""'
+def _counts_up(rows: list[list[str]]) -> bool:
+    """Whether some column goes up by one from each row to the next, as ids do."""
+    return any(
+        len(cells) > 1
+        and all(map(_ID.fullmatch, cells))
+        and all(second == first + 1 for first, second in itertools.pairwise(map(int, cells)))
+        for cells in zip(*filter(None, rows), strict=False)
+    )
+
+
+def _are_alike(rows: list[list[str]]) -> bool:
+    """Whether a column beside the quote's is filled on every line, with numbers only or with none."""
+    return any(
+        all(cell.strip() and '"' not in cell for cell in cells)
+        and len({cell.strip().isdigit() for cell in cells}) == 1
+        for cells in zip(*rows, strict=True)
+    )

@@ -125,3 +125,53 @@ def test_a_quoted_cell_of_several_lines_stays_one_document(tmp_path, monkeypatch
     monkeypatch.setattr(events, "listeners", [notes.append])
     assert read(tmp_path, "a.tsv", text) == texts
     assert ["--no-quoting" in note.text for note in notes] == [True] * is_doubted
+
+
+def unquoted(texts, separator, ids):
+    rows = zip(["id", *ids], ["text", *texts], strict=False)
+    return "".join(f"{first}{separator}{text}\n" for first, text in rows)
+
+
+@pytest.mark.parametrize("ids", [range(9), "qwertyuio"], ids=["numbers", "labels"])
+@pytest.mark.parametrize("at", [0, 2])
+@pytest.mark.parametrize("text", ['x = "" here', 'the ""best"" one', '""', '"""A docstring."""'])
+def test_doubled_quotes_in_a_text_do_not_hide_swallowed_rows(tmp_path, text, at, ids):
+    texts = ["first", *UNQUOTED[:at], text, *UNQUOTED[at:]]
+    with pytest.raises(SourceError, match=r"a quote .*--no-quoting"):
+        read(tmp_path, "a.tsv", unquoted(texts, "\t", ids))
+    assert read(tmp_path, "a.tsv", unquoted(texts, "\t", ids), quoting=False) == texts
+
+
+@pytest.mark.parametrize("separator", ",\t")
+@pytest.mark.parametrize(("first", "inner"), [('"say ""hi"" now"', "b"), ("a", "stray{}separator")])
+def test_ids_that_run_on_show_swallowed_rows_in_a_file_that_seems_quoted(tmp_path, separator, first, inner):
+    texts = [first, '"Open', inner.format(separator), 'a nail of 5"', "last"]
+    with pytest.raises(SourceError, match=r"line 3: a quote .* next 2 "):
+        read(tmp_path, "a.csv", unquoted(texts, separator, range(9)))
+
+
+@pytest.mark.parametrize("separator", ",;\t")
+@pytest.mark.parametrize("at", range(3))
+@pytest.mark.parametrize("cell", ["Population by year\n2019,500\n2020,600", "Ranks\n7,a\n8,b"])
+def test_a_small_table_in_a_quoted_cell_is_one_document(tmp_path, separator, at, cell):
+    texts, sink = ["a", "b"], io.StringIO()
+    texts.insert(at, cell.replace(",", separator))
+    csv.writer(sink, delimiter=separator).writerows([("", "text"), *enumerate(texts)])
+    assert read(tmp_path, "a.csv", sink.getvalue()) == texts
+
+
+def test_a_doubt_is_logged_outside_a_build(tmp_path, caplog):
+    read(tmp_path, "a.csv", 'text\n"a\nb"\n')
+    assert "a.csv, line 2: a quote" in caplog.text
+
+
+@pytest.mark.parametrize("cell", [r'"say \"hi\" now"', r'"one\nsay \"hi\", two"', r'"5\""', r'"\"a\""'])
+def test_backslash_escapes_are_named_and_not_pointed_to_no_quoting(tmp_path, cell):
+    with pytest.raises(SourceError, match=r"line 2: .*as Spark does") as caught:
+        read(tmp_path, "a.csv", "id,text\n1," + cell.replace(r"\n", "\n") + "\n2,b\n")
+    assert "--no-quoting" not in str(caught.value)
+
+
+def test_a_table_without_a_header_is_told_to_get_one(tmp_path):
+    with pytest.raises(SourceError, match="a table needs a header"):
+        read(tmp_path, "a.csv", "1,one\n2,two\n")

@@ -1,11 +1,15 @@
 """Which reader a file gets."""
 
+import codecs
+import collections
+import csv
+import io
 import re
 import tarfile
 
 from shardmill.pipelines.sources.base import SourceFile
 from shardmill.pipelines.sources.formats.columnar import Arrow, Parquet
-from shardmill.pipelines.sources.formats.delimited import Csv, Tsv
+from shardmill.pipelines.sources.formats.delimited import SEPARATORS, Csv, Tsv
 from shardmill.pipelines.sources.formats.json_files import Json, JsonLines
 from shardmill.pipelines.sources.formats.lines import TextLines, WholeText
 from shardmill.pipelines.sources.formats.piece import FilePiece, Reading
@@ -45,6 +49,14 @@ _ARCHIVE_SUFFIXES = (".zip", ".tar", *SHORT_TAR_SUFFIXES, *(f".tar{each}" for ea
 _COMPRESSIONS = tuple(DECOMPRESSORS)
 _WORD_SUFFIX = re.compile(r"\.[a-z]+$", re.IGNORECASE)
 _NAME_IT = f"name the format with --format {'|'.join(FORMATS)}"
+_ADVICE_BYTES = 2**16
+# These start as text does, but most of what they hold is not the documents' text.
+_CONTAINERS = {
+    "a PDF": rb"%PDF-",
+    "a WARC or WET file": rb"WARC/\d",
+    "RTF": rb"\{\\rtf",
+    "HTML or XML": rb"(?i)<(\?xml|!doctype|html|mediawiki|doc[ >])",
+}
 
 
 def known_format(name: str | None) -> str | None:
@@ -89,12 +101,12 @@ def is_archive(file: SourceFile, reading: Reading) -> bool:
     return format_of(file.name, reading) is None if head is None else starts_tar(head)
 
 
-def head_of(file: SourceFile) -> bytes | None:
+def head_of(file: SourceFile, size: int = tarfile.BLOCKSIZE) -> bytes | None:
     """The first bytes of the file's content, or None if they cannot be decompressed."""
     try:
         with open_content(file, lambda size: None, span=(0, BUFFER_BYTES)) as stream:
             head = b""  # `read` would decompress a whole buffer.
-            while len(head) < tarfile.BLOCKSIZE and (more := stream.read1(tarfile.BLOCKSIZE - len(head))):
+            while len(head) < size and (more := stream.read1(size - len(head))):
                 head += more
             return head
     except (EOFError, CorruptArchiveError):
@@ -103,8 +115,10 @@ def head_of(file: SourceFile) -> bytes | None:
 
 def advice_for(file: SourceFile) -> str:
     """For a file of no known format. A flag for plain text is named only where it would store the text."""
-    head = head_of(file) or b"\0"
-    start = head.removeprefix(b"\xef\xbb\xbf").lstrip()
+    head = head_of(file, _ADVICE_BYTES) or head_of(file)
+    if not head:
+        return _NAME_IT
+    start = head.removeprefix(codecs.BOM_UTF8).lstrip()
     if starts_tar(head) or head.startswith(b"PK\3\4"):
         return "it looks like an archive; if it holds text files, give it the suffix .tar or .zip"
     if head.startswith((b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ", b"BZh")):
@@ -115,9 +129,31 @@ def advice_for(file: SourceFile) -> str:
         return "it looks like Parquet; if so, pass --format parquet"
     if head.startswith((b"ARROW1", b"\xff\xff\xff\xff")):
         return "it looks like Arrow; if so, pass --format arrow"
-    if re.match(rb'\{\s*"|\[\s*\{', start):
-        name = "jsonl" if start.startswith(b'{"') else "json"
+    for kind, pattern in _CONTAINERS.items():
+        if re.match(pattern, start):
+            return f"it looks like {kind}, which shardmill does not parse; extract its text first"
+    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return f"it looks like UTF-16; if so, pass --encoding utf-16, and {_NAME_IT}"
+    if b"\0" in head:
+        return "it does not look like text; convert it to one of the formats that shardmill reads"
+    if re.match(rb'\{\s*"|\[\s*[{["]', start):
+        # `json` also reads lines, where `jsonl` would take an object that wraps the records for one of them.
+        name = "jsonl" if re.match(rb"\{[^\r\n]*\}\s*[\r\n]\{", start) else "json"
         return f"it looks like JSON; if so, pass --format {name}"
-    if b"\0" in head or re.match(rb"[\w\"]+([,;\t|][\w\"]+)+\r?\n", start):
-        return _NAME_IT
+    if separator := _separator_of(start.decode("utf-8", "replace")):
+        name = "tsv" if separator == "\t" else "csv"
+        return f"it looks like a table; if so, pass --format {name}. It needs a header that names its columns"
     return f"{_NAME_IT}. If each file is one document of plain text, pass --text-unit file"
+
+
+def _separator_of(start: str) -> str | None:
+    """Of a table: one follows the first word, with no space after it, or gives most rows the same width."""
+    if first := re.match(rf'(?:"[^"\n]*"|[\w.-]*)([{SEPARATORS}])\S|"?text"?[\r\n]', start, re.IGNORECASE):
+        return first[1] or ","
+    for separator in SEPARATORS:
+        rows = [row for row in csv.reader(io.StringIO(start, newline=""), delimiter=separator) if any(row)]
+        # Code is indented with tabs and ends its lines with semicolons, which leaves one filled cell.
+        widths = collections.Counter(len(row) for row in rows if sum(map(bool, row)) > 1)
+        if max(widths.values(), default=0) >= max(2, len(rows) * 2 / 3):
+            return separator
+    return None

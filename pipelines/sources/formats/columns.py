@@ -8,6 +8,7 @@ from shardmill.schemas.errors import SourceError
 
 T = TypeVar("T")
 
+AS_RECORDS = 'save it with to_json(path, orient="records", lines=True)'
 BAD_ENCODING = Skip(
     Fate.BAD_ENCODING,
     "these bytes are not UTF-8, or not the --encoding given; name the file's with --encoding",
@@ -58,13 +59,22 @@ def text_in(record: object, column: str) -> str | Skip:
     """The text of a record that has been parsed into Python's types."""
     if not isinstance(record, dict):
         kind = type(record).__name__
-        remedy = "; a file that is one JSON array must be named .json, or read with --format json"
-        remedy = remedy if isinstance(record, list) else ""
-        return Skip(
-            Fate.MALFORMED, f'expected an object such as {{"{column}": "..."}}, found a {kind}{remedy}'
-        )
+        return Skip(Fate.MALFORMED, f'expected an object such as {{"{column}": "..."}}, found a {kind}')
     found = find_path(record, column, lambda value: value if isinstance(value, dict) else {})
-    return found if isinstance(found, Skip) else as_text(found[1], column)
+    if isinstance(found, Skip):
+        return found
+    if _is_whole_column(found[1], record):
+        cause = f"{column!r} holds a whole column, as pandas' to_json() writes by default; {AS_RECORDS}"
+        return Skip(Fate.NOT_TEXT, cause)
+    return as_text(found[1], column)
+
+
+def _is_whole_column(value: object, record: dict[str, object]) -> bool:
+    """Whether its keys label rows: they are numbers, or every other column has the same."""
+    if not (value and isinstance(value, dict)):
+        return False
+    is_shared = all(isinstance(other, dict) and other.keys() == value.keys() for other in record.values())
+    return is_shared and (len(record) > 1 or all(str(key).isdecimal() for key in value))
 
 
 def as_text(value: object, column: str) -> str | Skip:

@@ -4,34 +4,51 @@ import codecs
 import functools
 import io
 import json
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import msgspec
 
 from shardmill.pipelines.sources.base import EMPTY, TOO_LARGE, Fate, Record, Skip
-from shardmill.pipelines.sources.formats.columns import decode, missing_column, text_in
+from shardmill.pipelines.sources.formats.columns import (
+    AS_RECORDS,
+    decode,
+    find_column,
+    missing_column,
+    text_in,
+)
 from shardmill.pipelines.sources.formats.json_scanner import JsonScanner, ValueTooLargeError
 from shardmill.pipelines.sources.formats.lines import Lines, read_lines
+from shardmill.pipelines.sources.formats.piece import warn
 from shardmill.pipelines.sources.formats.streams import BUFFER_BYTES, open_content, take_head
+from shardmill.schemas.quantities import plural
 
 # These positions start past any byte, which tells `place` that they are no lines.
 _FIRST_ITEM = 2**62
 _FIRST_OBJECT = 2**62 + 2**61
 _DEEPEST_WRAPPING = 3
+_NAMED_AS_LINES = re.compile(r"\.(jsonl|ndjson)(\.\w+)?$", re.IGNORECASE)
 
 
 class JsonLines(Lines):
     format_name = "JSON Lines"
 
     def _line_parser(self) -> Callable[[bytes], str | Skip]:
-        return _record_parser(self.reading.column)
+        # A name that gives a format wins over --format.
+        how = "named .json" if _NAMED_AS_LINES.search(self.name) else "read with --format json"
+        return _record_parser(
+            self.reading.column, f". A file that is one JSON array, or is pretty-printed, must be {how}"
+        )
 
 
 class Json(JsonLines):
     """`.json` is used for lines, arrays and objects, so the file's start decides. Only lines are cut."""
 
     format_name = "JSON"
+
+    def _line_parser(self) -> Callable[[bytes], str | Skip]:
+        return _record_parser(self.reading.column)
 
     def _can_cut(self) -> bool:
         if not super()._can_cut():
@@ -46,9 +63,8 @@ class Json(JsonLines):
         if self.stop or _is_lines(head):
             return self._first_lines(stream)
         scanner = JsonScanner(stream)
-        return enumerate(
-            _texts(scanner, self.reading.column), _FIRST_ITEM if scanner.peek() == "[" else _FIRST_OBJECT
-        )
+        texts = _texts(scanner, self.reading.column, self.file.location)
+        return enumerate(texts, _FIRST_ITEM if scanner.peek() == "[" else _FIRST_OBJECT)
 
     def _first_lines(self, stream: io.BufferedReader) -> Iterator[Record]:
         """A file of one line may be an object that wraps the records."""
@@ -58,11 +74,12 @@ class Json(JsonLines):
             text = TOO_LARGE if line is None else parse(line)
             if is_first and line and line.strip():
                 is_first = False
-                if _lacks_column(text) and not stream.peek(1).strip():
-                    inner = _unwrap(line, column)
-                    yield from (
-                        [(position, inner)] if isinstance(inner, Skip) else enumerate(inner, _FIRST_OBJECT)
-                    )
+                if not stream.peek(1).strip():
+                    inner = _only_object(line, text, column, self.file.location)
+                    if isinstance(inner, str | Skip):
+                        yield position, inner
+                    else:
+                        yield from enumerate(inner, _FIRST_OBJECT)
                     continue
             yield position, text
 
@@ -90,7 +107,7 @@ def _is_lines(head: bytes) -> bool:
     return True
 
 
-def _texts(scanner: JsonScanner, column: str) -> Iterator[str | Skip]:
+def _texts(scanner: JsonScanner, column: str, location: str) -> Iterator[str | Skip]:
     """Of an array, or of objects that follow one another, as `jq` prints them."""
     parse = _record_parser(column)
     try:
@@ -101,9 +118,9 @@ def _texts(scanner: JsonScanner, column: str) -> Iterator[str | Skip]:
             return
         value = scanner.value()
         text = parse(value)
-        if _lacks_column(text) and not scanner.peek():
-            inner = _unwrap(value, column)
-            yield from [inner] if isinstance(inner, Skip) else inner
+        if not scanner.peek():
+            inner = _only_object(value, text, column, location)
+            yield from [inner] if isinstance(inner, str | Skip) else inner
             return
         yield text
         while scanner.peek():
@@ -122,9 +139,46 @@ def _lacks_column(text: str | Skip) -> bool:
     return isinstance(text, Skip) and text.fate == Fate.MISSING_TEXT
 
 
+def _only_object(
+    data: bytes, text: str | Skip, column: str, location: str
+) -> Iterator[str | Skip] | str | Skip:
+    """What a file of one object gives. `text` is what the object gives as a record."""
+    if _lacks_column(text):
+        return _unwrap(data, column)
+    if isinstance(text, str) or text == EMPTY:
+        _warn_of_inner_texts(data, text if isinstance(text, str) else "", column, location)
+    return text
+
+
+def _load(data: bytes) -> dict[str, Any]:
+    record: dict[str, Any] = json.loads(data.decode("utf-8-sig", "surrogateescape"))
+    return record
+
+
+def _warn_of_inner_texts(data: bytes, text: str, column: str, location: str) -> None:
+    """An object's own text may only describe its records. A transcript's, though, repeats its segments."""
+    if b"[" not in data:
+        return
+    try:
+        arrays = list(_arrays_of_objects(_load(data)))
+    except (
+        ValueError,
+        RecursionError,
+    ):  # msgspec passes over values that json refuses, such as huge numbers.
+        return
+    for path, items in arrays:
+        texts = [inner for item in items if isinstance(inner := text_in(item, column), str)]
+        if any(inner.strip() not in text for inner in texts):
+            warn(
+                f"{location}: the object's own {column!r} is read, and not that of the "
+                f"{plural(len(texts), 'record')} in {'.'.join(path)!r}; to read those instead, pass "
+                f"--text-column {'.'.join((*path, column))}"
+            )
+
+
 def _unwrap(data: bytes, column: str) -> Iterator[str | Skip] | Skip:
     """The texts of the records in an object such as `{"data": [...]}`, or why it has none."""
-    found = _find_records(json.loads(data.decode("utf-8-sig", "surrogateescape")), column)
+    found = _find_records(_load(data), column)
     if isinstance(found, Skip):
         return found
     path, parse = found[0], _record_parser(found[1])
@@ -149,7 +203,21 @@ def _find_records(wrapper: dict[str, Any], column: str) -> tuple[tuple[str, ...]
         return Skip(Fate.MALFORMED, f"several arrays hold records; set --text-column to one of {choices}")
     names = [key for key in wrapper if (key,) not in arrays]
     names += [".".join((*path, key)) for path, items in arrays.items() for key in items[0]]
-    return missing_column(names, column)
+    missing = missing_column(names, column)
+    if _is_pandas_table(wrapper, column):
+        cause = (
+            f'if pandas wrote this with orient="split" or "index", {AS_RECORDS}. As it is, {missing.cause}'
+        )
+        return Skip(missing.fate, cause)
+    return missing
+
+
+def _is_pandas_table(wrapper: dict[str, Any], column: str) -> bool:
+    rows = [value for value in wrapper.values() if isinstance(value, dict)]
+    is_by_index = len(rows) == len(wrapper) > 1 and all(
+        isinstance(find_column(row, column), str) for row in rows
+    )
+    return is_by_index or {"columns", "data"} <= wrapper.keys()
 
 
 def _arrays_of_objects(
@@ -167,7 +235,9 @@ def _describe(error: Exception) -> str:
 
 
 @functools.cache
-def _record_parser(column: str) -> Callable[[bytes], str | Skip]:
+def _record_parser(column: str, remedy: str = "") -> Callable[[bytes], str | Skip]:
+    """`remedy` is added where a line may be part of a file that is not JSON Lines."""
+
     def thorough(line: bytes) -> str | Skip:
         """Reads what msgspec refuses and Python writes (NaN, lone surrogates), and explains the rest."""
         text = decode(line, "utf-8-sig")
@@ -176,14 +246,17 @@ def _record_parser(column: str) -> Callable[[bytes], str | Skip]:
         if not text.strip():
             return EMPTY
         try:
-            return text_in(json.loads(text), column)
+            record = json.loads(text)
         except (ValueError, RecursionError) as error:
             return Skip(
                 Fate.MALFORMED,
                 f"this is not one whole JSON object ({_describe(error)}): {text.strip()[:60]!r}; mend or "
-                "remove the line. A file must hold an object on each line, unless it is named .json or "
-                "read with --format json",
+                f"remove the line{remedy}",
             )
+        found = text_in(record, column)
+        if isinstance(record, list) and isinstance(found, Skip):
+            return Skip(found.fate, found.cause + remedy)
+        return found
 
     try:
         # Only the text is built, so the other keys may hold anything.

@@ -160,7 +160,8 @@ def test_a_small_table_in_a_quoted_cell_is_one_document(tmp_path, separator, at,
     assert read(tmp_path, "a.csv", sink.getvalue()) == texts
 
 
-def test_a_doubt_is_logged_outside_a_build(tmp_path, caplog):
+def test_a_doubt_is_logged_outside_a_build(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(events, "listeners", [])
     read(tmp_path, "a.csv", 'text\n"a\nb"\n')
     assert "a.csv, line 2: a quote" in caplog.text
 

@@ -5,7 +5,7 @@ import itertools
 import operator
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from shardmill.loader.permute import permute
 from shardmill.pipelines.audit.dataset import Dataset
 from shardmill.pipelines.audit.verify import Problem, Segment
 from shardmill.pipelines.flags import make_config
-from shardmill.pipelines.sources.base import Skip
+from shardmill.pipelines.sources.base import Piece, Skip, describe_skip
 from shardmill.pipelines.sources.registry import build_text_source, listing_of
 from shardmill.pipelines.stages.reading import SURROGATE
 from shardmill.pipelines.tokenizer import load_frozen, reference_ids
@@ -66,9 +66,15 @@ class Sample:
         stored: dict[int, list[int]] = collections.defaultdict(list)
         for doc_id, offset, ids in sorted(segments):
             stored[doc_id] += ids if offset == len(stored[doc_id]) else [-1]
-        texts, tokenizer = self._texts(), _reference(self._dataset)
+        texts, refusals = self._read(set(map(sources.locate, stored)))
+        for file, (_, cause) in refusals.items():
+            advice = "The build did not pass over this record, so it may have stored it wrongly"
+            yield Problem(file, f"{cause}.\n{advice}; build again with --overwrite")
+        tokenizer = _reference(self._dataset)
         for doc_id in self.doc_ids.tolist():
             file, record = sources.locate(doc_id)
+            if file in refusals and record >= refusals[file][0]:
+                continue  # From there on, the build may have numbered the records differently.
             if (file, record) not in texts:
                 yield Problem(file, f"{file}, record {record} is not in the corpus")
             elif doc_id in stored or "validation_copy" not in manifest.counts.skipped:
@@ -82,20 +88,33 @@ class Sample:
                         f"{len(actual):,}; they differ from token {at:,} on",
                     )
 
-    def _texts(self) -> dict[tuple[str, int], str | Skip]:
+    def _read(
+        self, stored: set[tuple[str, int]]
+    ) -> tuple[dict[tuple[str, int], str | Skip], dict[str, tuple[int, str]]]:
+        """The drawn records, and of each file the first that is refused now and was not then, and why."""
+        skipped = self._dataset.manifest.counts.skipped
         wanted = collections.defaultdict(set)
         for file, record in map(self._dataset.sources.locate, self.doc_ids.tolist()):
             wanted[file].add(record)
         pieces = itertools.chain.from_iterable(listing_of(self._source, self._config).tasks)
         texts: dict[tuple[str, int], str | Skip] = {}
+        refusals: dict[str, tuple[int, str]] = {}
         for file, of_file in itertools.groupby(pieces, lambda piece: piece.name):
             numbers = wanted.pop(file, set())
-            records = (text for piece in of_file for _, text in piece.records(lambda size: None))
-            numbered = enumerate(itertools.islice(records, max(numbers, default=0)), 1)
-            texts |= {(file, number): text for number, text in numbered if number in numbers}
+            records = itertools.islice(_records(of_file), max(numbers, default=0))
+            for number, (piece, index, position, text) in enumerate(records, 1):
+                if (
+                    isinstance(text, Skip)
+                    and text.is_error
+                    and (text.fate.name.lower() not in skipped or (file, number) in stored)
+                ):
+                    refusals[file] = number, describe_skip(text, piece, index, position)
+                    break
+                if number in numbers:
+                    texts[file, number] = text
             if not wanted:
                 break
-        return texts
+        return texts, refusals
 
     def _ids(self, tokenizer: Any, text: str | Skip) -> list[int]:
         if isinstance(text, Skip) or not text:
@@ -107,6 +126,12 @@ class Sample:
         eos_id = identity.eos_id if settings.eos_token else tokenizer.eos_token_id
         ids = [tokenizer.bos_token_id] * bool(settings.bos) + encoded.ids.tolist() + [eos_id] * settings.eos
         return list(ids[: settings.max_seq_len] if settings.packing == "pad" else ids)
+
+
+def _records(pieces: Iterable[Piece]) -> Iterator[tuple[Piece, int, int, str | Skip]]:
+    for piece in pieces:
+        for index, (position, text) in enumerate(piece.records(lambda size: None)):
+            yield piece, index, position, text
 
 
 def _draw(dataset: Dataset, size: int, seed: int) -> NDArray[np.uint64]:

@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from corpora import ROOT, build, jsonl, make_texts, read_manifest, run_cli, snapshot, write
+from shardmill.pipelines.sources.formats import quotes
 from shardmill.pipelines.stages import fill
 from shardmill.schemas import Manifest
 
@@ -137,6 +138,20 @@ def test_the_source_check_sees_an_edited_record_wherever_the_corpus_is(tmp_path,
     done = run_cli("verify", out, "--source", tmp_path / "moved")
     assert done.returncode == 1
     assert done.stdout.startswith("a.jsonl, record 10 gives")
+    assert "has 1 problem." in done.stdout
+
+
+@pytest.mark.parametrize("bad_row", ["", "9\ttoo\twide\n"])
+def test_the_source_check_names_the_cause_for_rows_that_were_merged(stages, tmp_path, out, bad_row):
+    table = f'id\ttext\n{bad_row}0\tfirst\n1\t"Open\n2\tplain\n3\ta nail of 5"\n4\tlast\n5\tmore\n'
+    source = write(tmp_path / "a.tsv", table.encode())
+    with pytest.MonkeyPatch.context() as patch:  # Version 0.1 took every quote at its word.
+        patch.setattr(quotes.RowReader, "_judge_all", lambda self, rows: rows)
+        stages.run(source, out, on_error="skip")
+    done = run_cli("verify", out, "--source", source)
+    assert done.returncode == 1
+    assert f'a.tsv, line {3 + bool(bad_row)}: a quote (") joins' in done.stdout
+    assert "--overwrite" in done.stdout
     assert "has 1 problem." in done.stdout
 
 

@@ -69,7 +69,7 @@ class Sample:
         texts, refusals = self._read(set(map(sources.locate, stored)))
         for file, (_, cause) in refusals.items():
             advice = "The build did not pass over this record, so it may have stored it wrongly"
-            yield Problem(file, f"{cause}.\n{advice}; build again with --overwrite")
+            yield Problem(file, f"{cause}. {advice}; build again with --overwrite")
         tokenizer = _reference(self._dataset)
         for doc_id in self.doc_ids.tolist():
             file, record = sources.locate(doc_id)

@@ -119,7 +119,7 @@ def _rows(lines: Iterator[str], header: _Header, reading: Reading, location: str
     elif isinstance(name, Skip) and isinstance(flaw := _checked("".join(header.names)), Skip):
         name = flaw
     elif isinstance(name, Skip) and name.fate == Fate.MISSING_TEXT:
-        name = Skip(name.fate, f"a table needs a header, so add one if it has none. As it is, {name.cause}")
+        name = Skip(name.fate, f"in the header (add one if the table has none), {name.cause}")
     quoting = reading.quoting if isinstance(name, str) else reading.quoting is not False  # No text, no check.
     reader = RowReader(header.separator, len(header.names), header.spaced, quoting)
     for position, row_lines, cells, cause in reader.rows(lines, header.line + 1):

@@ -151,6 +151,7 @@ def test_the_source_check_names_the_cause_for_rows_that_were_merged(stages, tmp_
     done = run_cli("verify", out, "--source", source)
     assert done.returncode == 1
     assert f'a.tsv, line {3 + bool(bad_row)}: a quote (") joins' in done.stdout
+    assert "--quoting. The build" in done.stdout
     assert "--overwrite" in done.stdout
     assert "has 1 problem." in done.stdout
 

@@ -174,5 +174,5 @@ def test_backslash_escapes_are_named_and_not_pointed_to_no_quoting(tmp_path, cel
 
 
 def test_a_table_without_a_header_is_told_to_get_one(tmp_path):
-    with pytest.raises(SourceError, match="a table needs a header"):
+    with pytest.raises(SourceError, match="add one if the table has none"):
         read(tmp_path, "a.csv", "1,one\n2,two\n")

@@ -25,6 +25,7 @@ from shardmill.pipelines.progress import Display, open_display, quiet_libraries
 from shardmill.pipelines.result import BuildResult
 from shardmill.pipelines.runners.choose import cluster_runner, local_runner, worker_python
 from shardmill.pipelines.sources.files import FileSource
+from shardmill.pipelines.sources.folders.doubts import Doubt
 from shardmill.pipelines.sources.registry import build_text_source, listing_of, source_kind
 from shardmill.pipelines.stages.recipe import Recipe
 from shardmill.pipelines.stages.tokenize import cache_key, preload
@@ -82,7 +83,8 @@ class _Launch:
             self.cluster.check_source(self._source)
         self._listing = listing_of(self._source, config)
         for note in self._listing.notes:
-            display.show(Note(note))
+            display.show(Note(note, warning=isinstance(note, Doubt)))
+        self._early_warnings += [note for note in self._listing.notes if isinstance(note, Doubt)]
 
     def rehearse(self) -> BuildResult:
         """Our dry run or Beam's. Neither touches the output or the cache."""
@@ -123,8 +125,7 @@ class _Launch:
         if not manifest or not (is_built or report.get("build_id") == output.workspace.build_id):
             raise BuildError(f"the job has ended, but a newer build has taken {output.location} over")
         for warning in report.get("warnings", []):
-            if warning not in self._early_warnings:
-                show(Note(warning, warning=True))
+            show(Note(warning, warning=True))
         return self._result(
             _manifest=manifest,
             report=report,
@@ -216,7 +217,7 @@ class _Launch:
             "locations": [absolute(path) for path in config.data_files],
             "revision": self._source.revision if isinstance(self._source, FileSource) else None,
             "cache": self._cache.location,
-            "notes": self._listing.notes,
+            "notes": [note for note in self._listing.notes if not isinstance(note, Doubt)],
             "warnings": self._early_warnings,
             "config": config.model_dump(exclude=_UNREPORTED),
             "engine": {"name": tokenizer.engine.name, "reason": tokenizer.engine.reason},

@@ -16,6 +16,7 @@ from shardmill.schemas.manifest import Checksum
 
 CACHE_VERSION = 3
 """Raise it with any change to a part's layout, or to the records or ids that an input gives."""
+_KEPT_WARNINGS = 20
 
 
 class Findings(BaseModel):
@@ -29,6 +30,8 @@ class Findings(BaseModel):
     errors: int = 0
     sampled: int = 0
     spelling_special: int = 0
+    warnings: list[str] = []
+    """The first few."""
 
     def add(self, later: "Findings") -> None:
         for name, count in later.records.items():
@@ -36,6 +39,7 @@ class Findings(BaseModel):
         for name, cause in later.missing.items():
             self.missing.setdefault(name, cause)
         self.files_with_text |= later.files_with_text
+        self.warnings = [*self.warnings, *later.warnings][:_KEPT_WARNINGS]
         self.errors += later.errors
         self.sampled += later.sampled
         self.spelling_special += later.spelling_special

@@ -1,7 +1,9 @@
 """What running tasks tell whoever is watching the build."""
 
+import contextlib
+import contextvars
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from shardmill.pipelines.terminal import printable
@@ -38,6 +40,8 @@ Listener = Callable[[Event], None]
 listeners: list[Listener] = []
 """In a worker, the way to the launcher. In the launcher, the display."""
 
+_collected: contextvars.ContextVar[list[str] | None] = contextvars.ContextVar("collected", default=None)
+
 
 def emit(event: Event) -> None:
     for listener in listeners:
@@ -46,6 +50,23 @@ def emit(event: Event) -> None:
 
 def note(text: str) -> None:
     emit(Note(text))
+
+
+def warn(text: str) -> None:
+    """About the corpus: on a build's display, or else in the log, as for `iter_texts()`."""
+    if (collected := _collected.get()) is not None:
+        collected.append(str(text))
+    (emit if listeners else log)(Note(str(text), warning=True))
+
+
+@contextlib.contextmanager
+def collecting_warnings(collected: list[str]) -> Iterator[None]:
+    """What this thread gives `warn` meanwhile is also added to `collected`."""
+    token = _collected.set(collected)
+    try:
+        yield
+    finally:
+        _collected.reset(token)
 
 
 def log(note: Note) -> None:

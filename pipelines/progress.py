@@ -22,12 +22,22 @@ PLAIN_INTERVAL_SECONDS = 5
 class Display:
     """Sends notes to the log, and shows no progress."""
 
+    def __init__(self) -> None:
+        self._warned: set[str] = set()
+
     def begin(self, source_bytes: int | None, settings: Settings) -> None:
         """The job starts now, with this much to read."""
 
     def show(self, event: Event) -> None:
-        if isinstance(event, Note):
+        if isinstance(event, Note) and self._is_new(event):
             log(event)
+
+    def _is_new(self, note: Note) -> bool:
+        """A warning comes when it arises, and again with the build's report."""
+        is_new = note.text not in self._warned
+        if note.warning:
+            self._warned.add(note.text)
+        return is_new
 
 
 class _Console(Console):
@@ -40,6 +50,7 @@ class _Console(Console):
 
 class _Stderr(Display):
     def __init__(self, bars: Progress) -> None:
+        super().__init__()
         self._bars = bars
         self._lock = threading.Lock()
 
@@ -54,7 +65,8 @@ class _Stderr(Display):
         with self._lock:
             now = time.monotonic()
             if isinstance(event, Note):
-                self._print(f"warning: {event.text}" if event.warning else event.text)
+                if self._is_new(event):
+                    self._print(f"warning: {event.text}" if event.warning else event.text)
             elif isinstance(event, Read):
                 self._size += event.size
                 self._documents += event.documents

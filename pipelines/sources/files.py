@@ -6,12 +6,12 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from multiprocessing.pool import ThreadPool
 from typing import TypeVar
 
-from shardmill.pipelines.events import Note, log
+from shardmill.pipelines.events import Note, log, warn
 from shardmill.pipelines.fingerprint import fingerprint_of
 from shardmill.pipelines.sources.archives.piece import Archive
 from shardmill.pipelines.sources.archives.splits import ArchiveSplit
 from shardmill.pipelines.sources.base import Fate, Listing, Skip, SourceFile, describe_skip
-from shardmill.pipelines.sources.folders.doubts import Doubt, warn
+from shardmill.pipelines.sources.folders.doubts import Doubt
 from shardmill.pipelines.sources.formats.choose import (
     FORMATS,
     KNOWN_FORMATS,
@@ -91,7 +91,9 @@ class FileSource:
         self.files, self._reading, self._notes, self._origin = files, reading, notes, origin
 
     def iter_texts(self) -> Iterator[str]:
-        self._warn()
+        for note in self._notes:
+            if isinstance(note, Doubt):
+                warn(note)
         has_text, files_without_text = False, []
         for piece in map(_measured, self.files):
             file_has_text, missing = False, None
@@ -112,11 +114,6 @@ class FileSource:
             count = plural(len(files_without_text), "file")
             log(Note(f"{count} gave no text, as in {files_without_text[0]}", warning=True))
 
-    def _warn(self) -> None:
-        for note in self._notes:
-            if isinstance(note, Doubt):
-                warn(note)
-
     def source_fingerprint(self) -> str:
         """Covers the files' names, and their sizes or origin. The dataset's fingerprint covers content."""
         files = [piece.name if self._origin else (piece.name, piece.file.size) for piece in self.files]
@@ -129,14 +126,13 @@ class FileSource:
 
         With `only_start`, a file whose size takes a request is asked only once its turn comes.
         """
-        self._warn()
         files = list(map(_limited, self.files)) if only_start else measure(self.files)
         known = all(piece.file.size is not None for piece in files)
         size = sum(piece.size for piece in files) if known else None
         kinds = collections.Counter(piece.format_name for piece in files)
         found = " and ".join(plural(count, f"{kind} file") for kind, count in kinds.items())
         notes = [f"Reading {found}" + (f", {format_size(size)}" if size else "")]
-        notes += [note for note in self._notes if not isinstance(note, Doubt)]
+        notes += self._notes
         if (wanted := self._reading.format) and (others := _read_by_name(files, wanted)):
             notes.append(
                 f"Reading {len(others):,} as their names say, not as --format {wanted}, such as {others[0]}"

@@ -169,7 +169,7 @@ def _require_equal(what: str, found: int, planned: int) -> None:
 def _warnings(
     recipe: Recipe, corpus: Corpus, manifest: Manifest, counts: collections.Counter[str]
 ) -> list[str]:
-    warnings, findings = [], corpus.findings
+    warnings, findings = list(corpus.findings.warnings), corpus.findings
     if empty := [name for name, count in findings.records.items() if not count]:
         warnings.append(f"{plural(len(empty), 'file')} had no record at all, such as {empty[0]}")
     if causes := corpus.files_without_text():

@@ -9,6 +9,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from shardmill.pipelines.cache import Findings
+from shardmill.pipelines.events import collecting_warnings
 from shardmill.pipelines.sources.base import Fate, Piece, Record, Skip, Task, describe_skip
 from shardmill.pipelines.stages.budget import UNLIMITED
 from shardmill.pipelines.stages.parts import ENTRY, Entries
@@ -69,8 +70,9 @@ class TaskReader:
     def read(self, most_records: int = UNLIMITED) -> Batch:
         pending = self._pending = _Pending()
         try:
-            while self._pieces and not self.failure and self._read_piece(self._pieces[-1], most_records):
-                self._pieces.pop()
+            with collecting_warnings(pending.findings.warnings):
+                while self._pieces and not self.failure and self._read_piece(self._pieces[-1], most_records):
+                    self._pieces.pop()
         except SourceError as error:
             self.failure = error
         entries = np.zeros(len(pending.seeds), ENTRY)

@@ -190,7 +190,8 @@ class _TarStream:
         return BrokenError(self._archive, cause, taints=self._is_compressed)
 
     def _cut_short(self) -> BrokenError:
-        return BrokenError(self._archive, "the archive is cut short here; fetch it again")
+        remedy = "fetch it again" + ", or rename it if it is no tar" * (self._position < tarfile.BLOCKSIZE)
+        return BrokenError(self._archive, f"the archive is cut short here; {remedy}")
 
     def _read_some(self, size: int) -> bytes:
         try:

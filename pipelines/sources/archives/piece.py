@@ -8,14 +8,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from shardmill.pipelines.events import note
+from shardmill.pipelines.events import note, warn
 from shardmill.pipelines.sources.archives.members import BrokenError, Member
 from shardmill.pipelines.sources.archives.peek import Peek
 from shardmill.pipelines.sources.archives.splits import ArchiveSplit, MemberChoice
 from shardmill.pipelines.sources.archives.walk import BombError, Walk
 from shardmill.pipelines.sources.base import MAX_RECORD_BYTES, TOO_LARGE, Advance, Fate, Record, Skip
 from shardmill.pipelines.sources.folders.clutter import ABOUT, UNKNOWN
-from shardmill.pipelines.sources.folders.doubts import held_out_doubt, warn, without_compression
+from shardmill.pipelines.sources.folders.doubts import held_out_doubt, without_compression
 from shardmill.pipelines.sources.folders.split_names import ALL
 from shardmill.pipelines.sources.formats.choose import Reader, advice_for, format_of
 from shardmill.pipelines.sources.formats.columnar import Arrow, Parquet

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterable, Sequence
 
-from shardmill.pipelines import events
 from shardmill.pipelines.sources.formats.streams import DECOMPRESSORS, suffix_of
 from shardmill.schemas.quantities import plural
 
@@ -13,11 +12,6 @@ MAP_CACHE = re.compile(r"(^|/)cache-[0-9a-f]{16}\w*\.arrow$")
 
 class Doubt(str):
     """A note that is shown as a warning."""
-
-
-def warn(text: str) -> None:
-    """To the build's display, or to the log where no build is running."""
-    (events.emit if events.listeners else events.log)(events.Note(str(text), warning=True))
 
 
 def first_few(names: Sequence[str], count: int) -> str:

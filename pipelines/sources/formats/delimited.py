@@ -7,11 +7,11 @@ import re
 from collections.abc import Iterator
 from typing import ClassVar, NamedTuple
 
-from shardmill.pipelines.events import note
+from shardmill.pipelines.events import note, warn
 from shardmill.pipelines.sources.base import EMPTY, MAX_RECORD_BYTES, TOO_LARGE, Advance, Fate, Record, Skip
 from shardmill.pipelines.sources.formats.columns import decode, find_column
 from shardmill.pipelines.sources.formats.lines import read_lines, with_line_feeds
-from shardmill.pipelines.sources.formats.piece import FilePiece, Reading, warn
+from shardmill.pipelines.sources.formats.piece import FilePiece, Reading
 from shardmill.pipelines.sources.formats.quotes import RowReader
 from shardmill.pipelines.sources.formats.streams import open_content, refuse_tar
 from shardmill.schemas.errors import SourceError

@@ -10,6 +10,7 @@ from typing import Any
 
 import msgspec
 
+from shardmill.pipelines.events import warn
 from shardmill.pipelines.sources.base import EMPTY, TOO_LARGE, Fate, Record, Skip
 from shardmill.pipelines.sources.formats.columns import (
     AS_RECORDS,
@@ -20,7 +21,6 @@ from shardmill.pipelines.sources.formats.columns import (
 )
 from shardmill.pipelines.sources.formats.json_scanner import JsonScanner, ValueTooLargeError
 from shardmill.pipelines.sources.formats.lines import Lines, read_lines
-from shardmill.pipelines.sources.formats.piece import warn
 from shardmill.pipelines.sources.formats.streams import BUFFER_BYTES, open_content, take_head
 from shardmill.schemas.quantities import plural
 

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar, Self
 
-from shardmill.pipelines import events
 from shardmill.pipelines.sources.base import Advance, Fate, Record, Skip, SourceFile
 from shardmill.pipelines.sources.formats.streams import (
     CorruptArchiveError,
@@ -15,11 +14,6 @@ from shardmill.pipelines.sources.formats.streams import (
     compression_of,
 )
 from shardmill.schemas.errors import SourceError
-
-
-def warn(text: str) -> None:
-    """On a build's display, or else in the log, as for `iter_texts()`."""
-    (events.emit if events.listeners else events.log)(events.Note(text, warning=True))
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,13 @@
 """What is tokenized again, and what is not."""
 
 import gzip
+import json
 import os
 import random
 
 import pytest
 
-from corpora import jsonl, make_texts, read_texts, snapshot, write
+from corpora import build, jsonl, make_texts, read_texts, snapshot, write
 from shardmill.pipelines.sources import tasks
 from shardmill.pipelines.stages import corpus
 from shardmill.pipelines.tokenizer import CheckedEncoder
@@ -199,3 +200,16 @@ def test_removing_the_cache_spares_another_corpus(stages, source, tmp_path):
     before = snapshot(tmp_path / "cache")
     stages.run(source, tmp_path / "out", cache_dir=tmp_path / "cache", remove_cache=True)
     assert snapshot(tmp_path / "cache") == before != {}
+
+
+def test_warnings_about_the_corpus_are_given_once_and_kept_also_from_the_cache(tmp_path, caplog):
+    record = {"text": "About", "data": [{"text": "one"}, {"text": "two"}]}
+    write(tmp_path / "in/a.json", json.dumps(record, indent=1).encode())
+    write(tmp_path / "in/a.json.gz", gzip.compress(b'[{"text": "three"}]'))
+    for name in ("first", "second"):
+        caplog.clear()
+        build(tmp_path / "in", tmp_path / name)
+        report = json.loads((tmp_path / name / "build.json").read_bytes())
+        for cause in ("--text-column data.text", "differ only in compression"):
+            assert caplog.text.count(cause) == str(report["warnings"]).count(cause) == 1
+    assert report["reused_documents"] == 2

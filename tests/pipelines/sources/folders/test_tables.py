@@ -66,7 +66,7 @@ def test_sparks_parts_lead_to_format_whatever_lies_beside_them(tmp_path, caplog,
             write(tmp_path / "d" / name, data)
         return write(tmp_path / "a.tar", tar(files)) if is_packed else tmp_path / "d"
 
-    parts = {f"part-0000{number}": jsonl("a", "b") if number == 3 else b"" for number in range(5)}
+    parts = {f"part-0000{number}": jsonl(["a", "b"]) if number == 3 else b"" for number in range(5)}
     with pytest.raises(SourceError, match="part-00003: it looks like JSON; if so, pass --format jsonl"):
         read(lay_out_files(parts))
     assert read(lay_out_files({"notes.txt": b"note"} | parts)) == ["note"]

@@ -1,5 +1,6 @@
-"""`load.py LOADER FOLDER WORKERS`: print the tokens a second of a shuffled, warm epoch, in batches of 32.
+"""`load.py LOADER FOLDER WORKERS [first]`: print the tokens a second of a shuffled epoch, in batches of 32.
 
+That is a later epoch or, with `first`, the first, in which the files are mapped and their checksums read.
 FOLDER has our dataset in `shardmill`, and its rows in `rows.npy`. A peer's copy is made there on first use.
 shardmill and the bare gather give three int64 tensors. Peers give only the ids, in whatever type they like.
 """
@@ -45,6 +46,10 @@ def shardmill(folder: Path, workers: int, **options: Any) -> Epoch:
 
 def isolating(folder: Path, workers: int) -> Epoch:
     return shardmill(folder, workers, isolate_documents=True)
+
+
+def unchecked(folder: Path, workers: int) -> Epoch:
+    return shardmill(folder, workers, verify_checksums=False)
 
 
 def bare(folder: Path, workers: int) -> Epoch:
@@ -151,8 +156,13 @@ def tokens_per_second(epoch: Epoch) -> float:
     return tokens / seconds
 
 
+def first_tokens_per_second(epoch: Epoch) -> float:
+    started = time.perf_counter()
+    return sum(ids.shape[0] * ids.shape[1] for ids in epoch()) / (time.perf_counter() - started)
+
+
 if __name__ == "__main__":
-    loaders = {
-        each.__name__: each for each in (shardmill, isolating, bare, datasets, litdata, datatrove, mosaic)
-    }
-    print(tokens_per_second(loaders[sys.argv[1]](Path(sys.argv[2]), int(sys.argv[3]))))
+    loaders = (shardmill, isolating, unchecked, bare, datasets, litdata, datatrove, mosaic)
+    loader = {each.__name__: each for each in loaders}[sys.argv[1]]
+    measure = first_tokens_per_second if sys.argv[4:] == ["first"] else tokens_per_second
+    print(measure(loader(Path(sys.argv[2]), int(sys.argv[3]))))

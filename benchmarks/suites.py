@@ -173,9 +173,21 @@ class Bench:
         except subprocess.CalledProcessError:
             print("Mosaic does not install here, and is left out.", file=sys.stderr)
 
-        def speed(python: Path, name: str, workers: int) -> float:
-            _read_all(folder / {"isolating": "shardmill", "bare": "rows.npy"}.get(name, name))
-            return float(run(python, HERE / "load.py", name, folder, workers).stdout.split()[-1]) / 1e6
+        def speed(python: Path, name: str, *arguments: object) -> float:
+            _read_all(folder / ("rows.npy" if name == "bare" else name if name in peers else "shardmill"))
+            return float(run(python, HERE / "load.py", name, folder, *arguments).stdout.split()[-1]) / 1e6
+
+        first = in_turn(
+            {
+                name: partial(speed, pythons["bare"], name, 0, "first")
+                for name in ("shardmill", "unchecked", "bare")
+            },
+            self.rounds,
+        )
+        for what, name in (("with checksums", "shardmill"), ("without", "unchecked")):
+            yield Ratio(
+                f"Loader, first epoch: {what} / bare gather", first[name], first["bare"], "M tokens/s"
+            )
 
         for workers in (0, 2):
             entrants = {

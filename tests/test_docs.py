@@ -37,7 +37,9 @@ def model(input_ids, attention_mask, labels):
 def test_the_python_examples_run(code, make_dataset, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "out").mkdir()
-    (tmp_path / "out/demo").symlink_to(make_dataset(40, 4))
+    for number, name in enumerate(("demo", "web", "code")):
+        if f"out/{name}" in code:
+            (tmp_path / "out" / name).symlink_to(make_dataset(40, 4, 1000 * number))
     exec(code, {"model": model})
 
 
@@ -56,8 +58,9 @@ def test_the_local_commands_run(line, make_dataset, tmp_path):
     data = {tmp_path / "out/web": 3, tmp_path / "out/code": 1}
     for path, first in zip(data, (0, 1000), strict=True):
         path.symlink_to(make_dataset(300, 4, first))
-    state = ShardLoader(data, 8, rank=0, world_size=16).state_dict()
-    (tmp_path / "state.json").write_text(json.dumps(state))
+    loader = ShardLoader(data, 8, rank=0, world_size=16)
+    loader.skip(1000)
+    (tmp_path / "state.json").write_text(json.dumps(loader.state_dict()))
     done = run_cli(*shlex.split(line)[1:], cwd=tmp_path)
     assert done.returncode == 0, done.stderr
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from batches import flatten, global_steps, on_ranks, steps
 from corpora import jsonl, write
-from shardmill.loader import ShardLoader
+from shardmill.loader import ShardLoader, ShardStream
 from shardmill.loader.order.schedule import Schedule
 from shardmill.schemas import ConfigError, StateError
 
@@ -44,6 +44,39 @@ def test_weights_hold_over_any_stretch_and_each_pass_is_whole_and_new(abc):
     assert set(collections.Counter(of_source(rows, 2)).values()) == {4, 5}
     assert of_source(rows, 1)[:100] != of_source(rows, 1)[160:260]
     assert loaders[0].passes() == pytest.approx({abc[0]: 720 / 160, abc[1]: 360 / 83, abc[2]: 40})
+
+
+def test_each_step_of_256_ranks_has_its_share_of_a_small_source(abc):
+    for batch in global_steps(on_ranks({abc[0]: 95, abc[1]: 5}, 256, 1, kind=ShardStream), 40):
+        assert len(of_source(batch, 2)) in (12, 13)
+
+
+@settings(max_examples=40)
+@given(
+    weights=st.lists(st.floats(0.01, 100), min_size=3, max_size=3),
+    ranks=st.integers(1, 12),
+    workers=st.integers(1, 4),
+    batch_size=st.integers(1, 9),
+    skipped=st.sampled_from([0, 10**7]),
+)
+def test_every_global_batch_is_within_4_rows_of_each_share(abc, weights, ranks, workers, batch_size, skipped):
+    data = dict(zip(abc, weights, strict=True))
+    loaders = on_ranks(data, ranks, batch_size, lanes=ranks * workers, kind=ShardStream)
+    for loader in loaders:
+        loader.skip(skipped)
+    for batch in global_steps(loaders, 12):
+        for number, weight in enumerate(weights, 1):
+            assert abs(len(of_source(batch, number)) - len(batch) * weight / sum(weights)) <= 4
+
+
+def test_a_validation_mixture_gives_every_row_of_each_source_once(make_dataset):
+    data = {make_dataset(40, 2, 1000, val_size=11): 9, make_dataset(30, 1, 2000, val_size=6): 1}
+    expected = sorted(flatten(flatten(steps(ShardLoader(path, 4, split="validation"))) for path in data))
+    loaders = on_ranks(data, 3, 2, split="validation", num_workers=2)
+    assert [len(loader) for loader in loaders] == [3, 3, 3]
+    for _ in range(2):
+        assert sorted(filter(None, flatten(flatten(map(steps, loaders))))) == expected
+    assert len(expected) == 17
 
 
 def test_each_rank_reads_its_own_files_and_the_dicts_order_does_not_matter(abc):

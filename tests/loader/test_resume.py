@@ -1,15 +1,17 @@
 import functools
 import itertools
 import json
+import re
 import shutil
 
 import pytest
+import torch.distributed.checkpoint as dcp
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from batches import MASKED, flatten, global_steps, on_ranks, steps
 from corpora import ROOT, jsonl, write
-from shardmill.loader import ShardLoader
+from shardmill.loader import ShardLoader, ShardStream
 from shardmill.schemas import StateError
 
 FIXTURES = ROOT / "tests/fixtures/v1"
@@ -25,31 +27,80 @@ def dataset(datasets):
     return datasets(103, 7)
 
 
-@settings(max_examples=30)
+def real(batches):
+    return [[row for row in batch if row is not MASKED] for batch in batches]
+
+
+LEGS = st.lists(
+    st.fixed_dictionaries(
+        {
+            "ranks": st.sampled_from([1, 2, 3, 4, 6]),
+            "count": st.integers(0, 12),
+            "endless": st.booleans(),
+            "seq_len": st.sampled_from([16, 8, 2]),
+            "kind": st.sampled_from([ShardLoader, ShardStream]),
+        }
+    ),
+    min_size=2,
+    max_size=5,
+)
+
+
+def resumed_in_legs(data, state, legs, global_rows, **options):
+    """The global batches of a run that is stopped after each leg, and goes on with other hardware."""
+    found = []
+    for leg in legs:
+        batch_size = global_rows // leg["ranks"] * 16 // leg["seq_len"]
+        own = {name: leg[name] for name in ("endless", "seq_len", "kind")}
+        loaders = on_ranks(data, leg["ranks"], batch_size, state, **own, **options)
+        found += global_steps(loaders, leg["count"])
+        (state,) = map(json.loads, {json.dumps(loader.state_dict()) for loader in loaders})
+    return found
+
+
+@settings(max_examples=40)
 @given(
     layout=st.sampled_from([(40, 1), (61, 4), (103, 7), (64, 16)]),
     lanes=st.integers(1, 3),
     drop_last=st.booleans(),
-    mixed=st.booleans(),
-    legs=st.lists(
-        st.tuples(st.sampled_from([1, 2, 3, 4, 6]), st.integers(0, 12), st.booleans()), min_size=2, max_size=5
-    ),
+    schedule=st.none()
+    | st.dictionaries(st.integers(0, 4000), st.tuples(st.integers(0, 5), st.integers(1, 5))),
+    legs=LEGS,
 )
-def test_any_chain_of_resumes_equals_the_uninterrupted_run(datasets, layout, lanes, drop_last, mixed, legs):
-    data = {datasets(*layout): 3, datasets(9, 2, 1000): 1} if mixed else datasets(*layout)
-    options = {"buffer_size": 7, "drop_last": drop_last}
-    first_ranks = legs[0][0]
+def test_any_chain_of_resumes_equals_the_uninterrupted_run(
+    datasets, layout, lanes, drop_last, schedule, legs
+):
+    data, options = datasets(*layout), {"buffer_size": 7, "drop_last": drop_last}
+    if schedule is not None:
+        data = {data: 3, datasets(9, 2, 1000): 1}
+        options["weight_schedule"] = {at: dict(zip(data, pair, strict=True)) for at, pair in schedule.items()}
+    first_ranks = legs[0]["ranks"]
     whole = on_ranks(data, first_ranks, 12 // first_ranks, lanes=lanes, **options)
-    state, found = whole[0].state_dict(), []
-    for ranks, count, endless in legs:
-        loaders = on_ranks(data, ranks, 12 // ranks, state, endless=endless, **options)
-        found += global_steps(loaders, count)
-        (state,) = map(json.loads, {json.dumps(loader.state_dict()) for loader in loaders})
-
-    def real(batches):
-        return [[row for row in batch if row is not MASKED] for batch in batches]
-
+    found = resumed_in_legs(data, whole[0].state_dict(), legs, 12, **options)
     assert real(found) == real(global_steps(whole, len(found)))
+
+
+def stored_cases(version):
+    """States that a release saved, each with the batches of 4 rows that it gave next."""
+    files = sorted(FIXTURES.parent.glob(f"v{version}/*states.json"))
+    return [case for file in files for case in json.loads(file.read_bytes())]
+
+
+def data_of(case):
+    def by_path(weights):
+        return {FIXTURES / name: weight for name, weight in weights.items()}
+
+    schedule = {tokens: by_path(weights) for tokens, weights in case.get("weight_schedule", {}).items()}
+    return by_path(case["weights"]) or FIXTURES / "a", schedule
+
+
+@settings(max_examples=40)
+@given(case=st.sampled_from(stored_cases(1) + stored_cases(2)), legs=LEGS)
+def test_any_chain_of_resumes_from_a_stored_state_gives_what_its_release_gave(case, legs):
+    legs = [leg | {"ranks": 2 ** (leg["ranks"] % 3), "count": leg["count"] // 2} for leg in legs]
+    data, schedule = data_of(case)
+    found = resumed_in_legs(data, case["state"], legs, 4, weight_schedule=schedule)
+    assert found[: len(case["next"])] == case["next"][: len(found)]
 
 
 def test_another_global_batch_keeps_the_order_of_rows(dataset):
@@ -153,10 +204,31 @@ def test_the_order_is_pinned(datasets):
     )
 
 
-def test_stored_version_1_datasets_and_states_go_on_where_they_were():
-    for case in json.loads((FIXTURES / "states.json").read_bytes()):
-        data = {FIXTURES / name: weight for name, weight in case["weights"].items()} or FIXTURES / "a"
-        assert global_steps(on_ranks(data, 1, 4, case["state"]), 5) == case["next"]
+@pytest.mark.parametrize("version", [1, 2])
+def test_stored_states_go_on_where_they_were(version):
+    assert {case["state"]["version"] for case in stored_cases(version)} == {version}
+    for case in stored_cases(version):
+        data, schedule = data_of(case)
+        loaders = on_ranks(data, 1, 4, case["state"], weight_schedule=schedule)
+        assert global_steps(loaders, len(case["next"])) == case["next"]
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_a_distributed_checkpoint_with_a_version_1_state_loads(tmp_path):
+    """It asks the checkpoint for each key of the new loader's state."""
+    for number, case in enumerate(stored_cases(1)):
+        dcp.save({"loader": case["state"]}, checkpoint_id=tmp_path / str(number))
+        loader = ShardLoader(data_of(case)[0], 4)
+        dcp.load({"loader": loader}, checkpoint_id=tmp_path / str(number))
+        assert global_steps([loader], len(case["next"])) == case["next"]
+
+
+def test_a_rebuilt_dataset_is_said_to_start_over_and_a_mixture_is_advised(dataset, datasets, caplog):
+    state, advice = ShardLoader(dataset, 4).state_dict(), "starts over.*trained on again.*mix the two"
+    with pytest.raises(StateError, match=advice):
+        on_ranks(datasets(61, 4), 1, 4, state)
+    on_ranks(datasets(61, 4), 1, 4, state, allow_source_change=True)
+    assert re.search(advice, caplog.text)
 
 
 @pytest.mark.parametrize(("packing", "kept"), [("best-fit", 77), ("pad", 54)])

@@ -9,7 +9,8 @@ LAST, MASKED = -1, None
 
 
 def numbers(batch):
-    return [_number(ids) for ids in batch["input_ids"].tolist()]
+    """Of the stored rows, also where `seq_len` has cut them up."""
+    return [_number(ids) for ids in batch["input_ids"].reshape(-1, 16).tolist()]
 
 
 def _number(ids):
@@ -37,10 +38,11 @@ def passes(loader):
         yield from loader
 
 
-def on_ranks(data, world_size, batch_size, state=None, allow_source_change=False, **options):
+def on_ranks(
+    data, world_size, batch_size, state=None, allow_source_change=False, kind=ShardLoader, **options
+):
     loaders = [
-        ShardLoader(data, batch_size, rank=rank, world_size=world_size, **options)
-        for rank in range(world_size)
+        kind(data, batch_size, rank=rank, world_size=world_size, **options) for rank in range(world_size)
     ]
     for loader in loaders if state else ():
         loader.load_state_dict(json.loads(json.dumps(state)), allow_source_change)

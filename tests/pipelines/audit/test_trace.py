@@ -2,6 +2,7 @@ import itertools
 import json
 import random
 
+import numpy as np
 import pytest
 
 from corpora import jsonl, make_texts, read_rows, write
@@ -79,6 +80,39 @@ def test_steps_count_on_from_a_state_on_other_hardware(command, datasets, tmp_pa
             "trace", *words, "--state", state, "--batch-size=2", "--world-size=2", f"--step={step}", "--json"
         )
         check(traced.values["rows"], [each[step] for each in ranks])
+
+
+@pytest.mark.parametrize("seq_len", [64, 16])
+def test_a_later_state_traces_every_step_back_across_changes_of_weights(command, datasets, tmp_path, seq_len):
+    one, other = datasets
+    options = {"batch_size": 3 * 64 // seq_len, "seq_len": seq_len, "world_size": 2}
+    state, ranks = None, [[], []]
+    for data in (one, {one: 1, other: 1}, {one: 1, other: 4}, {other: 1}):
+        schedule = {64 * 40: {one: 5, other: 1}} if data == {one: 1, other: 1} else None
+        for rank, delivered in enumerate(ranks):
+            loader = ShardLoader(data, rank=rank, weight_schedule=schedule, **options)
+            if state:
+                loader.load_state_dict(state, allow_source_change=True)
+            delivered += [np.reshape(batch, (3, 64)).tolist() for batch in batches(loader, 5)]
+        state = loader.state_dict()
+    words = ["--state", write(tmp_path / "state.json", json.dumps(state).encode()), "--json"]
+    words += [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
+    for step in range(-15, 0):
+        traced = command("trace", *datasets, *words, f"--step={step}").values["rows"]
+        check(traced, [each[step] for each in ranks])
+    with pytest.raises(StateError, match="has since left the mixture"):
+        command("trace", other, *words, "--step=-12")
+    with pytest.raises(StateError, match="reaches back 15 step"):
+        command("trace", *datasets, *words, "--step=-16")
+
+
+def test_a_lone_datasets_state_traces_back_across_epochs(command, datasets, tmp_path):
+    loader = ShardLoader(datasets[0], 5)
+    delivered = batches(loader, 2 * len(loader) + 3)
+    words = [datasets[0], "--state", write(tmp_path / "s.json", json.dumps(loader.state_dict()).encode())]
+    for step in (-1, -3, -4, -len(delivered)):
+        traced = command("trace", *words, "--world-size=1", "--step", step, "--json")
+        check(traced.values["rows"], [delivered[step]])
 
 
 def test_a_far_step_needs_no_replay(command, datasets):

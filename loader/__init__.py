@@ -7,14 +7,19 @@ if TYPE_CHECKING:
     from shardmill.loader.dataset import ShardDataset
     from shardmill.loader.loader import ShardLoader
     from shardmill.loader.reader import ShardReader
+    from shardmill.loader.store.folder import Folder, open_folder
     from shardmill.loader.stream import ShardStream
+    from shardmill.loader.trace import trace_step
     from shardmill.loader.trainers.huggingface import ShardTrainer as ShardTrainer
     from shardmill.loader.trainers.lightning import StreamingTextDataModule as StreamingTextDataModule
 
 # The trainers' classes are left out, so that `import *` needs none of their frameworks.
-__all__ = ["ShardDataset", "ShardLoader", "ShardReader", "ShardStream"]
+__all__ = ["Folder", "ShardDataset", "ShardLoader", "ShardReader", "ShardStream", "open_folder", "trace_step"]
 
 _MODULES = {
+    "Folder": "store.folder",
+    "open_folder": "store.folder",
+    "trace_step": "trace",
     "ShardDataset": "dataset",
     "ShardLoader": "loader",
     "ShardReader": "reader",

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from shardmill.loader.order.row_keys import source_and_row
 from shardmill.loader.reader import ShardReader
-from shardmill.loader.store.shard import Shard
+from shardmill.schemas.shard import Shard
 
 BUNDLE_ROWS = 1024
 

@@ -7,10 +7,10 @@ from typing import Any
 from numpy.typing import NDArray
 
 from shardmill.loader.store.folder import open_folder
-from shardmill.loader.store.shard import Shard
 from shardmill.loader.store.unmapped import UnmappedShard
 from shardmill.schemas.arrow import shard_schema
 from shardmill.schemas.io.mapping import UnmappedFile
+from shardmill.schemas.shard import Shard
 
 
 class ShardReader:

@@ -12,22 +12,24 @@ from importlib.metadata import version
 from multiprocessing.pool import ThreadPool
 from typing import Any
 
-from shardmill.pipelines.already_built import doubts, inputs_fingerprint, require_same
-from shardmill.pipelines.cache import TokenCache
-from shardmill.pipelines.code_version import code_fingerprint, engine_versions, require_same_code
-from shardmill.pipelines.events import Note
-from shardmill.pipelines.forecast import make_forecast
+from shardmill.pipelines.curation.steps import steps_for
 from shardmill.pipelines.job import run_job
-from shardmill.pipelines.locations import cache_location, output_location
-from shardmill.pipelines.output import OutputFolder
-from shardmill.pipelines.pool import Pool, available_cores, run_apart
-from shardmill.pipelines.progress import Display, open_display, quiet_libraries
+from shardmill.pipelines.output.folder import OutputFolder
+from shardmill.pipelines.output.locations import cache_location, output_location
+from shardmill.pipelines.output.workspace import Workspace
 from shardmill.pipelines.result import BuildResult
 from shardmill.pipelines.runners.choose import cluster_runner, local_runner, worker_python
+from shardmill.pipelines.runtime.code_version import code_fingerprint, engine_versions, require_same_code
+from shardmill.pipelines.runtime.events import Note
+from shardmill.pipelines.runtime.pool import Pool, available_cores, run_in_subprocess
+from shardmill.pipelines.runtime.progress import Display, open_display, quiet_libraries
 from shardmill.pipelines.sources.files import FileSource
 from shardmill.pipelines.sources.folders.doubts import Doubt
 from shardmill.pipelines.sources.registry import build_text_source, listing_of, source_kind
-from shardmill.pipelines.stages.recipe import Recipe
+from shardmill.pipelines.stages.already_built import doubts, inputs_fingerprint, require_same
+from shardmill.pipelines.stages.cache import TokenCache
+from shardmill.pipelines.stages.context import BuildContext
+from shardmill.pipelines.stages.forecast import make_forecast
 from shardmill.pipelines.stages.tokenize import cache_key, preload
 from shardmill.pipelines.tokenizer import (
     FrozenTokenizer,
@@ -37,12 +39,11 @@ from shardmill.pipelines.tokenizer import (
     obtain_tokenizer,
     warm_up,
 )
-from shardmill.pipelines.workspace import Workspace
 from shardmill.schemas.config import MAX_SHARD_BYTES, DataConfig
 from shardmill.schemas.errors import BuildError, ConfigError, JobLeftRunningError, ShardmillError
+from shardmill.schemas.io.urls import absolute, is_object_url
 from shardmill.schemas.manifest import BUILD_FILE
 from shardmill.schemas.quantities import format_size
-from shardmill.schemas.urls import absolute, is_object_url
 
 _LIBRARIES = ("shardmill", "apache-beam", "pyarrow", "transformers", "tokenizers", "gigatoken")
 # These hold credentials, or may.
@@ -89,11 +90,11 @@ class _Launch:
     def rehearse(self) -> BuildResult:
         """Our dry run or Beam's. Neither touches the output or the cache."""
         with tempfile.TemporaryDirectory() as folder:
-            recipe = self._recipe(run_apart(obtain_tokenizer, self._config, folder))
+            context = self._context(run_in_subprocess(obtain_tokenizer, self._config, folder))
             if self._config.dry_run:
-                return self._result(forecast=make_forecast(recipe, self._listing, folder))
+                return self._result(forecast=make_forecast(context, self._listing, folder))
             assert self.cluster
-            run_job(self.cluster, recipe, self._listing)
+            run_job(self.cluster, context, self._listing)
             return self._result()
 
     def build(self) -> BuildResult:
@@ -106,21 +107,21 @@ class _Launch:
             with ThreadPool(1) as thread:
                 preparing = thread.apply_async(self._prepare, (pool, not is_built))
                 runner = self.cluster or local_runner(config, pool)
-                recipe = preparing.get()
+                context = preparing.get()
             if existing and is_built:
-                require_same(existing, recipe, self._listing)
-                self._leave_as_built(recipe)
+                require_same(existing, context, self._listing)
+                self._leave_as_built(context)
             else:
-                engine = recipe.tokenizer.engine
+                engine = context.tokenizer.engine
                 show(Note(f"Engine: {engine.name} ({engine.reason})"))
-                if self._take_faster_workers(recipe.tokenizer):
+                if self._take_faster_workers(context.tokenizer):
                     pools.close()
                     pool = pools.enter_context(Pool(self._workers, show, self._worker_python))
                     runner = local_runner(config, pool)
-                text = json.dumps(self._begin_report(recipe)).encode()
+                text = json.dumps(self._begin_report(context)).encode()
                 output.workspace.storage.write(f"{output.workspace.draft}/{BUILD_FILE}", [text])
-                self._display.begin(self._listing.size, recipe.settings)
-                run_job(runner, recipe, self._listing)
+                self._display.begin(self._listing.size, context.settings)
+                run_job(runner, context, self._listing)
             manifest, report = output.manifest(), output.report()
         if not manifest or not (is_built or report.get("build_id") == output.workspace.build_id):
             raise BuildError(f"the job has ended, but a newer build has taken {output.location} over")
@@ -131,10 +132,10 @@ class _Launch:
             report=report,
             already_built=is_built,
             cache_bytes=self._cache.size(),
-            marker_tokens=(recipe.tokenizer.bos_token, recipe.tokenizer.eos_token),
+            marker_tokens=(context.tokenizer.bos_token, context.tokenizer.eos_token),
         )
 
-    def _prepare(self, pool: Pool, will_build: bool) -> Recipe:
+    def _prepare(self, pool: Pool, will_build: bool) -> BuildContext:
         config, draft = self._config, self._output.workspace.draft
         # A small corpus leaves some workers unstarted.
         early = min(self._workers, 1 + (self._listing.size or 0) // _BYTES_PER_EARLY_WORKER)
@@ -147,10 +148,10 @@ class _Launch:
             freezing = (apart if self._worker_python else pool).submit(obtain_tokenizer, config, draft)
             for _ in range(early - 1):
                 pool.submit(preload)
-            recipe = self._recipe(freezing.result())
+            context = self._context(freezing.result())
         for _ in range(early):
-            pool.submit(warm_up, recipe.tokenizer, draft)
-        return recipe
+            pool.submit(warm_up, context.tokenizer, draft)
+        return context
 
     def _take_faster_workers(self, tokenizer: FrozenTokenizer) -> bool:
         """Whether they are in another environment than those that have started."""
@@ -163,11 +164,11 @@ class _Launch:
         self._worker_python, self._worker_versions = chosen
         return chosen != given
 
-    def _leave_as_built(self, recipe: Recipe) -> None:
+    def _leave_as_built(self, context: BuildContext) -> None:
         self._output.remove_litter()
         if self._config.remove_cache:
-            self._cache.remove(filter(None, (cache_key(recipe, task) for task in self._listing.tasks)))
-        for doubt in doubts(recipe, self._listing, self._config):
+            self._cache.remove(filter(None, (cache_key(context, task) for task in self._listing.tasks)))
+        for doubt in doubts(context, self._listing, self._config):
             self._display.show(Note(f"{doubt}; pass --overwrite to redo it", warning=True))
 
     @contextlib.contextmanager
@@ -191,10 +192,11 @@ class _Launch:
         self._output.clean_up()
         self._cache.tidy()
 
-    def _recipe(self, tokenizer: FrozenTokenizer) -> Recipe:
+    def _context(self, tokenizer: FrozenTokenizer) -> BuildContext:
         config = self._config
-        recipe = Recipe(
+        context = BuildContext(
             settings=tokenizer.decide_markers(config.settings()),
+            steps=steps_for(config, self._listing.text_column),
             tokenizer=tokenizer,
             source_kind=source_kind(config),
             source_fingerprint=self._source.source_fingerprint(),
@@ -202,18 +204,18 @@ class _Launch:
             cache=self._cache,
             remove_cache=config.remove_cache,
         )
-        _check_shard_size(recipe)
+        _check_shard_size(context)
         if warning := chat_eos_warning(tokenizer, config):
             self._early_warnings.append(warning)
             self._display.show(Note(warning, warning=True))
-        return recipe
+        return context
 
-    def _begin_report(self, recipe: Recipe) -> dict[str, Any]:
+    def _begin_report(self, context: BuildContext) -> dict[str, Any]:
         """build.json, which the job completes."""
-        config, tokenizer = self._config, recipe.tokenizer
+        config, tokenizer = self._config, context.tokenizer
         return {
-            "build_id": recipe.workspace.build_id,
-            "inputs_fingerprint": inputs_fingerprint(recipe, self._listing.stamp),
+            "build_id": context.workspace.build_id,
+            "inputs_fingerprint": inputs_fingerprint(context, self._listing.stamp),
             "locations": [absolute(path) for path in config.data_files],
             "revision": self._source.revision if isinstance(self._source, FileSource) else None,
             "cache": self._cache.location,
@@ -231,8 +233,8 @@ class _Launch:
         return BuildResult(os.path.expanduser(self._config.output_dir or ""), self._cache.location, **fields)
 
 
-def _check_shard_size(recipe: Recipe) -> None:
-    size, row_bytes = recipe.settings.shard_size, recipe.settings.max_seq_len * recipe.dtype.itemsize
+def _check_shard_size(context: BuildContext) -> None:
+    size, row_bytes = context.settings.shard_size, context.settings.max_seq_len * context.dtype.itemsize
     if size and not row_bytes <= size <= MAX_SHARD_BYTES:
         raise ConfigError(
             f"--shard-size is {format_size(size)}, but a shard holds from one row ({format_size(row_bytes)}) "

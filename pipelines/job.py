@@ -7,6 +7,7 @@ from shardmill.pipelines.sources.base import Listing
 from shardmill.pipelines.stages import parts
 from shardmill.pipelines.stages.buckets import count_rows, list_buckets, resize_buckets
 from shardmill.pipelines.stages.commit import commit
+from shardmill.pipelines.stages.context import BuildContext
 from shardmill.pipelines.stages.corpus import Corpus, number_parts
 from shardmill.pipelines.stages.count import count, list_counts
 from shardmill.pipelines.stages.hold_out import find_candidates, hold_out, list_searches
@@ -20,7 +21,6 @@ from shardmill.pipelines.stages.merge import (
 )
 from shardmill.pipelines.stages.plan import make_plan
 from shardmill.pipelines.stages.prefix import tokenize_in_waves
-from shardmill.pipelines.stages.recipe import Recipe
 from shardmill.pipelines.stages.stage import Stage
 from shardmill.pipelines.stages.tokenize import Tokenized, TokenizeTask, tokenize
 from shardmill.pipelines.stages.write import list_writers, write
@@ -30,32 +30,32 @@ _MOST_PART_BYTES_PER_SOURCE_BYTE = 8
 
 
 class Runner(Protocol):
-    def run(self, recipe: Recipe, stages: Sequence[Stage], state: Any) -> Any:
+    def run(self, context: BuildContext, stages: Sequence[Stage], state: Any) -> Any:
         """Pass `state` through the stages, and return what comes out."""
 
 
-def run_job(runner: Runner, recipe: Recipe, listing: Listing) -> None:
-    if recipe.settings.max_samples or recipe.settings.max_tokens:
+def run_job(runner: Runner, context: BuildContext, listing: Listing) -> None:
+    if context.settings.max_samples or context.settings.max_tokens:
         wave = [Stage("Tokenize", _begin, tokenize, _as_list)]
-        done = tokenize_in_waves(recipe, listing.tasks, lambda tasks: runner.run(recipe, wave, tasks))
-        corpus = number_parts(recipe, done)
-        runner.run(recipe, _stages(recipe, len(corpus.parts))[1:], corpus)
+        done = tokenize_in_waves(context, listing.tasks, lambda tasks: runner.run(context, wave, tasks))
+        corpus = number_parts(context, done)
+        runner.run(context, _stages(context, len(corpus.parts))[1:], corpus)
     else:
         tasks = [TokenizeTask.of(*numbered) for numbered in enumerate(listing.tasks)]
-        runner.run(recipe, _stages(recipe, _most_parts(listing, len(tasks))), tasks)
+        runner.run(context, _stages(context, _most_parts(listing, len(tasks))), tasks)
 
 
-def _stages(recipe: Recipe, most_parts: int | None) -> list[Stage]:
+def _stages(context: BuildContext, most_parts: int | None) -> list[Stage]:
     # A Beam graph cannot loop, so it has each round that might be needed. One that is not has no tasks.
-    rounds = MAX_ROUNDS if most_parts is None else count_rounds(most_parts, fan_in(recipe))
+    rounds = MAX_ROUNDS if most_parts is None else count_rounds(most_parts, fan_in(context))
     holds_out = [Stage("Hold out", list_searches, find_candidates, hold_out)]
     packs = [Stage("Pack", list_buckets, count_rows, resize_buckets)]
     return [
         Stage("Tokenize", _begin, tokenize, _number),  # list[TokenizeTask] -> Corpus
-        *(holds_out if recipe.settings.val_size else []),  # Corpus -> Corpus
+        *(holds_out if context.settings.val_size else []),  # Corpus -> Corpus
         Stage("Count", list_counts, count, make_plan),  # Corpus -> Plan
         *(Stage(f"Merge {n + 1}", list_merges, merge, replace_parts) for n in range(rounds)),  # Plan -> Plan
-        *(packs if recipe.settings.packing != "concat" else []),  # Plan -> Plan
+        *(packs if context.settings.packing != "concat" else []),  # Plan -> Plan
         Stage("Write", list_writers, write, commit, ends_job=True),  # Plan -> the dataset
     ]
 
@@ -66,18 +66,20 @@ def _most_parts(listing: Listing, tasks: int) -> int | None:
     return tasks + listing.size * _MOST_PART_BYTES_PER_SOURCE_BYTE // parts.PART_BYTES
 
 
-def _begin(recipe: Recipe, tasks: list[TokenizeTask]) -> list[TokenizeTask]:
+def _begin(context: BuildContext, tasks: list[TokenizeTask]) -> list[TokenizeTask]:
     # Only now, so that a job that is refused or never starts ends no other.
-    recipe.workspace.take_over()
+    context.workspace.take_over()
     # The largest go first, so that none of them is left to run alone at the end.
     return sorted(tasks, key=lambda task: -task.size)
 
 
-def _number(recipe: Recipe, tasks: list[TokenizeTask], results: Iterable[Tokenized]) -> Corpus:
-    return number_parts(recipe, _as_list(recipe, tasks, results))
+def _number(context: BuildContext, tasks: list[TokenizeTask], results: Iterable[Tokenized]) -> Corpus:
+    return number_parts(context, _as_list(context, tasks, results))
 
 
-def _as_list(recipe: Recipe, tasks: list[TokenizeTask], results: Iterable[Tokenized]) -> list[Tokenized]:
+def _as_list(
+    context: BuildContext, tasks: list[TokenizeTask], results: Iterable[Tokenized]
+) -> list[Tokenized]:
     """In the corpus's order. Every later count starts from these, so no other check would miss one."""
     done = sorted(results, key=lambda result: result.number)
     if [result.number for result in done] != [task.number for task in tasks]:

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from shardmill.pipelines.forecast import Forecast
+from shardmill.pipelines.stages.forecast import Forecast
 from shardmill.schemas.errors import BuildError
 from shardmill.schemas.manifest import Manifest
 

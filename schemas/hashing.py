@@ -1,8 +1,11 @@
-"""Integer hashing from which every order is derived.
+"""The hashing from which every order and fingerprint is derived.
 
 Shards and checkpoints depend on these exact values, so they are plain arithmetic: NumPy's
 generators may change their streams between releases.
 """
+
+import hashlib
+import json
 
 import numpy as np
 import xxhash
@@ -24,3 +27,8 @@ def mix(values: ArrayLike) -> NDArray[np.uint64]:
 def derive_key(*labels: str | int) -> np.uint64:
     """A 64-bit key for one purpose, such as `derive_key("shards", seed, epoch)`."""
     return np.uint64(xxhash.xxh3_64_intdigest("\0".join(map(str, labels)).encode()))
+
+
+def fingerprint_of(value: object) -> str:
+    """128 bits that stand for a JSON value."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]

@@ -9,7 +9,7 @@ import typer
 
 from corpora import ROOT, jsonl, run_cli, write
 from shardmill.loader import ShardLoader
-from shardmill.pipelines.cli import app
+from shardmill.pipelines.cli.app import app
 from shardmill.schemas import DataConfig
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

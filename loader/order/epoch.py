@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from shardmill.loader.order.permute import permute
 from shardmill.schemas.hashing import derive_key, mix
+from shardmill.schemas.permute import permute
 
 
 def in_turns(

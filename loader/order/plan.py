@@ -143,6 +143,6 @@ class RankPlan:
         if steps > most:
             raise StateError(
                 f"the state reaches back {most:,} step(s) of {self._step_rows:,} rows, not {steps:,}; check "
-                "--world-size and --batch-size, or use an earlier state"
+                "the world size and the batch size, or use an earlier state"
             )
         return place

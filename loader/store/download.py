@@ -13,7 +13,7 @@ from huggingface_hub import hf_hub_url
 
 from shardmill.schemas.errors import ConfigError, DatasetError, SourceError
 from shardmill.schemas.io.retry import Retry, TransientError, hub_token_for, raise_if_transient, refusal
-from shardmill.schemas.urls import below, without_secrets
+from shardmill.schemas.io.urls import below, without_secrets
 
 _TIMEOUT_SECONDS = 60
 _LIBRARIES = {"s3": "s3fs", "gs": "gcsfs", "gcs": "gcsfs"}

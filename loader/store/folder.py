@@ -51,6 +51,7 @@ class CachedFolder(Folder, Protocol):
 
 
 def open_folder(data: str | os.PathLike[str], verify_checksums: bool = True, **remote_options: Any) -> Folder:
+    """A dataset at a path or a URL, even a damaged one. Its `location`, `manifest` and `read` are public."""
     if "://" not in os.fspath(data):
         return LocalFolder(data, verify_checksums)
     from shardmill.loader.store.remote import RemoteFolder

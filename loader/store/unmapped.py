@@ -8,9 +8,9 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from shardmill.loader.store.shard import Shard, changed_error
 from shardmill.schemas.io.mapping import UnmappedFile
 from shardmill.schemas.manifest import ShardFile
+from shardmill.schemas.shard import Shard, changed_error
 
 # The ids come first after Arrow's header, which takes about 1 KB.
 _MAX_HEADER_BYTES = 8192

@@ -12,18 +12,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardmill.loader.order.permute import permute
 from shardmill.pipelines.audit.dataset import Dataset
-from shardmill.pipelines.audit.verify import Problem, Segment
-from shardmill.pipelines.flags import make_config
-from shardmill.pipelines.sources.base import Piece, Skip, describe_skip
+from shardmill.pipelines.audit.verify import Problem, SampledSegment
+from shardmill.pipelines.curation.steps import steps_for
+from shardmill.pipelines.sources.base import Piece, describe_skip
 from shardmill.pipelines.sources.registry import build_text_source, listing_of
 from shardmill.pipelines.stages.reading import SURROGATE
 from shardmill.pipelines.tokenizer import load_frozen, reference_ids
 from shardmill.schemas.config import DataConfig
-from shardmill.schemas.errors import ConfigError, SourceError
+from shardmill.schemas.errors import SourceError
 from shardmill.schemas.hashing import derive_key
 from shardmill.schemas.manifest import TOKENIZER_FOLDER
+from shardmill.schemas.permute import permute
+from shardmill.schemas.records import Record, Skip
 
 # A record is found by reading its file up to it, so all those drawn lie within about this many.
 _MOST_RECORDS_READ = 1_000_000
@@ -43,18 +44,17 @@ _READING = (
 class Sample:
     """Some records of the corpus, read anew."""
 
-    def __init__(
-        self, dataset: Dataset, corpus: list[str], config_file: str | None, size: int, seed: int
-    ) -> None:
+    def __init__(self, dataset: Dataset, config: DataConfig, size: int, seed: int) -> None:
+        """`config` names the corpus."""
         self._dataset, self.doc_ids = dataset, _draw(dataset, size, seed)
-        self._config = _source_config(dataset, corpus, config_file)
+        self._config = config
         try:
             self._source = build_text_source(self._config)
         except SourceError as error:
             raise SourceError(f"{error}\nIf the corpus has moved, name it after --source") from None
         self.compared = 0
 
-    def compare(self, segments: list[Segment]) -> Iterator[Problem]:
+    def compare(self, segments: list[SampledSegment]) -> Iterator[Problem]:
         manifest, sources = self._dataset.manifest, self._dataset.sources
         if self._source.source_fingerprint() != manifest.source.fingerprint:
             message = (
@@ -96,19 +96,24 @@ class Sample:
         wanted = collections.defaultdict(set)
         for file, record in map(self._dataset.sources.locate, self.doc_ids.tolist()):
             wanted[file].add(record)
-        pieces = itertools.chain.from_iterable(listing_of(self._source, self._config).tasks)
+        listing = listing_of(self._source, self._config)
+        pieces, steps = (
+            itertools.chain.from_iterable(listing.tasks),
+            steps_for(self._config, listing.text_column),
+        )
         texts: dict[tuple[str, int], str | Skip] = {}
         refusals: dict[str, tuple[int, str]] = {}
         for file, of_file in itertools.groupby(pieces, lambda piece: piece.name):
             numbers = wanted.pop(file, set())
-            records = itertools.islice(_records(of_file), max(numbers, default=0))
-            for number, (piece, index, position, text) in enumerate(records, 1):
+            records = itertools.islice(_records(of_file, steps.columns), max(numbers, default=0))
+            for number, (piece, index, read) in enumerate(records, 1):
+                text = steps.document_of(read.fields)
                 if (
                     isinstance(text, Skip)
                     and text.is_error
-                    and (text.fate.name.lower() not in skipped or (file, number) in stored)
+                    and (text.status.name.lower() not in skipped or (file, number) in stored)
                 ):
-                    refusals[file] = number, describe_skip(text, piece, index, position)
+                    refusals[file] = number, describe_skip(text, piece, index, read)
                     break
                 if number in numbers:
                     texts[file, number] = text
@@ -128,10 +133,10 @@ class Sample:
         return list(ids[: settings.max_seq_len] if settings.packing == "pad" else ids)
 
 
-def _records(pieces: Iterable[Piece]) -> Iterator[tuple[Piece, int, int, str | Skip]]:
+def _records(pieces: Iterable[Piece], columns: list[str]) -> Iterator[tuple[Piece, int, Record]]:
     for piece in pieces:
-        for index, (position, text) in enumerate(piece.records(lambda size: None)):
-            yield piece, index, position, text
+        for index, record in enumerate(piece.records(lambda size: None, columns)):
+            yield piece, index, record
 
 
 def _draw(dataset: Dataset, size: int, seed: int) -> NDArray[np.uint64]:
@@ -143,18 +148,12 @@ def _draw(dataset: Dataset, size: int, seed: int) -> NDArray[np.uint64]:
     return np.unique(ids)
 
 
-def _source_config(dataset: Dataset, corpus: list[str], config_file: str | None) -> DataConfig:
-    """The corpus as build.json has it, unless the user says where it is now."""
-    if config_file:
-        return make_config(corpus, config_file, {}, [])
-    report = dataset.report()
-    if not (report or corpus):
-        raise ConfigError(
-            f"{dataset.location} has no build.json to say where its corpus is; name that after DIR"
-        )
-    values = {name: value for name, value in report.get("config", {}).items() if name in _READING}
-    values |= {"data_files": report.get("locations", []), "revision": report.get("revision")}
-    return make_config(corpus, None, {}, [], values)
+def corpus_settings(dataset: Dataset) -> dict[str, Any]:
+    """The fields of `DataConfig` that name its corpus, as build.json has them. Empty without that file."""
+    if not (info := dataset.build_info()):
+        return {}
+    values = {name: value for name, value in info.get("config", {}).items() if name in _READING}
+    return values | {"data_files": info.get("locations", []), "revision": info.get("revision")}
 
 
 def _reference(dataset: Dataset) -> Any:

@@ -9,8 +9,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from shardmill.loader.store.folder import Folder
-from shardmill.loader.store.shard import Shard, array_view
+from shardmill.loader import Folder
 from shardmill.schemas.arrow import shard_schema
 from shardmill.schemas.errors import DatasetError
 from shardmill.schemas.manifest import (
@@ -22,6 +21,7 @@ from shardmill.schemas.manifest import (
     StoredFile,
     seal_of,
 )
+from shardmill.schemas.shard import Shard, array_view
 from shardmill.schemas.vocabulary import token_ids
 
 _MAX_JSON_BYTES = 2**30
@@ -107,7 +107,7 @@ class Dataset:
             seal_of(self._folder.read(MANIFEST_FILE, _MAX_JSON_BYTES).to_pybytes()),
         )
 
-    def report(self) -> dict[str, Any]:
+    def build_info(self) -> dict[str, Any]:
         """build.json, or nothing. A dataset is whole without it."""
         try:
             return dict(json.loads(self._folder.read(BUILD_FILE, _MAX_JSON_BYTES).to_pybytes()))

@@ -60,7 +60,7 @@ def export_megatron(dataset: Dataset, split: str, prefix: str, overwrite: bool) 
 def _require_concat(dataset: Dataset) -> None:
     packing = dataset.manifest.settings.packing
     if packing != "concat":
-        cache = dataset.report().get("cache", "that build's cache")
+        cache = dataset.build_info().get("cache", "that build's cache")
         raise ConfigError(
             f"{dataset.location} is packed by {packing}, and only concat keeps whole documents in order. "
             f"Run its build again with `--packing concat`, another --out, and --cache-dir set to {cache}; "

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from shardmill.pipelines.audit.dataset import Dataset
 from shardmill.pipelines.audit.decode import Decoder, Row, Segment
 from shardmill.pipelines.audit.overview import facts
-from shardmill.pipelines.terminal import printable
+from shardmill.pipelines.runtime.terminal import printable
 from shardmill.schemas.manifest import Manifest, Split, length_edges
 from shardmill.schemas.quantities import format_size, plural
 

@@ -1,21 +1,14 @@
-"""From a training step to its rows, by the loader's own arithmetic, so that no earlier step is replayed."""
+"""From a training step to its rows, and on to their documents, files and records."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
-from shardmill.loader.batch import stored_rows_per_batch
-from shardmill.loader.order.carry_over import check_fit
-from shardmill.loader.order.options import BUFFER_SIZE, OrderOptions
-from shardmill.loader.order.plan import RankPlan
-from shardmill.loader.order.row_keys import source_and_row
-from shardmill.loader.order.state import State
-from shardmill.loader.sources import Sources
+from shardmill.loader import open_folder, trace_step
 from shardmill.pipelines.audit.dataset import Dataset
 from shardmill.pipelines.audit.decode import Decoder, Row
 from shardmill.schemas.errors import ConfigError, StateError
-
-_MOST_ROWS = 2**17
 
 
 @dataclass(frozen=True)
@@ -56,85 +49,54 @@ class Trace:
     rows: list[Delivered]
 
 
-def trace_step(folders: list[str], state_file: str | None, run: Run, step: int, rank: int | None) -> Trace:
+def trace_documents(
+    folders: list[str], state_file: str | None, run: Run, step: int, rank: int | None
+) -> Trace:
     """Step 0 is the first that the loader delivers: from its start, or after loading the state."""
-    if step < 0 and not state_file:
-        raise ConfigError("a negative --step counts back from a state; give --state")
-    state, sources = _from_state(folders, state_file, run) if state_file else _from_start(folders, run)
-    batch_rows, world_size = _batch_rows(run, sources, state.run), run.world_size or 1
-    if batch_rows * (world_size if rank is None else 1) > _MOST_ROWS:
-        raise ConfigError(f"a trace shows at most {_MOST_ROWS:,} rows; choose one --rank")
-    if rank is not None and rank >= world_size:
-        raise ConfigError(f"rank is {rank}, but must be below world_size, which is {world_size}")
-    pieces = sources.max_seq_len // (run.seq_len or sources.max_seq_len)
-    drop_last = state.split == "train" if run.drop_last is None else run.drop_last
-    plan, rows = RankPlan(state, sources.fingerprints, 0, world_size, batch_rows, drop_last), []
-    for each in range(world_size) if rank is None else [rank]:
-        epoch, keys = plan.rows_of_step(step, each)
-        rows += [(key, each, place * pieces) for place, key in enumerate(keys)]
+    if state_file:
+        data, state = dict.fromkeys(folders, 1.0), _read_state(state_file, run)
+    else:
+        _check_enough(folders, run, step)
+        data, state = dict(zip(folders, run.weights, strict=False)), None
+    given = {name: value for name, value in asdict(run).items() if value is not None and name != "weights"}
+    found = trace_step(data or folders[0], step, state=state, rank=rank, **given)
 
-    datasets = [Dataset(reader.folder) for reader in sources.readers]
+    datasets = [Dataset(open_folder(folder)) for folder in dict.fromkeys(folders)]
     decoders, delivered = list(map(Decoder, datasets)), []
-    for key, each, place in sorted(rows):  # So that each shard is read once.
-        source, index = source_and_row(key)
-        if source >= len(datasets):
-            gone = state.sources[plan.source_numbers.index(source)]
-            raise StateError(
-                f"that step has rows of a dataset that has since left the mixture ({gone.fingerprint}, of "
-                f"{gone.rows:,} rows); give its DIR too"
-            )
-        delivered.append(
-            Delivered(each, place, datasets[source].location, decoders[source].row(state.split, index))
-        )
+    for each in sorted(
+        found.rows, key=lambda row: (row.source_id, row.row_id)
+    ):  # So each shard is read once.
+        row = decoders[each.source_id].row(found.split, each.row_id)
+        delivered.append(Delivered(each.rank, each.place, datasets[each.source_id].location, row))
     delivered.sort(key=lambda row: (row.rank, row.place))
-    shown_epoch = None if state.phases else epoch
-    return Trace(step, shown_epoch, batch_rows * pieces, world_size, state.lanes, drop_last, delivered)
+    return Trace(
+        step, found.epoch, found.batch_size, run.world_size or 1, found.lanes, found.drop_last, delivered
+    )
 
 
-def _batch_rows(run: Run, sources: Sources, default: int) -> int:
-    """The stored rows in a batch."""
-    seq_len = run.seq_len or sources.max_seq_len
-    batch_size = run.batch_size or default * (sources.max_seq_len // seq_len)
-    return stored_rows_per_batch(batch_size, seq_len, sources.max_seq_len)
-
-
-def _from_start(folders: list[str], run: Run) -> tuple[State, Sources]:
+def _check_enough(folders: list[str], run: Run, step: int) -> None:
+    if step < 0:
+        raise ConfigError("a negative --step counts back from a state; give --state")
     if not run.batch_size:
         raise ConfigError("give --state, or else --batch-size and the loader's other arguments")
     if len(set(folders)) != (len(run.weights) or 1) or len(set(folders)) != len(folders):
         raise ConfigError("a mixture takes each DIR once, and a --weight for each, in their order")
-    split = run.split or "train"
-    sources = Sources(dict(zip(folders, run.weights, strict=True)) if run.weights else folders[0], split)
-    options = OrderOptions.decide(
-        split, run.shuffle, run.drop_last, run.buffer_size or BUFFER_SIZE, run.seed or 0, run.lanes
-    )
-    phases, workers = (
-        sources.phases if split == "train" else [],
-        (run.world_size or 1) * (run.num_workers or 1),
-    )
-    return options.new_state(sources.identities, phases, _batch_rows(run, sources, 0), workers), sources
 
 
-def _from_state(folders: list[str], state_file: str, run: Run) -> tuple[State, Sources]:
+def _read_state(state_file: str, run: Run) -> Any:
     try:
-        state = State.parse(json.loads(Path(state_file).read_bytes()))
+        state = json.loads(Path(state_file).read_bytes())
     except (json.JSONDecodeError, UnicodeError):
+        state = None
+    if not isinstance(state, dict):
         raise StateError(
-            f"{state_file} is not JSON; save the state with json.dump(loader.state_dict(), file)"
-        ) from None
-    for name in ("seed", "lanes", "buffer_size", "shuffle", "split"):
-        if getattr(run, name) not in (None, getattr(state, name)):
-            raise ConfigError(
-                f"the state's {name} is {getattr(state, name)}; leave out --{name.replace('_', '-')}"
-            )
+            f"{state_file} is not a state in JSON; save it with json.dump(loader.state_dict(), file)"
+        )
+    for name in state.keys() & {"seed", "lanes", "buffer_size", "shuffle", "split"}:
+        if getattr(run, name) not in (None, state[name]):
+            raise ConfigError(f"the state's {name} is {state[name]}; leave out --{name.replace('_', '-')}")
     if run.weights:
         raise ConfigError("the state has the weights; leave out --weight")
     if not run.world_size:
         raise ConfigError("a state does not say how many ranks took its steps; give --world-size")
-    sources = Sources(dict.fromkeys(folders, 1), state.split)
-    removed = {each.fingerprint for each in state.sources} - {
-        each.fingerprint for each in state.current_sources()
-    }
-    current = {name: each for name, each in sources.by_location().items() if each.fingerprint not in removed}
-    check_fit(state, state.split, current, False, "Give every dataset that it was saved with")
-    return state, sources
+    return state

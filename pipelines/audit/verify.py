@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shardmill.loader.store.shard import Shard
 from shardmill.pipelines.audit.dataset import Dataset
 from shardmill.schemas.arrow import count_segments
 from shardmill.schemas.errors import DatasetError
 from shardmill.schemas.manifest import MANIFEST_FILE, Manifest, ShardFile, StoredFile
+from shardmill.schemas.shard import Shard
 
 
 class Problem(NamedTuple):
@@ -21,7 +21,7 @@ class Problem(NamedTuple):
     message: str
 
 
-class Segment(NamedTuple):
+class SampledSegment(NamedTuple):
     """One segment of a document that was asked for."""
 
     doc_id: int
@@ -33,7 +33,7 @@ class Segment(NamedTuple):
 class Scan:
     problems: list[Problem] = field(default_factory=list)
     counts: collections.Counter[str] = field(default_factory=collections.Counter)
-    segments: list[Segment] = field(default_factory=list)
+    segments: list[SampledSegment] = field(default_factory=list)
 
 
 def scan_dataset(dataset: Dataset, workers: int, wanted: NDArray[np.uint64]) -> Scan:
@@ -78,7 +78,9 @@ def _scan_shard(manifest: Manifest, shard: Shard, path: str, wanted: NDArray[np.
     problems = [Problem(path, f"{path} {flaw}") for flaw in _flaws(manifest, shard, starts)]
     counts = count_segments(lengths, offsets, manifest.settings.max_seq_len)
     segments = [
-        Segment(int(doc_ids[at]), int(offsets[at]), ids[starts[at] : starts[at] + lengths[at]].tolist())
+        SampledSegment(
+            int(doc_ids[at]), int(offsets[at]), ids[starts[at] : starts[at] + lengths[at]].tolist()
+        )
         for at in np.flatnonzero(np.isin(doc_ids, wanted))
     ]
     return Scan(problems, collections.Counter(counts), segments)

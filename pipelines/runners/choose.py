@@ -9,7 +9,7 @@ import subprocess
 from typing import Protocol
 
 from shardmill.pipelines.job import Runner
-from shardmill.pipelines.pool import Pool
+from shardmill.pipelines.runtime.pool import Pool
 from shardmill.pipelines.sources.base import TextSource
 from shardmill.schemas.config import DataConfig
 from shardmill.schemas.errors import ConfigError

@@ -14,11 +14,11 @@ from apache_beam.options.pipeline_options import PipelineOptions
 from apache_beam.runners.dask.dask_runner import DaskRunner
 from apache_beam.runners.dask.transform_evaluator import defenestrate
 
-from shardmill.pipelines import events
 from shardmill.pipelines.runners.on_worker import RunTask
 from shardmill.pipelines.runners.options import parse_beam_options
+from shardmill.pipelines.runtime import events
 from shardmill.pipelines.sources.base import TextSource
-from shardmill.pipelines.stages.recipe import Recipe
+from shardmill.pipelines.stages.context import BuildContext
 from shardmill.pipelines.stages.stage import Stage
 from shardmill.schemas.errors import BuildError, ConfigError, ShardmillError
 from shardmill.schemas.quantities import plural
@@ -43,19 +43,19 @@ class OnDask:
     def check_source(self, source: TextSource) -> None:
         """Any will do, since workers may share the launcher's disks."""
 
-    def run(self, recipe: Recipe, stages: Sequence[Stage], state: Any) -> Any:
+    def run(self, context: BuildContext, stages: Sequence[Stage], state: Any) -> Any:
         for stage in stages:
-            tasks = list(enumerate(stage.split(recipe, state)))
-            state = stage.join(recipe, state, self._run_tasks(recipe, stage, tasks) if tasks else [])
+            tasks = list(enumerate(stage.split(context, state)))
+            state = stage.join(context, state, self._run_tasks(context, stage, tasks) if tasks else [])
         return state
 
-    def _run_tasks(self, recipe: Recipe, stage: Stage, tasks: list[tuple[int, Any]]) -> list[Any]:
+    def _run_tasks(self, context: BuildContext, stage: Stage, tasks: list[tuple[int, Any]]) -> list[Any]:
         # Beam's default of 128 tasks a partition would leave a small job to one worker.
         partitions = {} if self._sets_partitions else {"partition_size": -(-len(tasks) // _MAX_PARTITIONS)}
         pipeline = beam.Pipeline(
             DaskRunner(), PipelineOptions(self._flags, pipeline_type_check=False, **partitions)
         )
-        pipeline | beam.Create(tasks) | stage.name >> beam.ParDo(RunTask(stage, recipe))
+        pipeline | beam.Create(tasks) | stage.name >> beam.ParDo(RunTask(stage, context))
         with _explained():
             job = pipeline.run()
             with job.client as client:

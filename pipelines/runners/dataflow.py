@@ -14,22 +14,22 @@ import apache_beam as beam
 from apache_beam.options.pipeline_options import PipelineOptions, SetupOptions
 from apache_beam.runners.dataflow.dataflow_runner import DataflowRunner, DataflowRuntimeException
 
-from shardmill.pipelines import events
-from shardmill.pipelines.fingerprint import fingerprint_of
 from shardmill.pipelines.runners.graph import Parcel, connect
 from shardmill.pipelines.runners.options import parse_beam_options
 from shardmill.pipelines.runners.wheel import build_wheel
+from shardmill.pipelines.runtime import events
 from shardmill.pipelines.sources.base import TextSource
 from shardmill.pipelines.sources.files import FileSource
 from shardmill.pipelines.sources.local_file import LocalFile
 from shardmill.pipelines.sources.remote.file import RemoteFile
 from shardmill.pipelines.sources.remote.through_datasets import DatasetsPiece
-from shardmill.pipelines.stages.recipe import Recipe
+from shardmill.pipelines.stages.context import BuildContext
 from shardmill.pipelines.stages.stage import Stage
 from shardmill.schemas.config import DataConfig
 from shardmill.schemas.errors import BuildError, ConfigError, JobLeftRunningError
+from shardmill.schemas.hashing import fingerprint_of
 from shardmill.schemas.io.retry import hub_token_for
-from shardmill.schemas.urls import is_object_url
+from shardmill.schemas.io.urls import is_object_url
 
 _CONSOLE = "https://console.cloud.google.com/dataflow/jobs"
 _CANNOT_SEE = "is on this machine, which Dataflow's workers cannot see"
@@ -101,14 +101,14 @@ class OnDataflow:
         if files and not self._secret and hub_token_for(files[0].file.location):
             _warn("without --hub-token-secret, workers read the Hub anonymously, and no gated dataset")
 
-    def run(self, recipe: Recipe, stages: Sequence[Stage], state: Any) -> Any:
-        workspace, data = recipe.workspace, pickle.dumps(state)
+    def run(self, context: BuildContext, stages: Sequence[Stage], state: Any) -> Any:
+        workspace, data = context.workspace, pickle.dumps(state)
         name = f"{workspace.scratch}/{uuid.uuid4().hex}"
         start, end = Parcel.of(f"{name}.input", data), f"{name}.output"
         if self.submits:
             workspace.storage.write(start.location, [data])
         pipeline = self._pipeline()
-        connect(pipeline, recipe, stages, start, end, self._secret)
+        connect(pipeline, context, stages, start, end, self._secret)
         job = self._submit(pipeline)
         if not self.submits:
             return []

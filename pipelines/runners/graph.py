@@ -9,7 +9,7 @@ import apache_beam as beam
 from apache_beam.pvalue import AsIter
 
 from shardmill.pipelines.runners.on_worker import RunTask
-from shardmill.pipelines.stages.recipe import Recipe
+from shardmill.pipelines.stages.context import BuildContext
 from shardmill.pipelines.stages.stage import Stage
 from shardmill.pipelines.storage.base import storage_for
 from shardmill.schemas.errors import BuildError
@@ -28,7 +28,7 @@ class Parcel(NamedTuple):
 
 def connect(
     pipeline: beam.Pipeline,
-    recipe: Recipe,
+    context: BuildContext,
     stages: Sequence[Stage],
     start: Parcel,
     end: str,
@@ -42,12 +42,12 @@ def connect(
     for stage in stages:
         results = (
             state
-            | f"{stage.name}: split" >> beam.FlatMap(_split, stage, recipe)  # (number, task)
+            | f"{stage.name}: split" >> beam.FlatMap(_split, stage, context)  # (number, task)
             # Or Dataflow would fuse the tasks to the one step that lists them, and run them all there.
             | f"{stage.name}: spread" >> beam.Reshuffle()
-            | stage.name >> beam.ParDo(RunTask(stage, recipe, hub_token_secret))  # (number, result)
+            | stage.name >> beam.ParDo(RunTask(stage, context, hub_token_secret))  # (number, result)
         )
-        state = state | f"{stage.name}: join" >> beam.Map(_join, stage, recipe, AsIter(results))
+        state = state | f"{stage.name}: join" >> beam.Map(_join, stage, context, AsIter(results))
     state | "Store the output" >> beam.Map(_store, end)
 
 
@@ -58,12 +58,12 @@ def _fetch(parcel: Parcel) -> Any:
     return pickle.loads(data)
 
 
-def _split(state: Any, stage: Stage, recipe: Recipe) -> Iterator[tuple[int, Any]]:
-    return enumerate(stage.split(recipe, state))
+def _split(state: Any, stage: Stage, context: BuildContext) -> Iterator[tuple[int, Any]]:
+    return enumerate(stage.split(context, state))
 
 
-def _join(state: Any, stage: Stage, recipe: Recipe, results: Iterable[tuple[int, Any]]) -> Any:
-    return stage.join(recipe, state, (result for _, result in results))
+def _join(state: Any, stage: Stage, context: BuildContext, results: Iterable[tuple[int, Any]]) -> Any:
+    return stage.join(context, state, (result for _, result in results))
 
 
 def _store(state: Any, location: str) -> None:

@@ -10,9 +10,9 @@ from apache_beam.options.pipeline_options import PipelineOptions
 from apache_beam.pvalue import AsIter
 from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 
-from shardmill.pipelines.pool import Pool
 from shardmill.pipelines.runners.options import parse_beam_options
-from shardmill.pipelines.stages.recipe import Recipe
+from shardmill.pipelines.runtime.pool import Pool
+from shardmill.pipelines.stages.context import BuildContext
 from shardmill.pipelines.stages.stage import Stage
 from shardmill.schemas.errors import ConfigError
 
@@ -23,9 +23,9 @@ class LocalRunner:
             raise ConfigError("Beam's --dry_run is for Dataflow; for the plan, put --dry-run before `--`")
         self._pool, self._flags = pool, flags
 
-    def run(self, recipe: Recipe, stages: Sequence[Stage], state: Any) -> Any:
+    def run(self, context: BuildContext, stages: Sequence[Stage], state: Any) -> Any:
         """Beam runs in another thread, so that Ctrl-C reaches this one. Closing the pool then ends it."""
-        job = _Job(self._pool, recipe, state)
+        job = _Job(self._pool, context, state)
         with ThreadPool(1) as thread:
             try:
                 thread.apply(lambda: self._pipeline(job, stages).run().wait_until_finish())
@@ -50,8 +50,8 @@ class _Job:
     Beam pickles what a transform refers to, so within this process a pickled job stands for itself.
     """
 
-    def __init__(self, pool: Pool, recipe: Recipe, state: Any) -> None:
-        self.pool, self.recipe, self.state = pool, recipe, state
+    def __init__(self, pool: Pool, context: BuildContext, state: Any) -> None:
+        self.pool, self.context, self.state = pool, context, state
         _jobs[id(self)] = self
 
     def __reduce__(self) -> tuple[Callable[[int], "_Job"], tuple[int]]:
@@ -77,9 +77,9 @@ class _InPool(_Step):
     """
 
     def process(self, state: Any) -> Iterator[Any]:
-        pool, recipe = self._job.pool, self._job.recipe
-        tasks = pool.run_here(lambda: list(self._stage.split(recipe, state)))
-        futures = [pool.submit(self._stage.run_task, recipe, task) for task in tasks]
+        pool, context = self._job.pool, self._job.context
+        tasks = pool.run_here(lambda: list(self._stage.split(context, state)))
+        futures = [pool.submit(self._stage.run_task, context, task) for task in tasks]
         for future in futures:
             yield future.result()
 
@@ -87,5 +87,5 @@ class _InPool(_Step):
 class _Join(_Step):
     def process(self, state: Any, results: Iterable[Any]) -> Iterator[Any]:
         job = self._job
-        job.state = job.pool.run_here(self._stage.join, job.recipe, state, results)
+        job.state = job.pool.run_here(self._stage.join, job.context, state, results)
         yield job.state

@@ -9,18 +9,18 @@ import apache_beam as beam
 from apache_beam.metrics import Metrics
 from apache_beam.utils.secret import GcpSecret
 
-from shardmill.pipelines import events
-from shardmill.pipelines.code_version import code_fingerprint, require_same_code
-from shardmill.pipelines.pool import ONE_THREAD
-from shardmill.pipelines.stages.recipe import Recipe
+from shardmill.pipelines.runtime import events
+from shardmill.pipelines.runtime.code_version import code_fingerprint, require_same_code
+from shardmill.pipelines.runtime.pool import ONE_THREAD
+from shardmill.pipelines.stages.context import BuildContext
 from shardmill.pipelines.stages.stage import Stage
 
 
 class RunTask(beam.DoFn):  # type: ignore[misc]
     """From (number, task) to (number, result)."""
 
-    def __init__(self, stage: Stage, recipe: Recipe, hub_token_secret: str | None = None) -> None:
-        self._stage, self._recipe, self._hub_token_secret = stage, recipe, hub_token_secret
+    def __init__(self, stage: Stage, context: BuildContext, hub_token_secret: str | None = None) -> None:
+        self._stage, self._context, self._hub_token_secret = stage, context, hub_token_secret
         self._code = code_fingerprint()
 
     def setup(self) -> None:
@@ -29,7 +29,7 @@ class RunTask(beam.DoFn):  # type: ignore[misc]
 
     def process(self, numbered: tuple[int, Any]) -> Iterator[tuple[int, Any]]:
         number, task = numbered
-        yield number, self._stage.run_task(self._recipe, task)
+        yield number, self._stage.run_task(self._context, task)
 
 
 @functools.cache

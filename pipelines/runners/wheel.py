@@ -9,7 +9,7 @@ from pathlib import Path
 
 from packaging.requirements import Requirement
 
-from shardmill.pipelines.code_version import source_files
+from shardmill.pipelines.runtime.code_version import source_files
 
 # Beam needs its own version on workers, pyarrow lays out the bytes, and the probe vouches for one gigatoken.
 _PINNED = ("apache-beam", "gigatoken", "pyarrow")

@@ -1,55 +1,11 @@
 """What a source is, and what reading one yields."""
 
-import enum
 import io
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
 from typing import NamedTuple, Protocol, runtime_checkable
 
-MAX_RECORD_BYTES = 2**30
-"""A longer record is refused, so that an endless line or a decompression bomb cannot fill the memory."""
-
-
-class Fate(enum.IntEnum):
-    """What became of a record. The names, in lower case, are the keys of the manifest's `skipped`."""
-
-    STORED = 0
-    EMPTY = 1
-    MISSING_TEXT = 2
-    NO_TOKENS = 3
-    MALFORMED = 4
-    NOT_TEXT = 5
-    BAD_ENCODING = 6
-    TOO_LARGE = 7
-    DAMAGED_FILE = 8
-    VALIDATION = 9
-    VALIDATION_COPY = 10
-    PAST_LIMIT = 11
-
-
-ERRORS = (Fate.MALFORMED, Fate.NOT_TEXT, Fate.BAD_ENCODING, Fate.TOO_LARGE, Fate.DAMAGED_FILE)
-
-
-@dataclass(frozen=True)
-class Skip:
-    """Stands in for a record that has no text to give."""
-
-    fate: Fate
-    cause: str = ""
-    place: str = ""
-    """Where it stands, if `Piece.place` cannot tell, as inside an archive."""
-
-    @property
-    def is_error(self) -> bool:
-        return self.fate in ERRORS
-
-
-EMPTY = Skip(Fate.EMPTY)
-TOO_LARGE = Skip(Fate.TOO_LARGE, f"a record is limited to {MAX_RECORD_BYTES >> 30} GiB; split this one")
-
-Record = tuple[int, str | Skip]
-"""A position, and what stands there. Positions differ within a file, and ignore how it was cut."""
+from shardmill.schemas.records import Record, Skip
 
 Advance = Callable[[int], None]
 """Called with each number of bytes read, for the progress display."""
@@ -74,14 +30,15 @@ class Piece(Protocol):
     def identity(self) -> str | None:
         """The same only while the records are. None if that cannot be known, so that nothing is cached."""
 
-    def records(self, advance: Advance) -> Iterator[Record]: ...
+    def records(self, advance: Advance, columns: Sequence[str] = ()) -> Iterator[Record]:
+        """Their fields are the source's text column, and `columns`."""
 
     def place(self, index: int, position: int) -> str:
         """Where a person finds the piece's record number `index`, such as `a.jsonl, line 7`."""
 
 
-def describe_skip(skip: Skip, piece: Piece, index: int, position: int) -> str:
-    return f"{skip.place or piece.place(index, position)}: {skip.cause}"
+def describe_skip(skip: Skip, piece: Piece, index: int, record: Record) -> str:
+    return f"{record.place() if record.place else piece.place(index, record.position)}: {skip.cause}"
 
 
 Task = tuple[Piece, ...]
@@ -146,6 +103,7 @@ class Listing(NamedTuple):
     stamp: str
     """Changes when the content may have changed. It is never part of the dataset."""
     notes: list[str]
+    text_column: str = "text"
     unstamped: str | None = None
     """A file whose changes the stamp would miss."""
     stamp_without_code: str | None = None

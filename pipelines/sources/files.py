@@ -6,11 +6,10 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from multiprocessing.pool import ThreadPool
 from typing import TypeVar
 
-from shardmill.pipelines.events import Note, log, warn
-from shardmill.pipelines.fingerprint import fingerprint_of
+from shardmill.pipelines.runtime.events import Note, log, warn
 from shardmill.pipelines.sources.archives.piece import Archive
 from shardmill.pipelines.sources.archives.splits import ArchiveSplit
-from shardmill.pipelines.sources.base import Fate, Listing, Skip, SourceFile, describe_skip
+from shardmill.pipelines.sources.base import Listing, SourceFile, describe_skip
 from shardmill.pipelines.sources.folders.doubts import Doubt
 from shardmill.pipelines.sources.formats.choose import (
     FORMATS,
@@ -26,7 +25,9 @@ from shardmill.pipelines.sources.formats.columns import no_text_column
 from shardmill.pipelines.sources.formats.piece import FilePiece, Reading
 from shardmill.pipelines.sources.tasks import cut_into_tasks
 from shardmill.schemas.errors import SourceError
+from shardmill.schemas.hashing import fingerprint_of
 from shardmill.schemas.quantities import format_size, plural
+from shardmill.schemas.records import RecordStatus, Skip, text_of
 
 T = TypeVar("T")
 
@@ -97,15 +98,16 @@ class FileSource:
         has_text, files_without_text = False, []
         for piece in map(_measured, self.files):
             file_has_text, missing = False, None
-            for index, (position, text) in enumerate(piece.records(lambda size: None)):
+            for index, record in enumerate(piece.records(lambda size: None)):
+                text = text_of(record.fields, piece.reading.column)
                 if not isinstance(text, Skip):
                     if text:
                         has_text = file_has_text = True
                         yield text
                 elif text.is_error:
-                    raise SourceError(describe_skip(text, piece, index, position))
-                elif text.fate == Fate.MISSING_TEXT:
-                    missing = missing or describe_skip(text, piece, index, position)
+                    raise SourceError(describe_skip(text, piece, index, record))
+                elif text.status == RecordStatus.MISSING_TEXT:
+                    missing = missing or describe_skip(text, piece, index, record)
             if missing and not file_has_text:
                 files_without_text.append(missing)
         if files_without_text and not has_text:
@@ -148,6 +150,7 @@ class FileSource:
             size=size,
             stamp=fingerprint_of([piece.file.identity or piece.file.location for piece in files]),
             notes=notes,
+            text_column=self._reading.column,
             unstamped=next((piece.file.location for piece in files if not piece.file.identity), None),
         )
 

@@ -1,16 +1,19 @@
 """Read any `TextSource`: in parallel if it can split itself, else as one task."""
 
 import pickle
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import cloudpickle
 
-from shardmill.pipelines.sources.base import Advance, Listing, Record, Task, TextSource
-from shardmill.pipelines.sources.formats.columns import as_text
+from shardmill.pipelines.sources.base import Advance, Listing, Task, TextSource
+from shardmill.pipelines.sources.formats.columns import only_text
 from shardmill.pipelines.sources.user_code import code_fingerprint_of
 from shardmill.schemas.errors import SourceError
 from shardmill.schemas.manifest import Checksum
+from shardmill.schemas.records import Record, numbered, text_of
+
+_METHOD = "iter_texts()"
 
 
 @dataclass(frozen=True)
@@ -23,10 +26,10 @@ class _Stretch:
     size = 0
     is_first = True
 
-    def records(self, advance: Advance) -> Iterator[Record]:
-        return enumerate(
-            as_text(text, "iter_texts()") for text in cloudpickle.loads(self.pickled).iter_texts()
-        )
+    def records(self, advance: Advance, columns: Sequence[str] = ()) -> Iterator[Record]:
+        wanted = list(dict.fromkeys(["text", *columns]))
+        texts = (text_of({_METHOD: text}, _METHOD) for text in cloudpickle.loads(self.pickled).iter_texts())
+        return numbered(only_text(text, wanted) for text in texts)
 
     def place(self, index: int, position: int) -> str:
         return f"{self.name}, record {index + 1}"

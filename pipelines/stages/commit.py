@@ -9,11 +9,10 @@ from collections.abc import Iterable
 
 import pyarrow as pa
 
-from shardmill.pipelines.card import CARD_FILE, is_current
-from shardmill.pipelines.sources.base import Fate
+from shardmill.pipelines.output.card import CARD_FILE, is_current
+from shardmill.pipelines.stages.context import BuildContext
 from shardmill.pipelines.stages.corpus import SPLITS, Corpus
 from shardmill.pipelines.stages.plan import Layout, Plan
-from shardmill.pipelines.stages.recipe import Recipe
 from shardmill.pipelines.stages.write import Written
 from shardmill.pipelines.storage.arrow import store_batch
 from shardmill.pipelines.tokenizer import special_token_warnings
@@ -33,24 +32,25 @@ from shardmill.schemas.manifest import (
     seal_of,
 )
 from shardmill.schemas.quantities import plural
+from shardmill.schemas.records import RecordStatus
 
 
-def commit(recipe: Recipe, plan: Plan, written: Iterable[Written]) -> None:
-    output, workspace = recipe.output, recipe.workspace
+def commit(context: BuildContext, plan: Plan, written: Iterable[Written]) -> None:
+    output, workspace = context.output, context.workspace
     try:
         if not output.is_published():
             workspace.require_ticket()
             written = list(written)
-            manifest = _describe(recipe, plan, written)
-            _finish_report(recipe, plan, manifest, _add_counts(written))
+            manifest = _describe(context, plan, written)
+            _finish_report(context, plan, manifest, _add_counts(written))
             workspace.storage.delete_folder(workspace.scratch)
             output.publish(manifest)
     except (BuildError, FileNotFoundError):
         if not output.is_published():  # Or a twin of this task has finished, and removed the draft.
             workspace.require_ticket()
             raise
-    recipe.cache.remove(
-        key for key, lasts in plan.corpus.cache_keys.items() if recipe.remove_cache or not lasts
+    context.cache.remove(
+        key for key, lasts in plan.corpus.cache_keys.items() if context.remove_cache or not lasts
     )
     output.clean_up()
 
@@ -59,59 +59,63 @@ def _add_counts(written: list[Written]) -> collections.Counter[str]:
     return sum((each.counts for each in written), collections.Counter[str]())
 
 
-def _finish_report(recipe: Recipe, plan: Plan, manifest: Manifest, counts: collections.Counter[str]) -> None:
+def _finish_report(
+    context: BuildContext, plan: Plan, manifest: Manifest, counts: collections.Counter[str]
+) -> None:
     """The launcher has begun build.json."""
-    storage, location = recipe.workspace.storage, f"{recipe.workspace.draft}/{BUILD_FILE}"
+    storage, location = context.workspace.storage, f"{context.workspace.draft}/{BUILD_FILE}"
     report = json.loads(storage.read(location))
     elapsed = datetime.datetime.now(datetime.UTC) - datetime.datetime.fromisoformat(report["started"])
     report |= {
         "seconds": round(elapsed.total_seconds(), 2),
         "reused_documents": plan.corpus.reused_documents,
         "merge_rounds": plan.rounds,
-        "warnings": [*report.get("warnings", []), *_warnings(recipe, plan.corpus, manifest, counts)],
+        "warnings": [*report.get("warnings", []), *_warnings(context, plan.corpus, manifest, counts)],
     }
     storage.write(location, [json.dumps(report, indent=2).encode(), b"\n"])
 
 
-def _describe(recipe: Recipe, plan: Plan, written: list[Written]) -> Manifest:
+def _describe(context: BuildContext, plan: Plan, written: list[Written]) -> Manifest:
     """Write sources.arrow, and return the manifest."""
-    tally, records = plan.tally, plan.corpus.findings.records
+    tally, records = plan.tally, plan.corpus.stats.records
     splits = {
-        name: _split(recipe, plan, name, layout, written) for name, layout in plan.layouts(recipe).items()
+        name: _split(context, plan, name, layout, written) for name, layout in plan.layouts(context).items()
     }
-    _require_equal("records", sum(records.values()), tally.fates.total())
+    _require_equal("records", sum(records.values()), tally.statuses.total())
     _require_equal("the tokens' hashes", sum(each.digest for each in written) % 2**64, tally.digest)
     names, first_ids = list(records), list(itertools.accumulate(records.values(), initial=0))[:-1]
 
-    def locate(doc_id: int, fate: Fate) -> BadRecord:
+    def locate(doc_id: int, status: RecordStatus) -> BadRecord:
         file = bisect.bisect_right(first_ids, doc_id) - 1
-        return BadRecord(file=names[file], record=doc_id - first_ids[file] + 1, reason=fate.name.lower())
+        return BadRecord(file=names[file], record=doc_id - first_ids[file] + 1, reason=status.name.lower())
 
     def store_sources(seal: str) -> StoredFile:
         schema = SOURCES_SCHEMA.with_metadata({"seal": seal})
         batch = pa.record_batch([names, first_ids, list(records.values())], schema=schema)
-        return store_batch(recipe.workspace.draft, SOURCES_FILE, batch)
+        return store_batch(context.workspace.draft, SOURCES_FILE, batch)
 
-    truncated = [_truncated(recipe, split.lengths) for split in splits.values()]
+    truncated = [_truncated(context, split.lengths) for split in splits.values()]
     manifest = Manifest(
         format_version=1,
-        fingerprint=plan.fingerprint(recipe),
-        dtype=recipe.tokenizer.identity.dtype,
-        settings=recipe.settings,
+        fingerprint=plan.fingerprint(context),
+        dtype=context.tokenizer.identity.dtype,
+        settings=context.settings,
         source=SourceIdentity(
-            kind=recipe.source_kind,
-            fingerprint=recipe.source_fingerprint,
+            kind=context.source_kind,
+            fingerprint=context.source_fingerprint,
             files=len(records),
             empty_files=list(records.values()).count(0),
             index=StoredFile(path=SOURCES_FILE, size=0, checksum=""),
         ),
-        tokenizer=recipe.tokenizer.identity,
+        tokenizer=context.tokenizer.identity,
         counts=Counts(
-            records=tally.fates.total(),
+            records=tally.statuses.total(),
             documents=sum(split.documents for split in splits.values()),
             tokens=sum(split.tokens for split in splits.values()),
             skipped={
-                fate.name.lower(): n for fate, n in sorted(tally.fates.items()) if fate not in SPLITS.values()
+                status.name.lower(): n
+                for status, n in sorted(tally.statuses.items())
+                if status not in SPLITS.values()
             },
             repaired=tally.repaired,
             with_special_tokens=_add_counts(written)["with_special_tokens"],
@@ -125,20 +129,20 @@ def _describe(recipe: Recipe, plan: Plan, written: list[Written]) -> Manifest:
     return manifest
 
 
-def _truncated(recipe: Recipe, lengths: list[LengthBin]) -> tuple[int, int]:
+def _truncated(context: BuildContext, lengths: list[LengthBin]) -> tuple[int, int]:
     """The documents that `pad` shortens, and the tokens that they lose."""
-    row_length = recipe.settings.max_seq_len
-    longer = [each for each in lengths if each.up_to > row_length and recipe.settings.packing == "pad"]
+    row_length = context.settings.max_seq_len
+    longer = [each for each in lengths if each.up_to > row_length and context.settings.packing == "pad"]
     documents = sum(each.documents for each in longer)
     return documents, sum(each.tokens for each in longer) - documents * row_length
 
 
-def _split(recipe: Recipe, plan: Plan, name: str, layout: Layout, written: list[Written]) -> Split:
+def _split(context: BuildContext, plan: Plan, name: str, layout: Layout, written: list[Written]) -> Split:
     written = [each for each in written if each.split == name]
-    documents, tokens = plan.tally.fates[SPLITS[name]], int(plan.tally.bucket_tokens[name].sum())
-    bins = zip(length_edges(recipe.settings.max_seq_len), *plan.tally.lengths[name].tolist(), strict=True)
+    documents, tokens = plan.tally.statuses[SPLITS[name]], int(plan.tally.bucket_tokens[name].sum())
+    bins = zip(length_edges(context.settings.max_seq_len), *plan.tally.lengths[name].tolist(), strict=True)
     lengths = [LengthBin(up_to=edge, documents=count, tokens=total) for edge, count, total in bins if count]
-    tokens -= _truncated(recipe, lengths)[1]
+    tokens -= _truncated(context, lengths)[1]
     files = {file.path: file for each in written for file in each.files}
     counts = _add_counts(written)
     _require_equal("documents", counts["documents"], documents)
@@ -147,7 +151,7 @@ def _split(recipe: Recipe, plan: Plan, name: str, layout: Layout, written: list[
     return Split(
         documents=documents,
         tokens=tokens,
-        padding=layout.rows * recipe.settings.max_seq_len - tokens,
+        padding=layout.rows * context.settings.max_seq_len - tokens,
         rows=layout.rows,
         rows_per_shard=layout.rows_per_shard,
         num_shards=layout.num_shards,
@@ -167,15 +171,15 @@ def _require_equal(what: str, found: int, planned: int) -> None:
 
 
 def _warnings(
-    recipe: Recipe, corpus: Corpus, manifest: Manifest, counts: collections.Counter[str]
+    context: BuildContext, corpus: Corpus, manifest: Manifest, counts: collections.Counter[str]
 ) -> list[str]:
-    warnings, findings = list(corpus.findings.warnings), corpus.findings
-    if empty := [name for name, count in findings.records.items() if not count]:
+    warnings, stats = list(corpus.stats.warnings), corpus.stats
+    if empty := [name for name, count in stats.records.items() if not count]:
         warnings.append(f"{plural(len(empty), 'file')} had no record at all, such as {empty[0]}")
     if causes := corpus.files_without_text():
         warnings.append(f"{plural(len(causes), 'file')} gave no text. {causes[0]}")
-    warnings += special_token_warnings(recipe.tokenizer, counts, findings.spelling_special, findings.sampled)
-    if (card := recipe.output.edited_card()) is not None and not is_current(card, manifest):
+    warnings += special_token_warnings(context.tokenizer, counts, stats.spelling_special, stats.sampled)
+    if (card := context.output.edited_card()) is not None and not is_current(card, manifest):
         warnings.append(
             f"{CARD_FILE} was left as it is, but it does not list this dataset's files, so `load_dataset` "
             "will fail or miss some. For a new card, move it away and build with --overwrite"

@@ -6,22 +6,22 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shardmill.pipelines.cache import Findings
-from shardmill.pipelines.sources.base import Fate
+from shardmill.pipelines.stages.cache import ReadStats
+from shardmill.pipelines.stages.context import BuildContext
 from shardmill.pipelines.stages.parts import KEYS, Documents, Entries, Part, read_entries
 from shardmill.pipelines.stages.prefix import Prefix
-from shardmill.pipelines.stages.recipe import Recipe
 from shardmill.pipelines.stages.tokenize import Tokenized
 from shardmill.schemas.hashing import derive_key, mix
+from shardmill.schemas.records import RecordStatus
 
 # A writer orders a whole bucket in memory.
 BUCKET_TOKENS = 2**25
 BUCKET_RECORDS = 2**20
 
-SPLITS = {"train": Fate.STORED, "validation": Fate.VALIDATION}
+SPLITS = {"train": RecordStatus.STORED, "validation": RecordStatus.VALIDATION}
 
 
-class Sieve(NamedTuple):
+class Selection(NamedTuple):
     """What becomes of a record under this build's settings, of which a part knows nothing."""
 
     records: int
@@ -33,19 +33,21 @@ class Sieve(NamedTuple):
     last_held_out: int | None = None
     """No text with a hash up to this is trained on."""
 
-    def fates(self, entries: Entries) -> NDArray[np.uint16]:
-        fate = np.array(entries["fate"], np.uint16)
+    def statuses(self, entries: Entries) -> NDArray[np.uint16]:
+        status = np.array(entries["status"], np.uint16)
         if not self.markers:
-            fate[(fate == Fate.STORED) & (entries["length"] == 0)] = Fate.NO_TOKENS
-        fate[entries["doc_id"] >= self.records] = Fate.PAST_LIMIT
+            status[(status == RecordStatus.STORED) & (entries["length"] == 0)] = RecordStatus.NO_TOKENS
+        status[entries["doc_id"] >= self.records] = RecordStatus.PAST_LIMIT
         if self.last_held_out is not None:
-            fate[(fate == Fate.STORED) & (entries["text_hash"] <= self.last_held_out)] = Fate.VALIDATION_COPY
-        return fate
+            status[(status == RecordStatus.STORED) & (entries["text_hash"] <= self.last_held_out)] = (
+                RecordStatus.VALIDATION_COPY
+            )
+        return status
 
     def read(self, split: str, parts: list[Part], low: int, high: int) -> Documents:
         """The split's documents in a range of keys."""
         records = read_entries(parts, low, high)
-        return records.take(self.fates(records.entries) == SPLITS[split])
+        return records.take(self.statuses(records.entries) == SPLITS[split])
 
     def buckets(self, split: str, entries: Entries) -> NDArray[np.int64]:
         width = self.bucket_keys[split]
@@ -64,8 +66,8 @@ class Sieve(NamedTuple):
 @dataclass(frozen=True)
 class Corpus:
     parts: list[Part]
-    sieve: Sieve
-    findings: Findings
+    selection: Selection
+    stats: ReadStats
     """Its `records` go as far as the limits reach."""
     reused_documents: int
     cache_keys: dict[str, bool]
@@ -75,21 +77,21 @@ class Corpus:
 
     def files_without_text(self) -> list[str]:
         """For each file that has records but not the text column: where, and which columns it has."""
-        findings = self.findings
-        return [cause for name, cause in findings.missing.items() if name not in findings.files_with_text]
+        stats = self.stats
+        return [cause for name, cause in stats.missing.items() if name not in stats.files_with_text]
 
 
-def number_parts(recipe: Recipe, tasks: list[Tokenized]) -> Corpus:
-    prefix, findings = Prefix(recipe), Findings()
+def number_parts(context: BuildContext, tasks: list[Tokenized]) -> Corpus:
+    prefix, stats = Prefix(context), ReadStats()
     for task in tasks:
         if not prefix.is_complete:
             prefix.extend(task)
-            findings.add(task.findings)
-    findings.files_with_text &= findings.missing.keys()  # The rest need not travel on.
+            stats.add(task.stats)
+    stats.files_with_text &= stats.missing.keys()  # The rest need not travel on.
     if prefix.is_complete:
-        findings.records = _first_records(findings.records, prefix.records)
+        stats.records = _first_records(stats.records, prefix.records)
 
-    settings = recipe.settings
+    settings = context.settings
     held_out = min(settings.val_size, prefix.documents)
     buckets = {
         "train": count_buckets(prefix.tokens, prefix.records),
@@ -102,9 +104,9 @@ def number_parts(recipe: Recipe, tasks: list[Tokenized]) -> Corpus:
             "train": BUCKET_TOKENS,
             "validation": BUCKET_TOKENS * (prefix.documents // (held_out or 1) + 1),
         }
-    sieve = Sieve(prefix.records, recipe.markers, settings.shuffle, bucket_keys)
+    selection = Selection(prefix.records, context.markers, settings.shuffle, bucket_keys)
     keys = {task.key: task.is_lasting for task in tasks}
-    return Corpus(prefix.parts, sieve, findings, prefix.reused_documents, keys, np.empty(0, np.uint64))
+    return Corpus(prefix.parts, selection, stats, prefix.reused_documents, keys, np.empty(0, np.uint64))
 
 
 def count_buckets(tokens: int, records: int) -> int:

@@ -1,4 +1,4 @@
-"""Count: add up the records by fate and the tokens by bucket, and set the validation documents apart."""
+"""Count: add up the records by status and the tokens by bucket, and set the validation documents apart."""
 
 import collections
 from collections.abc import Iterable, Iterator
@@ -8,18 +8,18 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shardmill.pipelines.sources.base import ERRORS, Fate
-from shardmill.pipelines.stages.corpus import SPLITS, Corpus, Sieve, group_parts
+from shardmill.pipelines.stages.context import BuildContext
+from shardmill.pipelines.stages.corpus import SPLITS, Corpus, Selection, group_parts
 from shardmill.pipelines.stages.parts import Part, copy_to_part, read_entries
-from shardmill.pipelines.stages.recipe import Recipe
 from shardmill.schemas.manifest import length_edges
+from shardmill.schemas.records import ERRORS, RecordStatus
 
 LISTED_BAD_RECORDS = 1000
 
 
 class CountTask(NamedTuple):
     parts: list[Part]
-    sieve: Sieve
+    selection: Selection
     held_out: NDArray[np.uint64]
     """Those among these parts."""
     keys: int
@@ -31,75 +31,77 @@ class Tally:
     bucket_tokens: dict[str, NDArray[np.int64]]
     lengths: dict[str, NDArray[np.int64]]
     """By split, the documents and their tokens up to each of `length_edges`."""
-    fates: collections.Counter[Fate] = field(default_factory=collections.Counter)
+    statuses: collections.Counter[RecordStatus] = field(default_factory=collections.Counter)
     repaired: int = 0
-    bad_records: list[tuple[int, Fate]] = field(default_factory=list)
+    bad_records: list[tuple[int, RecordStatus]] = field(default_factory=list)
     """The first few, by id."""
     digest: int = 0
     validation: list[Part] = field(default_factory=list)
     """The held-out documents in parts of their own, so that no writer has to search the corpus for them."""
 
     @classmethod
-    def empty(cls, recipe: Recipe, sieve: Sieve, keys: int) -> "Tally":
-        buckets = {split: np.zeros(-(-keys // width), np.int64) for split, width in sieve.bucket_keys.items()}
-        bins = len(length_edges(recipe.settings.max_seq_len))
+    def empty(cls, context: BuildContext, selection: Selection, keys: int) -> "Tally":
+        buckets = {
+            split: np.zeros(-(-keys // width), np.int64) for split, width in selection.bucket_keys.items()
+        }
+        bins = len(length_edges(context.settings.max_seq_len))
         return cls(buckets, {split: np.zeros((2, bins), np.int64) for split in SPLITS})
 
-    def add_bad_records(self, more: list[tuple[int, Fate]]) -> None:
+    def add_bad_records(self, more: list[tuple[int, RecordStatus]]) -> None:
         self.bad_records = sorted(self.bad_records + more)[:LISTED_BAD_RECORDS]
 
 
-def list_counts(recipe: Recipe, corpus: Corpus) -> Iterator[CountTask]:
+def list_counts(context: BuildContext, corpus: Corpus) -> Iterator[CountTask]:
     for parts in group_parts(corpus):
         ids = np.array([parts[0].first_doc_id, parts[-1].first_doc_id + parts[-1].records], np.uint64)
         held_out = corpus.held_out[slice(*corpus.held_out.searchsorted(ids))]
-        yield CountTask(parts, corpus.sieve, held_out, corpus.parts[-1].high)
+        yield CountTask(parts, corpus.selection, held_out, corpus.parts[-1].high)
 
 
-def count(recipe: Recipe, task: CountTask) -> Tally:
-    tally = Tally.empty(recipe, task.sieve, task.keys)
+def count(context: BuildContext, task: CountTask) -> Tally:
+    tally = Tally.empty(context, task.selection, task.keys)
     for part in task.parts:
-        _count_part(recipe, task, part, tally)
+        _count_part(context, task, part, tally)
     return tally
 
 
-def _count_part(recipe: Recipe, task: CountTask, part: Part, tally: Tally) -> None:
-    records, sieve = read_entries([part]), task.sieve
+def _count_part(context: BuildContext, task: CountTask, part: Part, tally: Tally) -> None:
+    records, selection = read_entries([part]), task.selection
     ids = records.entries["doc_id"]
-    fate = records.entries["fate"] = sieve.fates(records.entries)
+    status = records.entries["status"] = selection.statuses(records.entries)
     if len(task.held_out):
-        copies = np.flatnonzero(fate == Fate.VALIDATION_COPY)
+        copies = np.flatnonzero(status == RecordStatus.VALIDATION_COPY)
         firsts = copies[
             task.held_out.take(task.held_out.searchsorted(ids[copies]), mode="clip") == ids[copies]
         ]
-        fate[firsts] = records.entries["fate"][firsts] = Fate.VALIDATION
+        status[firsts] = records.entries["status"][firsts] = RecordStatus.VALIDATION
         if len(firsts):
-            location = f"{recipe.workspace.scratch}/validation-{part.first_doc_id}.part"
+            location = f"{context.workspace.scratch}/validation-{part.first_doc_id}.part"
             tally.validation.append(
-                copy_to_part(location, records.take(firsts), recipe.dtype, part.low, part.high)
+                copy_to_part(location, records.take(firsts), context.dtype, part.low, part.high)
             )
 
-    counts = enumerate(np.bincount(fate[fate != Fate.PAST_LIMIT]))
-    tally.fates.update({Fate(code): int(count) for code, count in counts if count})
-    bad = np.flatnonzero(np.isin(fate, ERRORS))
+    counts = enumerate(np.bincount(status[status != RecordStatus.PAST_LIMIT]))
+    tally.statuses.update({RecordStatus(code): int(count) for code, count in counts if count})
+    bad = np.flatnonzero(np.isin(status, ERRORS))
     tally.add_bad_records(
-        [(int(ids[at]), Fate(fate[at])) for at in bad[np.argsort(ids[bad])[:LISTED_BAD_RECORDS]]]
+        [(int(ids[at]), RecordStatus(status[at])) for at in bad[np.argsort(ids[bad])[:LISTED_BAD_RECORDS]]]
     )
     for split, kept in SPLITS.items():
-        entries = records.entries[fate == kept]
-        lengths = entries["length"].astype(np.int64) + recipe.markers
-        np.add.at(tally.bucket_tokens[split], sieve.buckets(split, entries), lengths)
-        bins = np.searchsorted(length_edges(recipe.settings.max_seq_len), lengths)
+        entries = records.entries[status == kept]
+        lengths = entries["length"].astype(np.int64) + context.markers
+        np.add.at(tally.bucket_tokens[split], selection.buckets(split, entries), lengths)
+        bins = np.searchsorted(length_edges(context.settings.max_seq_len), lengths)
         np.add.at(tally.lengths[split][0], bins, 1)
         np.add.at(tally.lengths[split][1], bins, lengths)
         tally.repaired += int(entries["repaired"].sum())
-        tally.digest += sieve.digest(split, entries)
+        tally.digest += selection.digest(split, entries)
 
 
-def add_tallies(recipe: Recipe, corpus: Corpus, tallies: Iterable[Tally]) -> Tally:
-    total = Tally.empty(recipe, corpus.sieve, corpus.parts[-1].high if corpus.parts else 0)
+def add_tallies(context: BuildContext, corpus: Corpus, tallies: Iterable[Tally]) -> Tally:
+    total = Tally.empty(context, corpus.selection, corpus.parts[-1].high if corpus.parts else 0)
     for tally in tallies:
-        total.fates.update(tally.fates)
+        total.statuses.update(tally.statuses)
         total.repaired += tally.repaired
         for split, tokens in tally.bucket_tokens.items():
             total.bucket_tokens[split] += tokens

@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardmill.pipelines.stages.buckets import Bucket
+from shardmill.pipelines.stages.context import BuildContext
 from shardmill.pipelines.stages.pack import Segments, pack_concat
 from shardmill.pipelines.stages.parts import Entries, Tokens, read_tokens
-from shardmill.pipelines.stages.recipe import Recipe
 from shardmill.pipelines.tokenizer import count_special_tokens
 
 
@@ -46,23 +46,25 @@ class _Placed(NamedTuple):
 
 
 def fill_shards(
-    recipe: Recipe, buckets: Iterable[tuple[Bucket, int]], rows: Sequence[int]
+    context: BuildContext, buckets: Iterable[tuple[Bucket, int]], rows: Sequence[int]
 ) -> Iterator[Filled]:
     """Shards of so many `rows`, from buckets that start at these tokens of the first shard.
 
     A shard's tokens last only until the next is asked for: fresh memory costs as much as the copying.
     """
-    row_length = recipe.settings.max_seq_len
-    buffer = np.empty(max(rows) * row_length, recipe.dtype)
-    coming = (_place(recipe, bucket, origin, sum(rows) * row_length) for bucket, origin in buckets)
+    row_length = context.settings.max_seq_len
+    buffer = np.empty(max(rows) * row_length, context.dtype)
+    coming = (_place(context, bucket, origin, sum(rows) * row_length) for bucket, origin in buckets)
     placed, stop = next(coming, None), 0
     for count in rows:
         start, stop = stop, stop + count * row_length
         block, found, special = buffer[: stop - start], [], collections.Counter[str]()
-        block.fill(recipe.tokenizer.identity.pad_id)
+        block.fill(context.tokenizer.identity.pad_id)
         while placed:
-            found.append(_copy(recipe, placed.between(start, stop), block))
-            special.update(count_special_tokens(recipe.tokenizer, recipe.settings, placed.begun(start, stop)))
+            found.append(_copy(context, placed.between(start, stop), block))
+            special.update(
+                count_special_tokens(context.tokenizer, context.settings, placed.begun(start, stop))
+            )
             if placed.segments.start[-1] >= stop:
                 break
             placed = None  # Its tokens go before the next bucket's come.
@@ -71,26 +73,28 @@ def fill_shards(
         yield Filled(block, starts, lengths, doc_ids, offsets, begun, special)
 
 
-def _place(recipe: Recipe, bucket: Bucket, origin: int, size: int) -> _Placed:
-    documents, lengths = bucket.read(recipe)
-    if recipe.settings.packing == "concat":
-        segments = pack_concat(lengths, origin, size, recipe.settings.max_seq_len)
+def _place(context: BuildContext, bucket: Bucket, origin: int, size: int) -> _Placed:
+    documents, lengths = bucket.read(context)
+    if context.settings.packing == "concat":
+        segments = pack_concat(lengths, origin, size, context.settings.max_seq_len)
     else:
-        segments = bucket.pack(recipe, lengths).segments.window(origin, size)
+        segments = bucket.pack(context, lengths).segments.window(origin, size)
     needed, which = np.unique(segments.document, return_inverse=True)
     documents = documents.take(needed)
-    return _Placed(segments._replace(document=which), documents.entries, read_tokens(documents, recipe.dtype))
+    return _Placed(
+        segments._replace(document=which), documents.entries, read_tokens(documents, context.dtype)
+    )
 
 
-def _copy(recipe: Recipe, placed: _Placed, block: NDArray[Any]) -> tuple[NDArray[Any], ...]:
+def _copy(context: BuildContext, placed: _Placed, block: NDArray[Any]) -> tuple[NDArray[Any], ...]:
     """Put each segment in its place, with the markers. Gives the rest of a `Filled`."""
     (document, offset, length, start), entries = placed.segments, placed.entries
-    identity, bos = recipe.tokenizer.identity, int(bool(recipe.settings.bos))
+    identity, bos = context.tokenizer.identity, int(bool(context.settings.bos))
     whole, opens = entries["length"][document].astype(np.int64), offset == 0
     if bos:
         block[start[opens]] = identity.bos_id
-    if recipe.settings.eos:
-        closes = offset + length == whole + recipe.markers
+    if context.settings.eos:
+        closes = offset + length == whole + context.markers
         block[(start + length - 1)[closes]] = identity.eos_id
 
     first = np.clip(offset - bos, 0, whole)

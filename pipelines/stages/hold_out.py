@@ -10,9 +10,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shardmill.pipelines.stages.corpus import Corpus, Sieve, group_parts
+from shardmill.pipelines.stages.context import BuildContext
+from shardmill.pipelines.stages.corpus import Corpus, Selection, group_parts
 from shardmill.pipelines.stages.parts import KEYS, Part
-from shardmill.pipelines.stages.recipe import Recipe
 
 
 class Candidates(NamedTuple):
@@ -22,24 +22,24 @@ class Candidates(NamedTuple):
     doc_id: NDArray[np.uint64]
 
 
-def list_searches(recipe: Recipe, corpus: Corpus) -> list[tuple[list[Part], Sieve]]:
-    return [(parts, corpus.sieve) for parts in group_parts(corpus)]
+def list_searches(context: BuildContext, corpus: Corpus) -> list[tuple[list[Part], Selection]]:
+    return [(parts, corpus.selection) for parts in group_parts(corpus)]
 
 
-def find_candidates(recipe: Recipe, task: tuple[list[Part], Sieve]) -> Candidates:
-    parts, sieve = task
-    found = (sieve.read("train", [part], 0, KEYS).entries for part in parts)
+def find_candidates(context: BuildContext, task: tuple[list[Part], Selection]) -> Candidates:
+    parts, selection = task
+    found = (selection.read("train", [part], 0, KEYS).entries for part in parts)
     return _lowest(
-        recipe.settings.val_size, (Candidates(each["text_hash"], each["doc_id"]) for each in found)
+        context.settings.val_size, (Candidates(each["text_hash"], each["doc_id"]) for each in found)
     )
 
 
-def hold_out(recipe: Recipe, corpus: Corpus, groups: Iterable[Candidates]) -> Corpus:
-    chosen = _lowest(recipe.settings.val_size, groups)
+def hold_out(context: BuildContext, corpus: Corpus, groups: Iterable[Candidates]) -> Corpus:
+    chosen = _lowest(context.settings.val_size, groups)
     if not len(chosen.doc_id):
         return corpus
-    sieve = corpus.sieve._replace(last_held_out=int(chosen.text_hash[-1]))
-    return dataclasses.replace(corpus, sieve=sieve, held_out=np.sort(chosen.doc_id))
+    selection = corpus.selection._replace(last_held_out=int(chosen.text_hash[-1]))
+    return dataclasses.replace(corpus, selection=selection, held_out=np.sort(chosen.doc_id))
 
 
 def _lowest(size: int, groups: Iterable[Candidates]) -> Candidates:

@@ -27,7 +27,7 @@ ENTRY = np.dtype(
         ("doc_id", "<u8"),  # less the part's `first_doc_id`
         ("start", "<u8"),  # among the part's tokens
         ("length", "<u4"),
-        ("fate", "<u2"),
+        ("status", "<u2"),
         ("repaired", "<u2"),
     ]
 )

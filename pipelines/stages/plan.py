@@ -6,17 +6,17 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from shardmill.pipelines.fingerprint import fingerprint_of
-from shardmill.pipelines.sources.base import Fate
 from shardmill.pipelines.sources.formats.columns import no_text_column
+from shardmill.pipelines.stages.context import BuildContext
 from shardmill.pipelines.stages.corpus import Corpus
 from shardmill.pipelines.stages.count import Tally, add_tallies
 from shardmill.pipelines.stages.parts import Part
-from shardmill.pipelines.stages.recipe import Recipe
 from shardmill.schemas.config import MAX_SHARD_BYTES, Settings
 from shardmill.schemas.errors import ConfigError, ShardmillError, SourceError
+from shardmill.schemas.hashing import fingerprint_of
 from shardmill.schemas.manifest import FORMAT_VERSION
 from shardmill.schemas.quantities import format_size, plural
+from shardmill.schemas.records import RecordStatus
 
 TARGET_SHARD_BYTES = 128_000_000
 MIN_SHARD_BYTES = 1_000_000
@@ -55,23 +55,23 @@ class Plan:
     rounds: int = 0
     """Of merging, so far."""
 
-    def layouts(self, recipe: Recipe) -> dict[str, Layout]:
-        settings = recipe.settings
+    def layouts(self, context: BuildContext) -> dict[str, Layout]:
+        settings = context.settings
         return {
             split: lay_out(
                 -(-int(self.sizes[split].sum()) // settings.max_seq_len),
-                settings.max_seq_len * recipe.dtype.itemsize,
+                settings.max_seq_len * context.dtype.itemsize,
                 settings if split == "train" else settings.model_copy(update={"num_shards": None}),
             )
             for split in self.parts
         }
 
-    def fingerprint(self, recipe: Recipe) -> str:
+    def fingerprint(self, context: BuildContext) -> str:
         # Defaults are left out, so that a setting added later changes no fingerprint.
-        shape = recipe.settings.model_dump(exclude_defaults=True)
-        shards = [layout.num_shards for layout in self.layouts(recipe).values()]
+        shape = context.settings.model_dump(exclude_defaults=True)
+        shards = [layout.num_shards for layout in self.layouts(context).values()]
         return fingerprint_of(
-            [FORMAT_VERSION, shape, recipe.tokenizer.identity.fingerprint, shards, self.tally.digest]
+            [FORMAT_VERSION, shape, context.tokenizer.identity.fingerprint, shards, self.tally.digest]
         )
 
 
@@ -111,19 +111,19 @@ def _with_small_tail(rows: int, shards: int, most_rows: int) -> int:
     return next(fitting, rows // (rows // shards))
 
 
-def make_plan(recipe: Recipe, corpus: Corpus, tallies: Iterable[Tally]) -> Plan:
-    tally = add_tallies(recipe, corpus, tallies)
-    if not tally.fates[Fate.STORED]:
-        raise _nothing_to_train_on(recipe.settings, tally, corpus)
+def make_plan(context: BuildContext, corpus: Corpus, tallies: Iterable[Tally]) -> Plan:
+    tally = add_tallies(context, corpus, tallies)
+    if not tally.statuses[RecordStatus.STORED]:
+        raise _nothing_to_train_on(context.settings, tally, corpus)
     parts = {"train": corpus.parts, "validation": tally.validation}
     plan = Plan(corpus, tally, {split: each for split, each in parts.items() if each}, tally.bucket_tokens)
-    if recipe.settings.packing == "concat":
-        plan.layouts(recipe)  # Impossible sizes are refused before any merging.
+    if context.settings.packing == "concat":
+        plan.layouts(context)  # Impossible sizes are refused before any merging.
     return plan
 
 
 def _nothing_to_train_on(settings: Settings, tally: Tally, corpus: Corpus) -> ShardmillError:
-    if held_out := tally.fates[Fate.VALIDATION]:
+    if held_out := tally.statuses[RecordStatus.VALIDATION]:
         return ConfigError(
             f"the corpus has only {plural(held_out, 'distinct document')}, so --val-size {settings.val_size} "
             "leaves none to train on; lower it"
@@ -132,8 +132,8 @@ def _nothing_to_train_on(settings: Settings, tally: Tally, corpus: Corpus) -> Sh
         return ConfigError(f"the first document alone exceeds --max-tokens {settings.max_tokens}; raise it")
     for cause in corpus.files_without_text():
         return no_text_column(cause)
-    fates = "".join(f", {count:,} {fate.name.lower()}" for fate, count in tally.fates.items())
+    statuses = "".join(f", {count:,} {status.name.lower()}" for status, count in tally.statuses.items())
     return SourceError(
-        f"no document has any text: {plural(tally.fates.total(), 'record')} read{fates}; "
+        f"no document has any text: {plural(tally.statuses.total(), 'record')} read{statuses}; "
         "check the files and --text-column"
     )

@@ -5,12 +5,13 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from shardmill.pipelines.sources.base import Fate, Task
+from shardmill.pipelines.sources.base import Task
 from shardmill.pipelines.stages.budget import Budget
+from shardmill.pipelines.stages.context import BuildContext
 from shardmill.pipelines.stages.parts import RECORD_WEIGHT, Part, read_entries
-from shardmill.pipelines.stages.recipe import Recipe
 from shardmill.pipelines.stages.tokenize import Stored, Tokenized, TokenizeTask
 from shardmill.schemas.errors import SourceError
+from shardmill.schemas.records import RecordStatus
 
 # The first tasks may be unlike the rest, so a wave reads at most this many times what was read before.
 _MAX_GROWTH = 32
@@ -19,9 +20,9 @@ _MAX_GROWTH = 32
 class Prefix:
     """Takes the tasks' results in the corpus's order, and numbers their parts."""
 
-    def __init__(self, recipe: Recipe) -> None:
-        self._markers, self._shuffle = recipe.markers, recipe.settings.shuffle
-        self._limits = Budget.of(recipe.settings)
+    def __init__(self, context: BuildContext) -> None:
+        self._markers, self._shuffle = context.markers, context.settings.shuffle
+        self._limits = Budget.of(context.settings)
         self.parts: list[Part] = []
         self.records = self.documents = self.tokens = self.reused_documents = 0
         self.is_complete = False
@@ -60,7 +61,7 @@ class Prefix:
         entries = read_entries([part]).entries
         sizes = np.zeros(part.records, np.int64)
         sizes[entries["doc_id"]] = np.where(
-            entries["fate"] == Fate.STORED, entries["length"] + self._markers, 0
+            entries["status"] == RecordStatus.STORED, entries["length"] + self._markers, 0
         )
         documents, tokens = np.cumsum(sizes > 0), np.cumsum(sizes)
         last = int(np.argmax((documents >= self.budget.documents) | (tokens >= self.budget.tokens)))
@@ -69,10 +70,10 @@ class Prefix:
 
 
 def tokenize_in_waves(
-    recipe: Recipe, tasks: Iterator[Task], run_wave: Callable[[list[TokenizeTask]], list[Tokenized]]
+    context: BuildContext, tasks: Iterator[Task], run_wave: Callable[[list[TokenizeTask]], list[Tokenized]]
 ) -> list[Tokenized]:
     """Tokenize until the limits are reached. A Beam graph cannot loop, so each wave is a job of its own."""
-    prefix, numbered = Prefix(recipe), enumerate(tasks)
+    prefix, numbered = Prefix(context), enumerate(tasks)
     done: list[Tokenized] = []
     read, wanted = 0, 1.0
     while not prefix.is_complete:

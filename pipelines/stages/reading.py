@@ -8,13 +8,15 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from shardmill.pipelines.cache import Findings
-from shardmill.pipelines.events import collecting_warnings
-from shardmill.pipelines.sources.base import Fate, Piece, Record, Skip, Task, describe_skip
+from shardmill.pipelines.curation.steps import Steps
+from shardmill.pipelines.runtime.events import collecting_warnings
+from shardmill.pipelines.sources.base import Piece, Task, describe_skip
 from shardmill.pipelines.stages.budget import UNLIMITED
+from shardmill.pipelines.stages.cache import ReadStats
 from shardmill.pipelines.stages.parts import ENTRY, Entries
 from shardmill.schemas.errors import SourceError
 from shardmill.schemas.hashing import derive_key, mix
+from shardmill.schemas.records import Record, RecordStatus, Skip
 
 # The parser and the tokenizer each keep the CPU's caches for longer in a large batch.
 BATCH_CHARACTERS = 2**22
@@ -25,34 +27,35 @@ SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 @dataclass
-class Batch:
+class TextBatch:
     entries: Entries
     """With all that does not depend on the tokenizer."""
     texts: list[str]
-    """Of the entries whose fate is STORED."""
-    findings: Findings
+    """Of the entries whose status is STORED."""
+    stats: ReadStats
     source_bytes: int
 
     def digest(self) -> int:
         """A sum, so that it does not depend on where batches end."""
         entries = self.entries
-        return int(mix(mix(entries["key"] ^ entries["text_hash"]) ^ entries["fate"]).sum())
+        return int(mix(mix(entries["key"] ^ entries["text_hash"]) ^ entries["status"]).sum())
 
 
 @dataclass
 class _Pending:
     seeds: list[int] = field(default_factory=list)
-    fates: bytearray = field(default_factory=bytearray)
+    statuses: bytearray = field(default_factory=bytearray)
     texts: list[str] = field(default_factory=list)
     characters: int = 0
-    findings: Findings = field(default_factory=Findings)
+    stats: ReadStats = field(default_factory=ReadStats)
     source_bytes: int = 0
 
 
 class TaskReader:
     """It opens nothing until a batch is asked for."""
 
-    def __init__(self, task: Task, skips_errors: bool, may_stop_early: bool) -> None:
+    def __init__(self, task: Task, steps: Steps, skips_errors: bool, may_stop_early: bool) -> None:
+        self._steps = steps
         self._batch_characters = BATCH_CHARACTERS // (8 if may_stop_early else 1)
         self._pieces, self._skips_errors = list(reversed(task)), skips_errors
         self._records: Iterator[Record] | None = None
@@ -67,51 +70,50 @@ class TaskReader:
     def is_at_end(self) -> bool:
         return not self._pieces
 
-    def read(self, most_records: int = UNLIMITED) -> Batch:
+    def read(self, most_records: int = UNLIMITED) -> TextBatch:
         pending = self._pending = _Pending()
         try:
-            with collecting_warnings(pending.findings.warnings):
+            with collecting_warnings(pending.stats.warnings):
                 while self._pieces and not self.failure and self._read_piece(self._pieces[-1], most_records):
                     self._pieces.pop()
         except SourceError as error:
             self.failure = error
         entries = np.zeros(len(pending.seeds), ENTRY)
-        entries["key"], entries["fate"] = mix(pending.seeds), np.frombuffer(pending.fates, np.uint8)
-        stored = entries["fate"] == Fate.STORED
+        entries["key"], entries["status"] = mix(pending.seeds), np.frombuffer(pending.statuses, np.uint8)
+        stored = entries["status"] == RecordStatus.STORED
         entries["text_hash"][stored], entries["repaired"][stored] = _hash_and_repair(pending.texts)
         self.position += len(entries)
-        return Batch(entries, pending.texts, pending.findings, pending.source_bytes)
+        return TextBatch(entries, pending.texts, pending.stats, pending.source_bytes)
 
     def _read_piece(self, piece: Piece, most_records: int) -> bool:
         """Whether the piece ended before the batch was full."""
         if self._records is None:
             self._index, self._bytes_left = 0, piece.size
-            self._records = piece.records(self._advance)
+            self._records = piece.records(self._advance, self._steps.columns)
         pending, salt = self._pending, int(derive_key("file", piece.name))
-        seeds, fates, texts = pending.seeds, pending.fates, pending.texts
-        first, first_text = len(seeds), len(texts)
+        seeds, statuses, texts = pending.seeds, pending.statuses, pending.texts
+        first, first_text, document_of = len(seeds), len(texts), self._steps.document_of
         try:
-            for position, text in self._records:
+            for record in self._records:
+                text = document_of(record.fields)
                 if isinstance(text, Skip):
-                    self._judge(text, piece, self._index + len(seeds) - first, position)
-                    fates.append(text.fate)
+                    self._judge(text, piece, self._index + len(seeds) - first, record)
+                    statuses.append(text.status)
                 elif text:
-                    fates.append(Fate.STORED)
+                    statuses.append(RecordStatus.STORED)
                     texts.append(text)
                     pending.characters += len(text)
                 else:
-                    fates.append(Fate.EMPTY)
-                seeds.append(salt ^ position)
+                    statuses.append(RecordStatus.EMPTY)
+                seeds.append(salt ^ record.position)
                 pending.characters += _RECORD_CHARACTERS
                 if pending.characters >= self._batch_characters or len(seeds) >= most_records:
                     return False
         finally:
             self._index += len(seeds) - first
-            pending.findings.records[piece.name] = (
-                pending.findings.records.get(piece.name, 0) + len(seeds) - first
-            )
+            pending.stats.records[piece.name] = pending.stats.records.get(piece.name, 0) + len(seeds) - first
             if len(texts) > first_text:
-                pending.findings.files_with_text.add(piece.name)
+                pending.stats.files_with_text.add(piece.name)
         self._advance(self._bytes_left)
         self._records = None
         return True
@@ -121,16 +123,16 @@ class TaskReader:
         self._bytes_left -= size
         self._pending.source_bytes += size
 
-    def _judge(self, skip: Skip, piece: Piece, index: int, position: int) -> None:
-        findings = self._pending.findings
+    def _judge(self, skip: Skip, piece: Piece, index: int, record: Record) -> None:
+        stats = self._pending.stats
         if skip.is_error and not self._skips_errors:
             raise SourceError(
-                f"{describe_skip(skip, piece, index, position)}.\n"
+                f"{describe_skip(skip, piece, index, record)}.\n"
                 "To pass over bad records and count them, use --on-error skip"
             )
-        findings.errors += skip.is_error
-        if skip.fate == Fate.MISSING_TEXT and piece.is_first and piece.name not in findings.missing:
-            findings.missing[piece.name] = describe_skip(skip, piece, index, position)
+        stats.errors += skip.is_error
+        if skip.status == RecordStatus.MISSING_TEXT and piece.is_first and piece.name not in stats.missing:
+            stats.missing[piece.name] = describe_skip(skip, piece, index, record)
 
 
 def _hash_and_repair(texts: list[str]) -> tuple[NDArray[np.uint64], list[bool]]:

@@ -6,17 +6,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardmill.pipelines import events
-from shardmill.pipelines.cache import CACHE_VERSION, Findings, Receipt
-from shardmill.pipelines.fingerprint import fingerprint_of
-from shardmill.pipelines.sources.base import Fate, Task
+from shardmill.pipelines.runtime import events
+from shardmill.pipelines.sources.base import Task
 from shardmill.pipelines.stages import parts
 from shardmill.pipelines.stages.budget import UNLIMITED, Budget
+from shardmill.pipelines.stages.cache import CACHE_VERSION, PartMeta, ReadStats
+from shardmill.pipelines.stages.context import BuildContext
 from shardmill.pipelines.stages.parts import ENTRY, Entries, Part, Tokens, lay_out_part
-from shardmill.pipelines.stages.reading import Batch, TaskReader
-from shardmill.pipelines.stages.recipe import Recipe
+from shardmill.pipelines.stages.reading import TaskReader, TextBatch
 from shardmill.pipelines.tokenizer import REFERENCE_LABEL, CheckedEncoder, engine_label
+from shardmill.schemas.hashing import fingerprint_of
 from shardmill.schemas.manifest import Checksum
+from shardmill.schemas.records import RecordStatus
 
 
 class TokenizeTask(NamedTuple):
@@ -48,7 +49,7 @@ class Tokenized:
     is_lasting: bool
     """Whether a later build can find its parts."""
     parts: list[Stored] = field(default_factory=list)
-    findings: Findings = field(default_factory=Findings)
+    stats: ReadStats = field(default_factory=ReadStats)
     failure: str | None = None
     """The error that follows the last record, under a limit that may end before it."""
 
@@ -57,10 +58,15 @@ class _StaleCacheError(Exception):
     """The source now gives other records than those that were tokenized."""
 
 
-def cache_key(recipe: Recipe, pieces: Task) -> str | None:
+def cache_key(context: BuildContext, pieces: Task) -> str | None:
     """Stands for all that shapes these pieces' tokens. None if their content has no known identity."""
-    identities, tokenizer = [piece.identity for piece in pieces], recipe.tokenizer
-    shape = [CACHE_VERSION, tokenizer.identity.fingerprint, tokenizer.parse_special]
+    identities, tokenizer = [piece.identity for piece in pieces], context.tokenizer
+    shape = [
+        CACHE_VERSION,
+        tokenizer.identity.fingerprint,
+        tokenizer.parse_special,
+        context.steps.fingerprints,
+    ]
     return None if None in identities else fingerprint_of([*shape, identities])
 
 
@@ -68,41 +74,41 @@ def preload() -> None:
     """A worker that is sent this has imported all that a task needs."""
 
 
-def tokenize(recipe: Recipe, task: TokenizeTask) -> Tokenized:
+def tokenize(context: BuildContext, task: TokenizeTask) -> Tokenized:
     try:
-        return _Run(recipe, task, reuse=True).run()
+        return _Run(context, task, reuse=True).run()
     except _StaleCacheError:
-        return _Run(recipe, task, reuse=False).run()
+        return _Run(context, task, reuse=False).run()
 
 
 class _Run:
-    def __init__(self, recipe: Recipe, task: TokenizeTask, reuse: bool) -> None:
-        self._recipe, self._budget = recipe, task.budget
-        self._engine = engine_label(recipe.tokenizer)
+    def __init__(self, context: BuildContext, task: TokenizeTask, reuse: bool) -> None:
+        self._context, self._budget = context, task.budget
+        self._engine = engine_label(context.tokenizer)
         pieces = pickle.loads(task.pickled)
-        self._reader = TaskReader(pieces, recipe.settings.on_error == "skip", task.budget is not None)
-        key, is_lasting = cache_key(recipe, pieces), True
+        self._reader = TaskReader(
+            pieces, context.steps, context.settings.on_error == "skip", task.budget is not None
+        )
+        key, is_lasting = cache_key(context, pieces), True
         if key is None:
-            key, is_lasting = fingerprint_of([recipe.output.location, task.number]), False
+            key, is_lasting = fingerprint_of([context.output.location, task.number]), False
         self._result = Tokenized(task.number, key, is_lasting)
         self._reuse = reuse and is_lasting
 
     def run(self) -> Tokenized:
         first, is_last, unread = 0, False, []
         while not (is_last or self._reader.failure or self._is_spent):
-            if receipt := self._find(first):
-                self._count(receipt.source_bytes, self._documents(receipt), receipt.tokens, is_reused=True)
-                unread.append(receipt)
+            if meta := self._find(first):
+                self._count(meta.source_bytes, self._documents(meta), meta.tokens, is_reused=True)
+                unread.append(meta)
             else:
                 self._read_past(unread)
-                receipt = self._make_part(first)
-            part = Part(
-                self._recipe.cache.part_location(self._result.key, receipt), receipt.records, receipt.tokens
-            )
-            if receipt.records:
-                self._result.parts.append(Stored(part, self._documents(receipt), is_reused=bool(unread)))
-            self._result.findings.add(receipt.findings)
-            first, is_last = first + receipt.records, receipt.is_last
+                meta = self._make_part(first)
+            part = Part(self._context.cache.part_location(self._result.key, meta), meta.records, meta.tokens)
+            if meta.records:
+                self._result.parts.append(Stored(part, self._documents(meta), is_reused=bool(unread)))
+            self._result.stats.add(meta.stats)
+            first, is_last = first + meta.records, meta.is_last
         if self._reader.position:  # An archive's checksum, at its end, vouches for what was read anew.
             self._read_past(unread)
         if self._reader.failure:
@@ -113,31 +119,31 @@ class _Run:
     def _is_spent(self) -> bool:
         return bool(self._budget and self._budget.is_spent)
 
-    def _find(self, first: int) -> Receipt | None:
-        receipt = self._recipe.cache.find(self._result.key, first) if self._reuse else None
-        if receipt and receipt.findings.errors and self._recipe.settings.on_error == "fail":
+    def _find(self, first: int) -> PartMeta | None:
+        meta = self._context.cache.find(self._result.key, first) if self._reuse else None
+        if meta and meta.stats.errors and self._context.settings.on_error == "fail":
             return None
         # Whoever asks for the reference gets no other engine's ids.
-        return receipt if receipt and receipt.engine in (REFERENCE_LABEL, self._engine) else None
+        return meta if meta and meta.engine in (REFERENCE_LABEL, self._engine) else None
 
-    def _read_past(self, unread: list[Receipt]) -> None:
+    def _read_past(self, unread: list[PartMeta]) -> None:
         """A compressed file has no way into its middle, so its cached records are read, but not encoded."""
         reader = self._reader
-        for receipt in unread:
-            digest, stop = 0, receipt.first + receipt.records
-            while not reader.is_at_end and (receipt.is_last or reader.position < stop):
-                digest += reader.read(UNLIMITED if receipt.is_last else stop - reader.position).digest()
+        for meta in unread:
+            digest, stop = 0, meta.first + meta.records
+            while not reader.is_at_end and (meta.is_last or reader.position < stop):
+                digest += reader.read(UNLIMITED if meta.is_last else stop - reader.position).digest()
                 if reader.failure:
                     raise reader.failure
-            if (reader.position, digest % 2**64) != (stop, receipt.text_digest):
+            if (reader.position, digest % 2**64) != (stop, meta.text_digest):
                 raise _StaleCacheError
         unread.clear()
 
-    def _make_part(self, first: int) -> Receipt:
-        recipe, reader = self._recipe, self._reader
-        encoder = CheckedEncoder(recipe.tokenizer, recipe.workspace.draft)
+    def _make_part(self, first: int) -> PartMeta:
+        context, reader = self._context, self._reader
+        encoder = CheckedEncoder(context.tokenizer, context.workspace.draft)
         entries: list[Entries] = []
-        buffers, findings = [], Findings()
+        buffers, stats = [], ReadStats()
         size = source_bytes = digest = 0
         while not entries or not (
             size >= parts.PART_BYTES or reader.is_at_end or reader.failure or self._is_spent
@@ -147,19 +153,19 @@ class _Run:
                 raise reader.failure
             buffers.append(self._encode(batch, encoder))
             entries.append(batch.entries)
-            findings.add(batch.findings)
+            stats.add(batch.stats)
             size += buffers[-1].nbytes + batch.entries.nbytes
             source_bytes, digest = source_bytes + batch.source_bytes, digest + batch.digest()
-        findings.sampled, findings.spelling_special = encoder.sampled, encoder.spelling_special
+        stats.sampled, stats.spelling_special = encoder.sampled, encoder.spelling_special
 
         batches = np.repeat(np.arange(len(entries)), [len(each) for each in entries])
         whole = np.concatenate([each.view(np.uint8) for each in entries]).view(ENTRY)
         entries.clear()
         tokens = Tokens(buffers, batches, whole["start"].astype(np.int64))
         whole["doc_id"], whole["token_hash"] = np.arange(len(whole)), tokens.hashes(whole["length"])
-        chunks = lay_out_part(whole, tokens, recipe.dtype)
-        lengths = whole["length"][whole["fate"] == Fate.STORED]
-        receipt = Receipt(
+        chunks = lay_out_part(whole, tokens, context.dtype)
+        lengths = whole["length"][whole["status"] == RecordStatus.STORED]
+        meta = PartMeta(
             first=first,
             records=len(whole),
             tokens=int(lengths.sum()),
@@ -168,30 +174,30 @@ class _Run:
             is_last=reader.is_at_end,
             source_bytes=source_bytes,
             text_digest=digest % 2**64,
-            findings=findings,
+            stats=stats,
             engine=self._engine,
             checksum=str(Checksum(*chunks)),
         )
-        if receipt.records or receipt.is_last:
-            recipe.cache.store(self._result.key, receipt, chunks)
-        return receipt
+        if meta.records or meta.is_last:
+            context.cache.store(self._result.key, meta, chunks)
+        return meta
 
-    def _encode(self, batch: Batch, encoder: CheckedEncoder) -> memoryview:
+    def _encode(self, batch: TextBatch, encoder: CheckedEncoder) -> memoryview:
         """The batch's tokens. Its entries get their places among them."""
         ids, lengths = encoder.encode(batch.texts)
-        stored = batch.entries["fate"] == Fate.STORED
+        stored = batch.entries["status"] == RecordStatus.STORED
         batch.entries["length"][stored], batch.entries["start"][stored] = (
             lengths,
             np.cumsum(lengths) - lengths,
         )
-        self._count(batch.source_bytes, int(np.count_nonzero(lengths + self._recipe.markers)), len(ids))
-        return ids.astype(self._recipe.dtype).data
+        self._count(batch.source_bytes, int(np.count_nonzero(lengths + self._context.markers)), len(ids))
+        return ids.astype(self._context.dtype).data
 
-    def _documents(self, receipt: Receipt) -> int:
-        return receipt.documents - (0 if self._recipe.markers else receipt.tokenless)
+    def _documents(self, meta: PartMeta) -> int:
+        return meta.documents - (0 if self._context.markers else meta.tokenless)
 
     def _count(self, source_bytes: int, documents: int, tokens: int, is_reused: bool = False) -> None:
-        tokens += documents * self._recipe.markers
+        tokens += documents * self._context.markers
         events.emit(events.Read(source_bytes, documents, tokens, is_reused))
         if self._budget:
             self._budget = self._budget.less(documents, tokens)

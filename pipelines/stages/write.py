@@ -9,11 +9,11 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from shardmill.pipelines import events
+from shardmill.pipelines.runtime import events
 from shardmill.pipelines.stages.buckets import Bucket
+from shardmill.pipelines.stages.context import BuildContext
 from shardmill.pipelines.stages.fill import Filled, fill_shards
 from shardmill.pipelines.stages.plan import Layout, Plan
-from shardmill.pipelines.stages.recipe import Recipe
 from shardmill.pipelines.storage.arrow import store_batch
 from shardmill.pipelines.tokenizer import unload
 from shardmill.schemas.arrow import count_segments, shard_schema
@@ -50,10 +50,10 @@ def files_per_writer(layout: Layout, max_seq_len: int) -> int:
     return max(1, min(fitting, max(layout.num_shards // _FEWEST_WRITERS, fitting // _FEWEST_WRITERS)))
 
 
-def list_writers(recipe: Recipe, plan: Plan) -> Iterator[WriteTask]:
+def list_writers(context: BuildContext, plan: Plan) -> Iterator[WriteTask]:
     """The seed orders the buckets, and prefix sums over their tokens tell each writer which are its own."""
-    settings, layouts = recipe.settings, plan.layouts(recipe)
-    fingerprint, total_rows = plan.fingerprint(recipe), sum(layout.rows for layout in layouts.values())
+    settings, layouts = context.settings, plan.layouts(context)
+    fingerprint, total_rows = plan.fingerprint(context), sum(layout.rows for layout in layouts.values())
     for split, layout in layouts.items():
         sizes, files = plan.sizes[split], layout.files(split)
         order = np.flatnonzero(sizes)
@@ -73,23 +73,23 @@ def list_writers(recipe: Recipe, plan: Plan) -> Iterator[WriteTask]:
             start = stop
 
 
-def write(recipe: Recipe, task: WriteTask) -> Written:
+def write(context: BuildContext, task: WriteTask) -> Written:
     unload()  # Tokenizing is over, and a shard takes the place of the engine's words.
-    row_length, workspace = recipe.settings.max_seq_len, recipe.workspace
-    shards = fill_shards(recipe, task.buckets, [rows for _, rows in task.files])
-    sieve = task.buckets[0][0].sieve
+    row_length, workspace = context.settings.max_seq_len, context.workspace
+    shards = fill_shards(context, task.buckets, [rows for _, rows in task.files])
+    selection = task.buckets[0][0].selection
     files, flushes, counts, digest = [], [], collections.Counter[str](), 0
     # A shard goes out to the disk while the next is filled, which leaves Commit nothing to wait for.
     with ThreadPoolExecutor(1) as behind:
         for (path, rows), shard in zip(task.files, shards, strict=True):
-            schema = shard_schema(recipe.dtype.name, row_length, task.fingerprint, path)
+            schema = shard_schema(context.dtype.name, row_length, task.fingerprint, path)
             stored = store_batch(workspace.draft, path, _record_batch(schema, shard, row_length))
             if stored.size >= _FLUSHED_BYTES:
                 flushes.append(behind.submit(workspace.storage.flush, [f"{workspace.draft}/{path}"]))
             files.append(ShardFile(**stored.model_dump(), rows=rows))
             counts.update(count_segments(shard.lengths, shard.offsets, row_length))
             counts.update(shard.special)
-            digest += sieve.digest(task.split, shard.begun)
+            digest += selection.digest(task.split, shard.begun)
             events.emit(events.Wrote(rows, task.total_rows))
     for flush in flushes:
         flush.result()  # The kernel reports a failed write only once, so Commit would not see it.

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Sequence
 from typing import Protocol
 
 from shardmill.pipelines.storage.disk import Disk
+from shardmill.schemas.io.urls import is_object_url
 from shardmill.schemas.manifest import Checksum, StoredFile
-from shardmill.schemas.urls import is_object_url
 
 Chunk = bytes | memoryview
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import fsspec
 
-from shardmill.pipelines.events import note
+from shardmill.pipelines.runtime.events import note
 from shardmill.schemas.errors import BuildError, ConfigError, SourceError
 from shardmill.schemas.io.retry import Retry, TransientError
 

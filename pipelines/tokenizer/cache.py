@@ -6,9 +6,9 @@ from pathlib import Path
 
 import platformdirs
 
-from shardmill.pipelines.fingerprint import fingerprint_of
 from shardmill.pipelines.storage.disk import Disk
 from shardmill.schemas.errors import BuildError
+from shardmill.schemas.hashing import fingerprint_of
 from shardmill.schemas.manifest import Checksum
 
 

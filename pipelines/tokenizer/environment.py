@@ -4,9 +4,9 @@ import contextlib
 import os
 from typing import NamedTuple
 
-from shardmill.pipelines.code_version import code_fingerprint, engine_versions, require_same_code
-from shardmill.pipelines.events import emit, note
-from shardmill.pipelines.pool import Pool
+from shardmill.pipelines.runtime.code_version import code_fingerprint, engine_versions, require_same_code
+from shardmill.pipelines.runtime.events import emit, note
+from shardmill.pipelines.runtime.pool import Pool
 from shardmill.pipelines.tokenizer.cache import entry_for, remember
 from shardmill.pipelines.tokenizer.encoder import Encoder
 from shardmill.pipelines.tokenizer.frozen import FrozenTokenizer, read_frozen_file

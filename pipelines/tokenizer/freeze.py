@@ -6,13 +6,13 @@ import os
 from pathlib import Path
 from typing import Any
 
-from shardmill.pipelines.code_version import engine_versions
-from shardmill.pipelines.fingerprint import fingerprint_of
+from shardmill.pipelines.runtime.code_version import engine_versions
 from shardmill.pipelines.tokenizer.auto import GENERIC_CLASS, load_tokenizer, reference_ids
 from shardmill.pipelines.tokenizer.choose import choose_engine
 from shardmill.pipelines.tokenizer.cuts import Encode, possible_cuts
 from shardmill.pipelines.tokenizer.frozen import PROBE_FILE, FrozenTokenizer
 from shardmill.schemas.config import DataConfig
+from shardmill.schemas.hashing import fingerprint_of
 from shardmill.schemas.manifest import TOKENIZER_FOLDER, Checksum, StoredFile, TokenizerIdentity
 
 # What base models end a document with. An EOS among these is no mere end of a chat turn.

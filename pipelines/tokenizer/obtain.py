@@ -6,8 +6,8 @@ import tempfile
 from importlib.metadata import version
 from pathlib import Path
 
-from shardmill.pipelines import events
-from shardmill.pipelines.pool import run_apart
+from shardmill.pipelines.runtime import events
+from shardmill.pipelines.runtime.pool import run_in_subprocess
 from shardmill.pipelines.storage.base import storage_for
 from shardmill.pipelines.storage.library_locks import optional_locks
 from shardmill.pipelines.tokenizer.cache import entry_for, remember
@@ -55,7 +55,7 @@ def _recall_or_freeze(config: DataConfig, dataset: str) -> FrozenTokenizer:
 
     events.note(f"Comparing the engines with AutoTokenizer for {name}, which is done only once")
     with tempfile.TemporaryDirectory() as folder:
-        frozen = run_apart(freeze, name, location, revision, config, Path(folder))
+        frozen = run_in_subprocess(freeze, name, location, revision, config, Path(folder))
         if state is not None:
             with contextlib.suppress(BuildError):
                 _copy(frozen, folder, str(entry), with_probe=True)

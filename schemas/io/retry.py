@@ -12,7 +12,7 @@ from huggingface_hub import constants, get_token
 from huggingface_hub.utils import parse_ratelimit_headers
 
 from shardmill.schemas.errors import SourceError
-from shardmill.schemas.urls import without_secrets
+from shardmill.schemas.io.urls import without_secrets
 
 T = TypeVar("T")
 

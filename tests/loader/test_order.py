@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shardmill.loader.order.epoch import EpochOrder
-from shardmill.loader.order.permute import permute
+from shardmill.schemas.permute import permute
 
 
 def epoch_of(order, epoch=0):

@@ -55,7 +55,7 @@ def test_pieces_and_merges_in_a_store_give_the_local_bytes(store, stages, tmp_pa
     store.put("in/deep/empty.txt", b"now a text")
     again = stages.run(f"{store.url}/in", tmp_path / "local", remove_cache=True, **options)
     assert (again.manifest.counts.documents, again.reused_documents) == (101, 100)
-    assert len(store.names("cache")) == 1 + 1  # the old empty.txt's part and receipt
+    assert len(store.names("cache")) == 1 + 1  # the old empty.txt's part and its metadata
 
 
 @pytest.mark.parametrize(

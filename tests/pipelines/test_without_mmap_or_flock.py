@@ -68,8 +68,8 @@ except FileNotFoundError:
 def test_a_killed_build_blocks_no_other_whatever_the_refusal(refuse, out):
     code = """
 import errno, json, os, sys
-from shardmill.pipelines import events
-from shardmill.pipelines.workspace import Workspace
+from shardmill.pipelines.runtime import events
+from shardmill.pipelines.output.workspace import Workspace
 notes = []
 events.listeners.append(lambda note: notes.append(note.text))
 for name in sys.argv[2:]:
@@ -109,7 +109,7 @@ def test_a_build_that_stalls_before_any_rename_or_deletion_harms_no_newer_one(
     for step in itertools.count():
         out, calls = tmp_path / f"{step}", itertools.count()
         stages.run(new, out, num_shards=3, **options)
-        recipe, listing = stages.prepare(old, out, num_shards=2, **options)
+        context, listing = stages.prepare(old, out, num_shards=2, **options)
 
         def stalling(original, out=out, calls=calls, step=step):
             def call(*paths, **options):
@@ -124,14 +124,14 @@ def test_a_build_that_stalls_before_any_rename_or_deletion_harms_no_newer_one(
             for name in ("rename", "replace", "unlink"):
                 patch.setattr(os, name, stalling(getattr(os, name)))
             try:
-                run_job(InProcess(), recipe, listing)
+                run_job(InProcess(), context, listing)
             except BuildError as error:
                 outcome = str(error)
             else:
                 break
         assert "a newer build has taken" in outcome
         with contextlib.suppress(BuildError):
-            recipe.output.clean_up()
+            context.output.clean_up()
         if not newer_has_ended:
             (tmp_path / "manifest.json").replace(out / "manifest.json")
         published = {path: data for path, data in snapshot(out).items() if _is_published(out, out / path)}

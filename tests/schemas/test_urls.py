@@ -1,7 +1,7 @@
 import pytest
 
 from shardmill.schemas import ConfigError
-from shardmill.schemas.urls import below, path_of, without_secrets
+from shardmill.schemas.io.urls import below, path_of, without_secrets
 
 
 @pytest.mark.parametrize("login", ["", "me@", "me:secret@", "me:se/cr#et@"])

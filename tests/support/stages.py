@@ -3,16 +3,17 @@
 import json
 from types import SimpleNamespace
 
-from shardmill.pipelines.cache import TokenCache
+from shardmill.pipelines.curation.steps import steps_for
 from shardmill.pipelines.job import run_job
-from shardmill.pipelines.output import OutputFolder
-from shardmill.pipelines.pool import run_apart
+from shardmill.pipelines.output.folder import OutputFolder
+from shardmill.pipelines.output.workspace import Workspace
+from shardmill.pipelines.runtime.pool import run_in_subprocess
 from shardmill.pipelines.sources import tasks
 from shardmill.pipelines.sources.registry import build_text_source, listing_of
 from shardmill.pipelines.stages import corpus, merge, parts, reading, write
-from shardmill.pipelines.stages.recipe import Recipe
+from shardmill.pipelines.stages.cache import TokenCache
+from shardmill.pipelines.stages.context import BuildContext
 from shardmill.pipelines.tokenizer import obtain_tokenizer
-from shardmill.pipelines.workspace import Workspace
 from shardmill.schemas import DataConfig
 
 
@@ -36,10 +37,10 @@ class InProcess:
     def __init__(self, after=lambda name, state: None):
         self._after = after
 
-    def run(self, recipe, stages, state):
+    def run(self, context, stages, state):
         for stage in stages:
-            results = [stage.run_task(recipe, task) for task in stage.split(recipe, state)]
-            state = stage.join(recipe, state, reversed(results))
+            results = [stage.run_task(context, task) for task in stage.split(context, state)]
+            state = stage.join(context, state, reversed(results))
             self._after(stage.name, state)
         return state
 
@@ -47,7 +48,7 @@ class InProcess:
 class Stages:
     def __init__(self, folder, **tokenizer_settings):
         self.folder = folder
-        self.tokenizer = run_apart(obtain_tokenizer, DataConfig(**tokenizer_settings), str(folder))
+        self.tokenizer = run_in_subprocess(obtain_tokenizer, DataConfig(**tokenizer_settings), str(folder))
         self._builds = 0
 
     def prepare(self, source, out, **settings):
@@ -61,8 +62,10 @@ class Stages:
         report = {"build_id": workspace.build_id, "started": "2026-01-01T00:00Z"}
         workspace.storage.write(f"{workspace.draft}/build.json", [json.dumps(report).encode()])
         source = build_text_source(config)
-        recipe = Recipe(
+        listing = listing_of(source, config)
+        context = BuildContext(
             self.tokenizer.decide_markers(config.settings()),
+            steps_for(config, listing.text_column),
             self.tokenizer,
             "local",
             source.source_fingerprint(),
@@ -70,9 +73,9 @@ class Stages:
             TokenCache(config.cache_dir or f"{out}.cache", str(out)),
             config.remove_cache,
         )
-        return recipe, listing_of(source, config)
+        return context, listing
 
     def run(self, source, out, runner=None, **settings):
-        recipe, listing = self.prepare(source, out, **settings)
-        run_job(runner or InProcess(), recipe, listing)
-        return SimpleNamespace(manifest=recipe.output.manifest(), **recipe.output.report())
+        context, listing = self.prepare(source, out, **settings)
+        run_job(runner or InProcess(), context, listing)
+        return SimpleNamespace(manifest=context.output.manifest(), **context.output.report())

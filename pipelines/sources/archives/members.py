@@ -11,7 +11,8 @@ import zlib
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
-from shardmill.pipelines.sources.base import MAX_RECORD_BYTES, Advance, RawFile, SourceFile
+from shardmill.pipelines.runtime.terminal import one_line
+from shardmill.pipelines.sources.base import Advance, RawFile, SourceFile
 from shardmill.pipelines.sources.formats.choose import is_zip, named_format
 from shardmill.pipelines.sources.formats.columnar import Arrow
 from shardmill.pipelines.sources.formats.streams import (
@@ -21,9 +22,9 @@ from shardmill.pipelines.sources.formats.streams import (
     open_content,
     raise_if_out_of_memory,
 )
-from shardmill.pipelines.terminal import one_line
 from shardmill.schemas.errors import SourceError
 from shardmill.schemas.quantities import format_size
+from shardmill.schemas.records import MAX_RECORD_BYTES
 
 # Enough of any compression to give a tar's first header: bzip2 gives nothing before a block's end.
 _HEAD_BYTES = 2**21

@@ -2,18 +2,19 @@
 
 import array
 import contextlib
-import dataclasses
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
-from shardmill.pipelines.events import note, warn
+from shardmill.pipelines.runtime.events import note, warn
+from shardmill.pipelines.runtime.terminal import one_line
 from shardmill.pipelines.sources.archives.members import BrokenError, Member
 from shardmill.pipelines.sources.archives.peek import Peek
 from shardmill.pipelines.sources.archives.splits import ArchiveSplit, MemberChoice
 from shardmill.pipelines.sources.archives.walk import BombError, Walk
-from shardmill.pipelines.sources.base import MAX_RECORD_BYTES, TOO_LARGE, Advance, Fate, Record, Skip
+from shardmill.pipelines.sources.base import Advance
 from shardmill.pipelines.sources.folders.clutter import ABOUT, UNKNOWN
 from shardmill.pipelines.sources.folders.doubts import held_out_doubt, without_compression
 from shardmill.pipelines.sources.folders.split_names import ALL
@@ -22,9 +23,9 @@ from shardmill.pipelines.sources.formats.columnar import Arrow, Parquet
 from shardmill.pipelines.sources.formats.lines import WholeText
 from shardmill.pipelines.sources.formats.piece import FilePiece
 from shardmill.pipelines.sources.formats.streams import compression_of
-from shardmill.pipelines.terminal import one_line
 from shardmill.schemas.errors import SourceError
 from shardmill.schemas.quantities import plural
+from shardmill.schemas.records import MAX_RECORD_BYTES, TOO_LARGE, Record, RecordStatus, Skip, text_of
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,8 @@ class Archive(FilePiece):
         return super().identity and f"{super().identity} {self.split}"
 
     def _read(self, advance: Advance) -> Iterator[Record]:
-        return enumerate(_ArchiveReader(self, advance).texts())
+        records = _ArchiveReader(self, advance).records()
+        return (Record(number, fields, place) for number, (_, fields, place) in enumerate(records))
 
 
 class _ArchiveReader:
@@ -65,14 +67,15 @@ class _ArchiveReader:
         self._advice = ""
         self._is_damaged = False
 
-    def texts(self) -> Iterator[str | Skip]:
+    def records(self) -> Iterator[Record]:
+        """Their positions are those within each member."""
         if self._archive.is_limited:
             self._look_ahead()
         try:
-            for text in self._walk.run(self._visit):
-                yield self._count_damage(text) if isinstance(text, BrokenError) else text
+            for found in self._walk.run(self._visit):
+                yield self._count_damage(found) if isinstance(found, BrokenError) else found
         except BombError as error:
-            yield Skip(Fate.TOO_LARGE, str(error), self._archive.file.location)
+            yield Record(0, Skip(RecordStatus.TOO_LARGE, str(error)), lambda: self._archive.file.location)
             return
         self._report()
 
@@ -91,7 +94,7 @@ class _ArchiveReader:
                 f"{self._archive.file.location}. If a card there sets the splits, unpack the archive"
             )
 
-    def _visit(self, path: str, member: Member, is_clutter: bool) -> Iterator[str | Skip]:
+    def _visit(self, path: str, member: Member, is_clutter: bool) -> Iterator[Record]:
         if is_clutter:
             member.check_name()
             self._choice.check_card(member)
@@ -111,31 +114,30 @@ class _ArchiveReader:
                 )
                 if self._archive.is_limited and self._doubtful_count == 1:
                     warn(held_out_doubt(self._doubtful, 1))
-            yield from self._texts_of(member, reader)
+            yield from self._records_of(member, reader)
 
-    def _texts_of(self, member: Member, reader: Reader) -> Iterator[str | Skip]:
+    def _records_of(self, member: Member, reader: Reader) -> Iterator[Record]:
         is_compressed = compression_of(member.name)
         if reader in (Parquet, Arrow) and member.size <= MAX_RECORD_BYTES:
             member.hold()
         if reader is WholeText and member.size > MAX_RECORD_BYTES and not is_compressed:
-            yield dataclasses.replace(TOO_LARGE, place=member.location)
+            yield Record(0, TOO_LARGE, lambda: member.location)
             return
         piece = reader(member, self._reading)
-        for index, (position, text) in enumerate(piece.records(lambda size: None)):
+        for index, (position, fields, place) in enumerate(piece.records(lambda size: None)):
+            text = text_of(fields, self._reading.column)
             if isinstance(text, str):
                 self._last_with_text = member
-            elif text.fate != Fate.EMPTY:
-                text = Skip(text.fate, text.cause, text.place or piece.place(index, position))
             if is_compressed:  # The archive states only its packed size.
                 self._walk.count(_unpacked_size(text))
-            yield text
+            yield Record(position, fields, place or functools.partial(piece.place, index, position))
 
-    def _count_damage(self, error: BrokenError) -> Skip:
+    def _count_damage(self, error: BrokenError) -> Record:
         place, self._is_damaged = error.place, True
         if error.taints and self._last_with_text and self._last_with_text.is_within(error.file):
             # A checksum comes after the data, so what was read so far may be wrong as well.
             raise SourceError(f"{place}: {error}. No part of it can be trusted")
-        return Skip(Fate.DAMAGED_FILE, str(error), place)
+        return Record(0, Skip(RecordStatus.DAMAGED_FILE, str(error)), lambda: place)
 
     def _report(self) -> None:
         location, passed_over = self._archive.file.location, self._walk.passed_over
@@ -185,4 +187,4 @@ def _advice_for(member: Member) -> str:
 def _unpacked_size(text: str | Skip) -> int:
     if isinstance(text, str):
         return len(text) + 1
-    return MAX_RECORD_BYTES if text.fate == Fate.TOO_LARGE else 1
+    return MAX_RECORD_BYTES if text.status == RecordStatus.TOO_LARGE else 1

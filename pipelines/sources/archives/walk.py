@@ -4,13 +4,14 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
 from shardmill.pipelines.sources.archives.members import BrokenError, Member, members_of
-from shardmill.pipelines.sources.base import MAX_RECORD_BYTES, Advance, SourceFile
+from shardmill.pipelines.sources.base import Advance, SourceFile
 from shardmill.pipelines.sources.folders.clutter import CACHE, PassedOver, clutter_kind
 from shardmill.pipelines.sources.folders.doubts import MAP_CACHE
 from shardmill.pipelines.sources.folders.tables import table_at, table_refusal
 from shardmill.pipelines.sources.formats.choose import is_archive, is_zip, may_be_tar
 from shardmill.pipelines.sources.formats.piece import Reading
 from shardmill.schemas.quantities import format_size
+from shardmill.schemas.records import MAX_RECORD_BYTES
 
 MAX_DEPTH = 4
 """Of archives in archives, with the outermost."""

@@ -28,7 +28,7 @@ from shardmill.pipelines.sources.formats.piece import Reading
 from shardmill.pipelines.sources.local_file import LocalTree
 from shardmill.pipelines.sources.remote.fetching import Fetching
 from shardmill.schemas.errors import SourceError
-from shardmill.schemas.urls import is_object_url, is_url, object_url, path_of, without_secrets
+from shardmill.schemas.io.urls import is_object_url, is_url, object_url, path_of, without_secrets
 
 _LARGEST_ARCHIVES = 8
 

@@ -1,17 +1,17 @@
-"""Parquet, of which only the text column is read, and Arrow."""
+"""Parquet, of which only the wanted columns are read, and Arrow."""
 
-import dataclasses
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from shardmill.pipelines.sources.base import EMPTY, Advance, Fate, RawFile, Record, Skip, Span
-from shardmill.pipelines.sources.formats.columns import as_text, find_path, not_text
+from shardmill.pipelines.sources.base import Advance, RawFile, Span
+from shardmill.pipelines.sources.formats.columns import find_path
 from shardmill.pipelines.sources.formats.piece import FilePiece
 from shardmill.pipelines.sources.formats.streams import open_content, raise_if_out_of_memory
+from shardmill.schemas.records import Fields, Record, RecordStatus, Skip, decode, not_text, numbered
 
 _BATCH_BYTES = 2**21
 _BATCH_ROWS = 1024
@@ -25,7 +25,13 @@ def _fields(kind: Any) -> Mapping[str, Any]:
     return {field.name: field.type for field in kind} if isinstance(kind, pa.Schema | pa.StructType) else {}
 
 
-def texts_in(batch: pa.RecordBatch, column: str) -> Iterator[str | Skip]:
+def fields_of_rows(batch: pa.RecordBatch, columns: Sequence[str]) -> Iterator[Fields]:
+    """The first column is the text's."""
+    values = [_values(batch, column, is_text=column == columns[0]) for column in columns]
+    return (dict(zip(columns, row, strict=True)) for row in zip(*values, strict=True))
+
+
+def _values(batch: pa.RecordBatch, column: str, is_text: bool) -> Iterator[object]:
     found = find_path(batch.schema, column, _fields)
     if isinstance(found, Skip):
         yield from itertools.repeat(found, batch.num_rows)
@@ -35,22 +41,21 @@ def texts_in(batch: pa.RecordBatch, column: str) -> Iterator[str | Skip]:
     for name in below:
         values = values.flatten()[values.type.get_field_index(name)]  # Unlike `field`, it keeps outer nulls.
     kind = values.type.value_type if pa.types.is_dictionary(values.type) else values.type
-    if not str(kind).removeprefix("large_").startswith(("string", "binary")):
-        yield from (not_text(column, kind) if valid else EMPTY for valid in values.is_valid().to_pylist())
+    if is_text and not str(kind).removeprefix("large_").startswith(("string", "binary")):
+        yield from (not_text(column, kind) if valid else None for valid in values.is_valid().to_pylist())
         return
     for start in range(0, len(values), _BATCH_ROWS):
         chunk = values.slice(start, _BATCH_ROWS)
         try:
-            texts = chunk.to_pylist()
+            yield from chunk.to_pylist()
         except UnicodeError:  # Decoding one by one finds the row.
-            texts = chunk.cast(pa.large_binary()).to_pylist()
-        yield from (as_text(text, column) for text in texts)
+            yield from (data and decode(data) for data in chunk.cast(pa.large_binary()).to_pylist())
 
 
 def _damaged(format_name: str, error: Exception) -> Skip:
     raise_if_out_of_memory(error)
     return Skip(
-        Fate.DAMAGED_FILE,
+        RecordStatus.DAMAGED_FILE,
         f"the file is damaged or cut short, or is not {format_name} ({str(error).strip()}); "
         "fetch it again, or leave it out",
     )
@@ -76,26 +81,28 @@ class Parquet(FilePiece):
             except _DAMAGE as error:
                 damage = _damaged(self.format_name, error)
                 if self.is_first:
-                    yield 0, damage
+                    yield Record(0, damage)
                 elif self._has_its_end(raw):  # Otherwise the first piece fails too, and counts the file.
                     place = f"{self.file.location}, from byte {self.start:,}"
-                    yield _NO_ROW + self.start, dataclasses.replace(damage, place=place)
+                    yield Record(_NO_ROW + self.start, damage, lambda: place)
                 return
             groups = self._share(parquet.num_row_groups)
             first = sum(parquet.metadata.row_group(index).num_rows for index in range(groups.start))
-            found = find_path(parquet.schema_arrow, self.reading.column, _fields)
-            if isinstance(found, Skip):
+            found = {name: find_path(parquet.schema_arrow, name, _fields) for name in self.reading.columns}
+            absent: Fields = {name: each for name, each in found.items() if isinstance(each, Skip)}
+            paths = [".".join(each[0]) for each in found.values() if not isinstance(each, Skip)]
+            if not paths:
                 rows = sum(parquet.metadata.row_group(index).num_rows for index in groups)
-                yield from enumerate(itertools.repeat(found, rows), first)
+                yield from numbered((dict(absent) for _ in range(rows)), first)
                 return
-            path = ".".join(found[0])
-            spans = _spans(parquet, groups, path)
+            spans = _spans(parquet, groups, paths)
             raw.expect(spans)
             # The other columns count as read along with the text.
             scale = self.size / max(1, sum(stop - start for start, stop in spans))
             raw.advance = lambda size: advance(round(size * scale))
-            texts = (text for index in groups for text in self._group(parquet, index, path))
-            yield from enumerate(texts, first)
+            yield from numbered(
+                (row for index in groups for row in self._group(parquet, index, paths, absent)), first
+            )
 
     def _has_its_end(self, raw: RawFile) -> bool:
         raw.seek(max(0, (self.file.size or 0) - 4))
@@ -106,24 +113,28 @@ class Parquet(FilePiece):
             return range(groups)
         return range(*(-(-groups * byte // self.file.size) for byte in (self.start, self.stop)))
 
-    def _group(self, parquet: pq.ParquetFile, index: int, path: str) -> Iterator[str | Skip]:
+    def _group(
+        self, parquet: pq.ParquetFile, index: int, paths: list[str], absent: Fields
+    ) -> Iterator[Fields | Skip]:
+        """The messages in `absent` list all of the file's columns, and not only those that are read."""
         group = parquet.metadata.row_group(index)
         left = group.num_rows
         rows = min(_BATCH_ROWS, 1 + _BATCH_BYTES * left // max(1, group.total_byte_size))
         try:
-            for batch in parquet.iter_batches(rows, [index], [path], use_threads=False):
+            for batch in parquet.iter_batches(rows, [index], paths, use_threads=False):
                 left -= batch.num_rows
-                yield from texts_in(batch, self.reading.column)
+                yield from (fields | absent for fields in fields_of_rows(batch, self.reading.columns))
             if left:
                 raise OSError(f"row group {index} lacks {left} rows")
         except _DAMAGE as error:
             yield from itertools.repeat(_damaged(self.format_name, error), max(1, left))
 
 
-def _spans(parquet: pq.ParquetFile, groups: range, path: str) -> list[Span]:
-    """Where the column's chunks are. A gap that is small beside them is read, to save a request."""
+def _spans(parquet: pq.ParquetFile, groups: range, paths: list[str]) -> list[Span]:
+    """Where the columns' chunks are. A gap that is small beside them is read, to save a request."""
     leaves = [parquet.schema.column(number).path for number in range(parquet.metadata.num_columns)]
-    numbers = [number for number, leaf in enumerate(leaves) if f"{leaf}.".startswith(f"{path}.")]
+    prefixes = tuple(f"{path}." for path in paths)
+    numbers = [number for number, leaf in enumerate(leaves) if f"{leaf}.".startswith(prefixes)]
     spans: list[Span] = []
     for index, number in itertools.product(groups, numbers):
         chunk = parquet.metadata.row_group(index).column(number)
@@ -143,15 +154,15 @@ class Arrow(FilePiece):
     def _read(self, advance: Advance) -> Iterator[Record]:
         with open_content(self.file, advance) as stream:
             if stream.peek(1):
-                yield from enumerate(self._texts(stream))
+                yield from numbered(self._rows(stream))
 
-    def _texts(self, stream: Any) -> Iterator[str | Skip]:
+    def _rows(self, stream: Any) -> Iterator[Fields | Skip]:
         try:
             is_file = stream.peek(8).startswith(b"ARROW1")
             reader = pa.ipc.open_file(stream) if is_file else pa.ipc.open_stream(stream)
             for batch in map(reader.get_batch, range(reader.num_record_batches)) if is_file else reader:
                 batch.validate(full=True)
-                yield from texts_in(batch, self.reading.column)
+                yield from fields_of_rows(batch, self.reading.columns)
             if not is_file and stream.read(1):
                 raise OSError("more follows the stream's end")
         except _DAMAGE as error:

@@ -1,18 +1,14 @@
-"""Find the text in a record, whatever its format."""
+"""Find the columns of a record, whatever its format."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TypeVar
 
-from shardmill.pipelines.sources.base import EMPTY, MAX_RECORD_BYTES, TOO_LARGE, Fate, Skip
 from shardmill.schemas.errors import SourceError
+from shardmill.schemas.records import Fields, RecordStatus, Skip
 
 T = TypeVar("T")
 
 AS_RECORDS = 'save it with to_json(path, orient="records", lines=True)'
-BAD_ENCODING = Skip(
-    Fate.BAD_ENCODING,
-    "these bytes are not UTF-8, or not the --encoding given; name the file's with --encoding",
-)
 
 
 def find_column(names: Collection[str], wanted: str) -> str | Skip:
@@ -23,13 +19,15 @@ def find_column(names: Collection[str], wanted: str) -> str | Skip:
     if len(matches) == 1:
         return matches[0]
     if matches:
-        return Skip(Fate.MALFORMED, f"the columns {matches} could all be {wanted!r}; set --text-column")
+        return Skip(
+            RecordStatus.MALFORMED, f"the columns {matches} could all be {wanted!r}; set --text-column"
+        )
     return missing_column(names, wanted)
 
 
 def missing_column(names: Collection[str], wanted: str) -> Skip:
     found = ", ".join(repr(name[:40]) for name in list(names)[:30]) or "none"
-    return Skip(Fate.MISSING_TEXT, f"there is no column {wanted!r}; the columns found are {found}")
+    return Skip(RecordStatus.MISSING_TEXT, f"there is no column {wanted!r}; the columns found are {found}")
 
 
 def no_text_column(cause: str) -> SourceError:
@@ -55,18 +53,28 @@ def find_path(fields: T, wanted: str, children: Callable[[T], Mapping[str, T]]) 
         fields = named[parent]
 
 
-def text_in(record: object, column: str) -> str | Skip:
-    """The text of a record that has been parsed into Python's types."""
+def fields_in(record: object, columns: Sequence[str]) -> Fields | Skip:
+    """Of a record that has been parsed into Python's types. The first column is the text's."""
     if not isinstance(record, dict):
         kind = type(record).__name__
-        return Skip(Fate.MALFORMED, f'expected an object such as {{"{column}": "..."}}, found a {kind}')
-    found = find_path(record, column, lambda value: value if isinstance(value, dict) else {})
-    if isinstance(found, Skip):
-        return found
-    if _is_whole_column(found[1], record):
-        cause = f"{column!r} holds a whole column, as pandas' to_json() writes by default; {AS_RECORDS}"
-        return Skip(Fate.NOT_TEXT, cause)
-    return as_text(found[1], column)
+        return Skip(
+            RecordStatus.MALFORMED, f'expected an object such as {{"{columns[0]}": "..."}}, found a {kind}'
+        )
+    fields: Fields = {}
+    for column in columns:
+        found = find_path(record, column, lambda value: value if isinstance(value, dict) else {})
+        fields[column] = found if isinstance(found, Skip) else found[1]
+    if _is_whole_column(fields[columns[0]], record):
+        cause = f"{columns[0]!r} holds a whole column, as pandas' to_json() writes by default; {AS_RECORDS}"
+        fields[columns[0]] = Skip(RecordStatus.NOT_TEXT, cause)
+    return fields
+
+
+def only_text(text: object, columns: Sequence[str]) -> Fields:
+    """The fields of a record that is nothing but its text. The first column is the text's."""
+    if len(columns) == 1:
+        return {columns[0]: text}
+    return {columns[0]: text} | {column: missing_column(columns[:1], column) for column in columns[1:]}
 
 
 def _is_whole_column(value: object, record: dict[str, object]) -> bool:
@@ -75,26 +83,3 @@ def _is_whole_column(value: object, record: dict[str, object]) -> bool:
         return False
     is_shared = all(isinstance(other, dict) and other.keys() == value.keys() for other in record.values())
     return is_shared and (len(record) > 1 or all(str(key).isdecimal() for key in value))
-
-
-def as_text(value: object, column: str) -> str | Skip:
-    if isinstance(value, str):
-        return value if len(value) <= MAX_RECORD_BYTES else TOO_LARGE
-    if value is None:
-        return EMPTY
-    if isinstance(value, bytes):
-        return decode(value)
-    return not_text(column, type(value).__name__)
-
-
-def not_text(column: str, kind: object) -> Skip:
-    return Skip(
-        Fate.NOT_TEXT, f"{column!r} holds a value of type {kind}, not text; set --text-column to the text"
-    )
-
-
-def decode(data: bytes, encoding: str = "utf-8") -> str | Skip:
-    try:
-        return data.decode(encoding)
-    except UnicodeError:
-        return BAD_ENCODING

@@ -7,14 +7,15 @@ import re
 from collections.abc import Iterator
 from typing import ClassVar, NamedTuple
 
-from shardmill.pipelines.events import note, warn
-from shardmill.pipelines.sources.base import EMPTY, MAX_RECORD_BYTES, TOO_LARGE, Advance, Fate, Record, Skip
-from shardmill.pipelines.sources.formats.columns import decode, find_column
+from shardmill.pipelines.runtime.events import note, warn
+from shardmill.pipelines.sources.base import Advance
+from shardmill.pipelines.sources.formats.columns import find_column
 from shardmill.pipelines.sources.formats.lines import read_lines, with_line_feeds
 from shardmill.pipelines.sources.formats.piece import FilePiece, Reading
 from shardmill.pipelines.sources.formats.quotes import RowReader
 from shardmill.pipelines.sources.formats.streams import open_content, refuse_tar
 from shardmill.schemas.errors import SourceError
+from shardmill.schemas.records import EMPTY, MAX_RECORD_BYTES, TOO_LARGE, Record, RecordStatus, Skip, decode
 
 SEPARATORS = ",;\t|"
 _HEADER_LINES = 50
@@ -113,38 +114,53 @@ def _names_column(header: _Header, column: str) -> bool:
 
 
 def _rows(lines: Iterator[str], header: _Header, reading: Reading, location: str) -> Iterator[Record]:
-    name = find_column(header.names, reading.column)
-    if isinstance(name, str) and header.names.count(name) > 1:
-        name = Skip(Fate.MALFORMED, f"the header has two columns named {name!r}; rename one")
-    elif isinstance(name, Skip) and isinstance(flaw := _checked("".join(header.names)), Skip):
-        name = flaw
-    elif isinstance(name, Skip) and name.fate == Fate.MISSING_TEXT:
-        name = Skip(name.fate, f"in the header (add one if the table has none), {name.cause}")
-    quoting = reading.quoting if isinstance(name, str) else reading.quoting is not False  # No text, no check.
+    cell_numbers = {column: _find_cell(header, column) for column in reading.columns}
+    of_text = cell_numbers[reading.column]
+    no_text = of_text if isinstance(of_text, Skip) else None
+    quoting = reading.quoting is not False if no_text else reading.quoting  # No text, no check.
     reader = RowReader(header.separator, len(header.names), header.spaced, quoting)
     for position, row_lines, cells, cause in reader.rows(lines, header.line + 1):
         if cause:
             for lost in range(position, position + len(row_lines)):  # An open quote swallows lines.
-                yield lost, name if isinstance(name, Skip) else Skip(Fate.MALFORMED, cause)
+                yield Record(lost, no_text or Skip(RecordStatus.MALFORMED, cause))
+        elif flaw := _flaw_of(cells, header):
+            yield Record(position, no_text or flaw)
         else:
-            yield position, name if isinstance(name, Skip) else _text_of(cells, header, name)
+            yield Record(position, {column: _value(cells, at) for column, at in cell_numbers.items()})
     if doubt := reader.doubt():
         warn(f"{location}, {doubt}")
 
 
-def _text_of(cells: list[str], header: _Header, name: str) -> str | Skip:
+def _find_cell(header: _Header, column: str) -> int | Skip:
+    name = find_column(header.names, column)
+    if isinstance(name, str):
+        if header.names.count(name) > 1:
+            return Skip(RecordStatus.MALFORMED, f"the header has two columns named {name!r}; rename one")
+        return header.names.index(name)
+    if isinstance(flaw := _checked("".join(header.names)), Skip):
+        return flaw
+    if name.status == RecordStatus.MISSING_TEXT:
+        return Skip(name.status, f"in the header (add one if the table has none), {name.cause}")
+    return name
+
+
+def _flaw_of(cells: list[str], header: _Header) -> Skip | None:
     names = header.names
     if len(cells) != len(names) and not "".join(cells).strip():
         return EMPTY
-    named = max(index for index, each in enumerate(names) if each.strip()) + 1
+    named = max((index for index, each in enumerate(names) if each.strip()), default=0) + 1
     # One separator too many at the end of the only column may well be the text's own.
     if len(cells) < named or any(cells[len(names) :]) or (len(names) == 1 < len(cells)):
         return Skip(
-            Fate.MALFORMED,
+            RecordStatus.MALFORMED,
             f"the header has {len(names)} cell(s) and this row {len(cells)}; put quotes around any cell "
             f"that holds {header.separator!r} or a line end",
         )
-    return _checked(with_line_feeds(cells[names.index(name)]))
+    return None
+
+
+def _value(cells: list[str], number: int | Skip) -> str | Skip:
+    return number if isinstance(number, Skip) else _checked(with_line_feeds(cells[number]))
 
 
 def _checked(text: str) -> str | Skip:

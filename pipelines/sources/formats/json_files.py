@@ -10,19 +10,31 @@ from typing import Any
 
 import msgspec
 
-from shardmill.pipelines.events import warn
-from shardmill.pipelines.sources.base import EMPTY, TOO_LARGE, Fate, Record, Skip
+from shardmill.pipelines.runtime.events import warn
 from shardmill.pipelines.sources.formats.columns import (
     AS_RECORDS,
-    decode,
+    fields_in,
     find_column,
     missing_column,
-    text_in,
 )
 from shardmill.pipelines.sources.formats.json_scanner import JsonScanner, ValueTooLargeError
 from shardmill.pipelines.sources.formats.lines import Lines, read_lines
 from shardmill.pipelines.sources.formats.streams import BUFFER_BYTES, open_content, take_head
 from shardmill.schemas.quantities import plural
+from shardmill.schemas.records import (
+    EMPTY,
+    TOO_LARGE,
+    Fields,
+    Record,
+    RecordStatus,
+    Skip,
+    decode,
+    numbered,
+    text_of,
+)
+
+Columns = tuple[str, ...]
+"""The first is the text's."""
 
 # These positions start past any byte, which tells `place` that they are no lines.
 _FIRST_ITEM = 2**62
@@ -34,11 +46,11 @@ _NAMED_AS_LINES = re.compile(r"\.(jsonl|ndjson)(\.\w+)?$", re.IGNORECASE)
 class JsonLines(Lines):
     format_name = "JSON Lines"
 
-    def _line_parser(self) -> Callable[[bytes], str | Skip]:
+    def _line_parser(self) -> Callable[[bytes], Fields | Skip]:
         # A name that gives a format wins over --format.
         how = "named .json" if _NAMED_AS_LINES.search(self.name) else "read with --format json"
         return _record_parser(
-            self.reading.column, f". A file that is one JSON array, or is pretty-printed, must be {how}"
+            self.reading.columns, f". A file that is one JSON array, or is pretty-printed, must be {how}"
         )
 
 
@@ -47,8 +59,8 @@ class Json(JsonLines):
 
     format_name = "JSON"
 
-    def _line_parser(self) -> Callable[[bytes], str | Skip]:
-        return _record_parser(self.reading.column)
+    def _line_parser(self) -> Callable[[bytes], Fields | Skip]:
+        return _record_parser(self.reading.columns)
 
     def _can_cut(self) -> bool:
         if not super()._can_cut():
@@ -63,25 +75,25 @@ class Json(JsonLines):
         if self.stop or _is_lines(head):
             return self._first_lines(stream)
         scanner = JsonScanner(stream)
-        texts = _texts(scanner, self.reading.column, self.file.location)
-        return enumerate(texts, _FIRST_ITEM if scanner.peek() == "[" else _FIRST_OBJECT)
+        records = _values(scanner, self.reading.columns, self.file.location)
+        return numbered(records, _FIRST_ITEM if scanner.peek() == "[" else _FIRST_OBJECT)
 
     def _first_lines(self, stream: io.BufferedReader) -> Iterator[Record]:
         """A file of one line may be an object that wraps the records."""
-        column, is_first = self.reading.column, True
-        parse = _record_parser(column)
+        columns, is_first = self.reading.columns, True
+        parse = _record_parser(columns)
         for position, line in read_lines(stream, 0, self.stop):
-            text = TOO_LARGE if line is None else parse(line)
+            fields = TOO_LARGE if line is None else parse(line)
             if is_first and line and line.strip():
                 is_first = False
                 if not stream.peek(1).strip():
-                    inner = _only_object(line, text, column, self.file.location)
-                    if isinstance(inner, str | Skip):
-                        yield position, inner
+                    inner = _only_object(line, fields, columns, self.file.location)
+                    if isinstance(inner, dict | Skip):
+                        yield Record(position, inner)
                     else:
-                        yield from enumerate(inner, _FIRST_OBJECT)
+                        yield from numbered(inner, _FIRST_OBJECT)
                     continue
-            yield position, text
+            yield Record(position, fields)
 
     def place(self, index: int, position: int) -> str:
         if position >= _FIRST_OBJECT:
@@ -107,9 +119,9 @@ def _is_lines(head: bytes) -> bool:
     return True
 
 
-def _texts(scanner: JsonScanner, column: str, location: str) -> Iterator[str | Skip]:
+def _values(scanner: JsonScanner, columns: Columns, location: str) -> Iterator[Fields | Skip]:
     """Of an array, or of objects that follow one another, as `jq` prints them."""
-    parse = _record_parser(column)
+    parse = _record_parser(columns)
     try:
         if scanner.peek() == "[":
             yield from (EMPTY if item == b"null" else parse(item) for item in scanner.items())
@@ -117,37 +129,39 @@ def _texts(scanner: JsonScanner, column: str, location: str) -> Iterator[str | S
                 raise ValueError("more follows its end")
             return
         value = scanner.value()
-        text = parse(value)
+        fields = parse(value)
         if not scanner.peek():
-            inner = _only_object(value, text, column, location)
-            yield from [inner] if isinstance(inner, str | Skip) else inner
+            inner = _only_object(value, fields, columns, location)
+            yield from [inner] if isinstance(inner, dict | Skip) else inner
             return
-        yield text
+        yield fields
         while scanner.peek():
             yield parse(scanner.value())
     except ValueTooLargeError:
-        yield Skip(Fate.DAMAGED_FILE, f"{TOO_LARGE.cause}, or save the records as JSON Lines")
+        yield Skip(RecordStatus.DAMAGED_FILE, f"{TOO_LARGE.cause}, or save the records as JSON Lines")
     except (ValueError, RecursionError) as error:
         yield Skip(
-            Fate.DAMAGED_FILE,
+            RecordStatus.DAMAGED_FILE,
             f"the JSON is malformed or cut short here ({_describe(error)}), so the rest of it "
             "cannot be read; mend the file",
         )
 
 
-def _lacks_column(text: str | Skip) -> bool:
-    return isinstance(text, Skip) and text.fate == Fate.MISSING_TEXT
+def _lacks_column(fields: Fields | Skip, column: str) -> bool:
+    text = text_of(fields, column)
+    return isinstance(text, Skip) and text.status == RecordStatus.MISSING_TEXT
 
 
 def _only_object(
-    data: bytes, text: str | Skip, column: str, location: str
-) -> Iterator[str | Skip] | str | Skip:
-    """What a file of one object gives. `text` is what the object gives as a record."""
-    if _lacks_column(text):
-        return _unwrap(data, column)
+    data: bytes, fields: Fields | Skip, columns: Columns, location: str
+) -> Iterator[Fields | Skip] | Fields | Skip:
+    """What a file of one object gives. `fields` are what the object gives as a record."""
+    if _lacks_column(fields, columns[0]):
+        return _unwrap(data, columns)
+    text = text_of(fields, columns[0])
     if isinstance(text, str) or text == EMPTY:
-        _warn_of_inner_texts(data, text if isinstance(text, str) else "", column, location)
-    return text
+        _warn_of_inner_texts(data, text if isinstance(text, str) else "", columns[0], location)
+    return fields
 
 
 def _load(data: bytes) -> dict[str, Any]:
@@ -167,7 +181,9 @@ def _warn_of_inner_texts(data: bytes, text: str, column: str, location: str) -> 
     ):  # msgspec passes over values that json refuses, such as huge numbers.
         return
     for path, items in arrays:
-        texts = [inner for item in items if isinstance(inner := text_in(item, column), str)]
+        texts = [
+            inner for item in items if isinstance(inner := text_of(fields_in(item, [column]), column), str)
+        ]
         if any(inner.strip() not in text for inner in texts):
             warn(
                 f"{location}: the object's own {column!r} is read, and not that of the "
@@ -176,16 +192,17 @@ def _warn_of_inner_texts(data: bytes, text: str, column: str, location: str) -> 
             )
 
 
-def _unwrap(data: bytes, column: str) -> Iterator[str | Skip] | Skip:
-    """The texts of the records in an object such as `{"data": [...]}`, or why it has none."""
-    found = _find_records(_load(data), column)
+def _unwrap(data: bytes, columns: Columns) -> Iterator[Fields | Skip] | Skip:
+    """The records in an object such as `{"data": [...]}`, or why it has none."""
+    found = _find_records(_load(data), columns[0])
     if isinstance(found, Skip):
         return found
-    path, parse = found[0], _record_parser(found[1])
-    scanner = JsonScanner(io.BytesIO(data))
+    path, inner = found
+    parse, scanner = _record_parser((inner, *columns[1:])), JsonScanner(io.BytesIO(data))
     for key in path:
         scanner.enter(key)
-    return (EMPTY if item == b"null" else parse(item) for item in scanner.items())
+    records = (EMPTY if item == b"null" else parse(item) for item in scanner.items())
+    return (each if isinstance(each, Skip) else each | {columns[0]: each[inner]} for each in records)
 
 
 def _find_records(wrapper: dict[str, Any], column: str) -> tuple[tuple[str, ...], str] | Skip:
@@ -194,13 +211,15 @@ def _find_records(wrapper: dict[str, Any], column: str) -> tuple[tuple[str, ...]
     matches = []
     for path, items in arrays.items():
         inner = column.removeprefix(".".join(path) + ".")
-        if not all(_lacks_column(text_in(item, inner)) for item in items):
+        if not all(_lacks_column(fields_in(item, [inner]), inner) for item in items):
             matches.append((path, inner))
     if len(matches) == 1:
         return matches[0]
     if matches:
         choices = [".".join((*path, inner)) for path, inner in matches[:30]]
-        return Skip(Fate.MALFORMED, f"several arrays hold records; set --text-column to one of {choices}")
+        return Skip(
+            RecordStatus.MALFORMED, f"several arrays hold records; set --text-column to one of {choices}"
+        )
     names = [key for key in wrapper if (key,) not in arrays]
     names += [".".join((*path, key)) for path, items in arrays.items() for key in items[0]]
     missing = missing_column(names, column)
@@ -208,7 +227,7 @@ def _find_records(wrapper: dict[str, Any], column: str) -> tuple[tuple[str, ...]
         cause = (
             f'if pandas wrote this with orient="split" or "index", {AS_RECORDS}. As it is, {missing.cause}'
         )
-        return Skip(missing.fate, cause)
+        return Skip(missing.status, cause)
     return missing
 
 
@@ -235,10 +254,10 @@ def _describe(error: Exception) -> str:
 
 
 @functools.cache
-def _record_parser(column: str, remedy: str = "") -> Callable[[bytes], str | Skip]:
+def _record_parser(columns: Columns, remedy: str = "") -> Callable[[bytes], Fields | Skip]:
     """`remedy` is added where a line may be part of a file that is not JSON Lines."""
 
-    def thorough(line: bytes) -> str | Skip:
+    def thorough(line: bytes) -> Fields | Skip:
         """Reads what msgspec refuses and Python writes (NaN, lone surrogates), and explains the rest."""
         text = decode(line, "utf-8-sig")
         if isinstance(text, Skip):
@@ -249,27 +268,33 @@ def _record_parser(column: str, remedy: str = "") -> Callable[[bytes], str | Ski
             record = json.loads(text)
         except (ValueError, RecursionError) as error:
             return Skip(
-                Fate.MALFORMED,
+                RecordStatus.MALFORMED,
                 f"this is not one whole JSON object ({_describe(error)}): {text.strip()[:60]!r}; mend or "
                 f"remove the line{remedy}",
             )
-        found = text_in(record, column)
+        found = fields_in(record, columns)
         if isinstance(record, list) and isinstance(found, Skip):
-            return Skip(found.fate, found.cause + remedy)
+            return Skip(found.status, found.cause + remedy)
         return found
 
+    # Only these columns are built, so the other keys may hold anything.
+    names = [f"field_{number}" for number in range(len(columns))]
+    kinds = [(names[0], str), *((name, Any) for name in names[1:])]
     try:
-        # Only the text is built, so the other keys may hold anything.
-        record = msgspec.defstruct("Record", [("text", str)], rename={"text": column}, gc=False)
+        record = msgspec.defstruct("Record", kinds, rename=dict(zip(names, columns, strict=True)), gc=False)
     except ValueError:  # msgspec takes no key that needs escapes.
         return thorough
     decoder: msgspec.json.Decoder[Any] = msgspec.json.Decoder(record)
+    text_column, others = columns[0], list(zip(columns, names, strict=True))[1:]
 
-    def parse(line: bytes) -> str | Skip:
+    def parse(line: bytes) -> Fields | Skip:
         try:
-            text: str = decoder.decode(line).text
+            values = decoder.decode(line)
         except (msgspec.DecodeError, UnicodeError, RecursionError):
             return thorough(line)
-        return text
+        fields = {text_column: values.field_0}
+        for column, name in others:
+            fields[column] = getattr(values, name)
+        return fields
 
     return parse

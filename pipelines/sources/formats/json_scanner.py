@@ -6,8 +6,8 @@ import json
 import re
 from collections.abc import Iterator
 
-from shardmill.pipelines.sources.base import MAX_RECORD_BYTES
 from shardmill.pipelines.sources.formats.streams import BUFFER_BYTES
+from shardmill.schemas.records import MAX_RECORD_BYTES
 
 _SPACE = re.compile(r"[ \t\r\n]*")
 

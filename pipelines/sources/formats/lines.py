@@ -5,10 +5,11 @@ import codecs
 import io
 from collections.abc import Callable, Iterator
 
-from shardmill.pipelines.sources.base import MAX_RECORD_BYTES, TOO_LARGE, Advance, Record, Skip
-from shardmill.pipelines.sources.formats.columns import decode
+from shardmill.pipelines.sources.base import Advance
+from shardmill.pipelines.sources.formats.columns import only_text
 from shardmill.pipelines.sources.formats.piece import FilePiece
 from shardmill.pipelines.sources.formats.streams import BUFFER_BYTES, compression_of, open_content, refuse_tar
+from shardmill.schemas.records import MAX_RECORD_BYTES, TOO_LARGE, Fields, Record, Skip, decode
 
 # Further into a file, an error gives the byte: counting the lines before it would take minutes.
 _MAX_COUNTED_BYTES = 2**31
@@ -63,10 +64,10 @@ class Lines(FilePiece):
     def _parse(self, stream: io.BufferedReader) -> Iterator[Record]:
         parse = self._line_parser()
         for position, line in read_lines(stream, self.start, self.stop):
-            yield position, TOO_LARGE if line is None else parse(line)
+            yield Record(position, TOO_LARGE if line is None else parse(line))
 
     @abc.abstractmethod
-    def _line_parser(self) -> Callable[[bytes], str | Skip]: ...
+    def _line_parser(self) -> Callable[[bytes], Fields | Skip]: ...
 
     def place(self, index: int, position: int) -> str:
         if self.start > (0 if self.file.is_remote else _MAX_COUNTED_BYTES):
@@ -80,8 +81,9 @@ class Lines(FilePiece):
 class TextLines(Lines):
     format_name = "text"
 
-    def _line_parser(self) -> Callable[[bytes], str | Skip]:
-        return lambda line: decode(line.rstrip(b"\r\n"))
+    def _line_parser(self) -> Callable[[bytes], Fields | Skip]:
+        columns = self.reading.columns
+        return lambda line: only_text(decode(line.rstrip(b"\r\n")), columns)
 
 
 class WholeText(FilePiece):
@@ -94,7 +96,9 @@ class WholeText(FilePiece):
             while len(data) <= MAX_RECORD_BYTES and (block := stream.read1(BUFFER_BYTES)):
                 data += block
         text = TOO_LARGE if len(data) > MAX_RECORD_BYTES else decode(bytes(data), "utf-8-sig")
-        yield 0, with_line_feeds(text) if isinstance(text, str) else text
+        yield Record(
+            0, only_text(with_line_feeds(text) if isinstance(text, str) else text, self.reading.columns)
+        )
 
     def place(self, index: int, position: int) -> str:
         return self.file.location

@@ -3,17 +3,18 @@
 import abc
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Self
 
-from shardmill.pipelines.sources.base import Advance, Fate, Record, Skip, SourceFile
+from shardmill.pipelines.sources.base import Advance, SourceFile
 from shardmill.pipelines.sources.formats.streams import (
     CorruptArchiveError,
     UnexpectedTarError,
     compression_of,
 )
 from shardmill.schemas.errors import SourceError
+from shardmill.schemas.records import Record, RecordStatus, Skip
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,12 @@ class Reading:
     quoting: bool | None = None
     format_covers_txt: bool = False
     """Whether `format` is that of .txt files too."""
+    other_columns: tuple[str, ...] = dataclasses.field(default=(), repr=False)
+    """Those that steps look at. The steps' fingerprints cover them."""
+
+    @functools.cached_property
+    def columns(self) -> tuple[str, ...]:
+        return self.column, *self.other_columns
 
     def fingerprinted(self) -> list[object]:
         """The later settings count only where they are set, so that earlier fingerprints stay."""
@@ -82,11 +89,13 @@ class FilePiece(abc.ABC):
     def _can_cut(self) -> bool:
         return False
 
-    def records(self, advance: Advance) -> Iterator[Record]:
-        position = -1
+    def records(self, advance: Advance, columns: Sequence[str] = ()) -> Iterator[Record]:
+        position, piece = -1, self
+        if others := tuple(column for column in columns if column != self.reading.column):
+            piece = dataclasses.replace(self, reading=dataclasses.replace(self.reading, other_columns=others))
         try:
-            for record in self._read(advance):
-                position = record[0]
+            for record in piece._read(advance):
+                position = record.position
                 yield record
         except MemoryError:
             raise SourceError(
@@ -95,11 +104,13 @@ class FilePiece(abc.ABC):
             ) from None
         except UnexpectedTarError:
             name = f".tar{compression_of(self.name) or ''}"
-            yield 0, Skip(Fate.DAMAGED_FILE, f"this is a tar archive; end its name in {name}")
+            yield Record(0, Skip(RecordStatus.DAMAGED_FILE, f"this is a tar archive; end its name in {name}"))
         except EOFError:
-            yield position + 1, Skip(Fate.DAMAGED_FILE, "the archive is cut short here; fetch it again")
+            yield Record(
+                position + 1, Skip(RecordStatus.DAMAGED_FILE, "the archive is cut short here; fetch it again")
+            )
         except UnicodeError as error:  # UTF-16 and UTF-32 refuse a file that lacks a byte order mark.
-            yield position + 1, Skip(Fate.BAD_ENCODING, f"{error}; check --encoding")
+            yield Record(position + 1, Skip(RecordStatus.BAD_ENCODING, f"{error}; check --encoding"))
         except CorruptArchiveError as error:
             cause = (
                 f"the file is damaged, or is not a {compression_of(self.name)} file ({error}); "
@@ -108,10 +119,11 @@ class FilePiece(abc.ABC):
             if position >= 0:
                 # A checksum comes after the data, so what was read so far may be wrong as well.
                 raise SourceError(f"{self.file.location}: {cause}. No part of it can be trusted") from None
-            yield 0, Skip(Fate.DAMAGED_FILE, cause)
+            yield Record(0, Skip(RecordStatus.DAMAGED_FILE, cause))
 
     @abc.abstractmethod
-    def _read(self, advance: Advance) -> Iterator[Record]: ...
+    def _read(self, advance: Advance) -> Iterator[Record]:
+        """With a field for each of `reading.columns`."""
 
     def place(self, index: int, position: int) -> str:
         """Unless a format says otherwise, a position is a record's number in the file."""

@@ -11,12 +11,12 @@ from dataclasses import dataclass, field
 
 import httpx2
 
-from shardmill.pipelines.events import note
+from shardmill.pipelines.runtime.events import note
 from shardmill.pipelines.sources.base import Span
 from shardmill.pipelines.sources.remote.fetching import Fetching
 from shardmill.schemas.errors import SourceError
 from shardmill.schemas.io.retry import Retry, TransientError, hub_token_for, raise_if_transient, refusal
-from shardmill.schemas.urls import without_secrets
+from shardmill.schemas.io.urls import without_secrets
 
 ENDLESS = 2**62
 """The end of a file of unknown size."""

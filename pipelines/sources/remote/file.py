@@ -9,8 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, Self
 
-from shardmill.pipelines.events import note
-from shardmill.pipelines.fingerprint import fingerprint_of
+from shardmill.pipelines.runtime.events import note
 from shardmill.pipelines.sources.base import RawFile, SourceFile, Span
 from shardmill.pipelines.sources.formats.streams import compression_of
 from shardmill.pipelines.sources.remote.download import (
@@ -23,6 +22,7 @@ from shardmill.pipelines.sources.remote.download import (
 )
 from shardmill.pipelines.sources.remote.fetching import Fetching
 from shardmill.schemas.errors import SourceError
+from shardmill.schemas.hashing import fingerprint_of
 from shardmill.schemas.io.retry import Retry
 
 # What S3, GCS, CloudFront and Azure sign a URL with. It changes while the file does not.

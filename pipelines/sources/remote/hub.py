@@ -2,7 +2,7 @@
 
 import posixpath
 
-from shardmill.pipelines.pool import run_apart
+from shardmill.pipelines.runtime.pool import run_in_subprocess
 from shardmill.pipelines.sources.archives.peek import first_files
 from shardmill.pipelines.sources.files import FileSource, find_archives, piece_for, pieces_for, side_by_side
 from shardmill.pipelines.sources.folders.split_names import TRAIN, may_hold_other_split
@@ -62,7 +62,7 @@ class HFStreamTextSource(FileSource):
         names = dataset_name.split("/")
         repo = "/".join(names[:2])
         pattern = "/".join(names[2:]) or _UNLISTED_SPLITS.get((repo, dataset_split))
-        listed = run_apart(
+        listed = run_in_subprocess(
             list_files, repo, dataset_config, dataset_split, pattern, revision, fetching, reading
         )
         self.revision = listed.commit

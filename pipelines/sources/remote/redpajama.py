@@ -2,7 +2,7 @@
 
 import os
 
-from shardmill.pipelines.pool import run_apart
+from shardmill.pipelines.runtime.pool import run_in_subprocess
 from shardmill.pipelines.sources.base import SourceFile
 from shardmill.pipelines.sources.folders.search import Search
 from shardmill.pipelines.sources.folders.split_names import ALL
@@ -14,8 +14,8 @@ from shardmill.pipelines.sources.remote.fetching import Fetching
 from shardmill.pipelines.sources.remote.file import RemoteFile
 from shardmill.pipelines.sources.remote.resolve import read_text
 from shardmill.schemas.errors import SourceError
+from shardmill.schemas.io.urls import below, is_object_url, is_url
 from shardmill.schemas.presets import REDPAJAMA
-from shardmill.schemas.urls import below, is_object_url, is_url
 
 _COPY = "RED_PAJAMA_DATA_DIR"
 _ROOT = "/v1.0.0/"
@@ -47,7 +47,7 @@ def redpajama_files(
             raise SourceError(f"RedPajama's book subset has been withdrawn by its publisher; {way_out}")
         urls = {"book/book.jsonl": ""}
     else:
-        lines = run_apart(read_text, REDPAJAMA, f"urls/{subset}.txt", revision, fetching)
+        lines = run_in_subprocess(read_text, REDPAJAMA, f"urls/{subset}.txt", revision, fetching)
         # One copy of a list also names files of other subsets.
         named = ((url.partition(_ROOT)[2], url) for url in lines.split())
         urls = {name: url for name, url in named if name.startswith(f"{subset}/")}

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 import httpx2
 
-from shardmill.pipelines.events import note
+from shardmill.pipelines.runtime.events import note
 from shardmill.pipelines.sources.folders.cards import CARD_FILES
 from shardmill.pipelines.sources.folders.clutter import PassedOver, clutter_kind
 from shardmill.pipelines.sources.folders.split_names import ALL, TRAIN, compile_globs
@@ -24,7 +24,7 @@ from shardmill.pipelines.sources.remote.fetching import Fetching
 from shardmill.pipelines.storage.library_locks import optional_locks
 from shardmill.schemas.errors import SourceError
 from shardmill.schemas.io.retry import Retry, raise_if_transient, refusal
-from shardmill.schemas.urls import without_secrets
+from shardmill.schemas.io.urls import without_secrets
 
 T = TypeVar("T")
 

@@ -7,13 +7,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from shardmill.pipelines.sources.base import Advance, Record, Skip
-from shardmill.pipelines.sources.formats.columns import text_in
+from shardmill.pipelines.sources.base import Advance
+from shardmill.pipelines.sources.formats.columns import fields_in
 from shardmill.pipelines.sources.formats.piece import FilePiece
 from shardmill.pipelines.sources.formats.streams import BUFFER_BYTES
 from shardmill.pipelines.sources.remote.file import OpenRemoteFile, RemoteFile
 from shardmill.pipelines.storage.library_locks import optional_locks
 from shardmill.schemas.errors import SourceError
+from shardmill.schemas.records import Fields, Record, Skip, numbered
 
 _PROTOCOL = "shardmill"
 _open_files: dict[str, tuple[RemoteFile, Advance]] = {}
@@ -60,7 +61,7 @@ class DatasetsPiece(FilePiece):
         path = f"{id(advance)}/shard.{os.path.basename(self.name).partition('.')[2]}"
         _open_files[path] = (self.file, advance)
         try:
-            yield from enumerate(self._texts(f"{_PROTOCOL}://{path}"))
+            yield from numbered(self._rows(f"{_PROTOCOL}://{path}"))
         except SourceError:
             raise
         except Exception as error:
@@ -68,7 +69,7 @@ class DatasetsPiece(FilePiece):
         finally:
             del _open_files[path]
 
-    def _texts(self, url: str) -> Iterator[str | Skip]:
+    def _rows(self, url: str) -> Iterator[Fields | Skip]:
         import datasets
 
         with optional_locks():
@@ -76,4 +77,4 @@ class DatasetsPiece(FilePiece):
                 self.builder, data_files=url, split="train", streaming=True, **self.builder_options
             )
         for row in rows.decode(False) if rows.features else rows:  # Images and sound stay as they are.
-            yield text_in(row, self.reading.column)
+            yield fields_in(row, self.reading.columns)

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 from typer.testing import CliRunner
 
-from shardmill.pipelines.cli import app
+from shardmill.pipelines.cli.app import app
 
 
 @pytest.fixture

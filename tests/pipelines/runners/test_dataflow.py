@@ -16,16 +16,17 @@ from apache_beam.runners.dataflow.dataflow_runner import DataflowRunner, Dataflo
 from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 
 from corpora import jsonl, make_texts, snapshot, write
-from shardmill.pipelines import SOURCE_REGISTRY, build_shards, events
-from shardmill.pipelines.code_version import code_fingerprint
-from shardmill.pipelines.fingerprint import fingerprint_of
+from shardmill.pipelines import SOURCE_REGISTRY, build_shards
 from shardmill.pipelines.runners import on_worker
+from shardmill.pipelines.runtime import events
+from shardmill.pipelines.runtime.code_version import code_fingerprint
 from shardmill.pipelines.sources.files import FileSource, piece_for
 from shardmill.pipelines.sources.formats.piece import Reading
 from shardmill.pipelines.sources.remote.fetching import DEFAULT_FETCHING
 from shardmill.pipelines.sources.remote.objects import ObjectFile
 from shardmill.schemas import BuildError, ConfigError, DataConfig
 from shardmill.schemas.errors import JobLeftRunningError
+from shardmill.schemas.hashing import fingerprint_of
 from stages import force_merging
 
 CLOUD = ["--project=my-project", "--region=us-central1", "--no_auth"]
@@ -109,11 +110,16 @@ def test_dataflow_accepts_the_job_for_100_000_files(no_sockets, monkeypatch, tmp
         [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--no-index", "-t", target, wheel],
         check=True,
     )
-    script = "from shardmill.pipelines import code_version as c; print(c.__file__, c.code_fingerprint())"
+    script = (
+        "from shardmill.pipelines.runtime import code_version as c; print(c.__file__, c.code_fingerprint())"
+    )
     printed = subprocess.check_output(
         [sys.executable, "-c", script], env=os.environ | {"PYTHONPATH": str(target)}, text=True
     )
-    assert printed.split() == [str(target / "shardmill/pipelines/code_version.py"), code_fingerprint()]
+    assert printed.split() == [
+        str(target / "shardmill/pipelines/runtime/code_version.py"),
+        code_fingerprint(),
+    ]
 
 
 @pytest.mark.parametrize(

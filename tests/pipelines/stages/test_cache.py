@@ -113,7 +113,7 @@ def test_among_many_small_files_a_change_redoes_only_its_group(again, tmp_path, 
 
 def test_a_restart_goes_on_inside_a_compressed_file(again, archive, texts, tmp_path):
     again(archive)
-    for path in cached(tmp_path, "receipt")[-3:]:
+    for path in cached(tmp_path, "meta")[-3:]:
         path.unlink()
     redone = again(archive)
     assert 0 < len(redone) < len(texts) / 3
@@ -126,7 +126,7 @@ def test_a_higher_limit_goes_on_from_a_lower_one(again, archive, texts):
     assert [text for each in redone for text in each] == texts
 
 
-@pytest.mark.parametrize("kind", ["part", "receipt"])
+@pytest.mark.parametrize("kind", ["part", "meta"])
 def test_a_damaged_part_alone_is_made_again(again, archive, texts, tmp_path, kind):
     again(archive)
     rng, path = random.Random(0), cached(tmp_path, kind)[3]

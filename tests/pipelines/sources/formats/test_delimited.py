@@ -4,7 +4,8 @@ import io
 import pytest
 
 from corpora import write
-from shardmill.pipelines import LocalLineTextSource, events
+from shardmill.pipelines import LocalLineTextSource
+from shardmill.pipelines.runtime import events
 from shardmill.schemas import SourceError
 
 TEXTS = [

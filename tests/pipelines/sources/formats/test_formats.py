@@ -12,11 +12,12 @@ from hypothesis import strategies as st
 
 from corpora import jsonl, make_texts, write
 from layouts import parquet
-from shardmill.pipelines import LocalLineTextSource, events
-from shardmill.pipelines.sources.base import Fate
+from shardmill.pipelines import LocalLineTextSource
+from shardmill.pipelines.runtime import events
 from shardmill.pipelines.sources.formats import json_scanner, lines
 from shardmill.pipelines.sources.formats.streams import zstd
 from shardmill.schemas import SourceError
+from shardmill.schemas.records import RecordStatus, text_of
 
 TEXTS = make_texts(300)
 RECORDS = [{"n": 1e-5, "ok": True, "text": text} for text in TEXTS]
@@ -37,9 +38,8 @@ def read_in_pieces(path, task_bytes):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("shardmill.pipelines.sources.tasks.piece_size", lambda file: task_bytes)
         tasks = list(LocalLineTextSource(path).listing().tasks)
-    return len(tasks), [
-        record for task in tasks for piece in task for record in piece.records(lambda size: None)
-    ]
+    records = (record for task in tasks for piece in task for record in piece.records(lambda size: None))
+    return len(tasks), [(record.position, text_of(record.fields, "text")) for record in records]
 
 
 def long_window(data):
@@ -389,12 +389,12 @@ def fail_second_opening(monkeypatch, error):
 def test_a_later_piece_of_parquet_that_fails_to_open_is_counted(tmp_path, monkeypatch):
     fail_second_opening(monkeypatch, OSError("Couldn't deserialize thrift"))
     _, records = read_in_pieces(write(tmp_path / "a.parquet", SAME_TEXTS["plain.parquet"]), 9000)
-    assert [text.fate for _, text in records if not isinstance(text, str)] == [Fate.DAMAGED_FILE]
+    assert [text.status for _, text in records if not isinstance(text, str)] == [RecordStatus.DAMAGED_FILE]
 
 
 def test_parquet_that_is_cut_short_counts_once(tmp_path):
     _, records = read_in_pieces(write(tmp_path / "a.parquet", SAME_TEXTS["plain.parquet"][:-9]), 9000)
-    assert [text.fate for _, text in records] == [Fate.DAMAGED_FILE]
+    assert [text.status for _, text in records] == [RecordStatus.DAMAGED_FILE]
 
 
 @pytest.mark.parametrize("error", [pa.ArrowMemoryError("malloc"), OSError("thrift: std::bad_alloc")])

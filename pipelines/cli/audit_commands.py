@@ -1,4 +1,4 @@
-"""Their command lines. Each imports what it needs when it runs, so that help is instant."""
+"""The commands that look into a dataset. Each imports what it needs when it runs, so that help is instant."""
 
 import dataclasses
 import enum
@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from shardmill.pipelines.terminal import one_line
+from shardmill.pipelines.cli.flags import make_config
+from shardmill.pipelines.runtime.terminal import one_line
 from shardmill.schemas.errors import ConfigError, DatasetError
 from shardmill.schemas.manifest import MANIFEST_FILE
 from shardmill.schemas.quantities import format_size, plural
@@ -31,7 +32,7 @@ _RUN = "The loader's arguments"
 
 
 def _open(folder: str) -> "Dataset":
-    from shardmill.loader.store.folder import open_folder
+    from shardmill.loader import open_folder
     from shardmill.pipelines.audit.dataset import Dataset
 
     return Dataset(open_folder(folder))
@@ -79,9 +80,14 @@ def verify(
         raise typer.Exit(1) from None
     files, drawn = dataset.manifest.files(), None
     if source:
-        from shardmill.pipelines.audit.against_source import Sample
+        from shardmill.pipelines.audit.against_source import Sample, corpus_settings
 
-        drawn = Sample(dataset, corpus or [], config, sample, seed)
+        as_built = corpus_settings(dataset)
+        if not (as_built or corpus or config):
+            raise ConfigError(
+                f"{dataset.location} has no build.json to say where its corpus is; name that after DIR"
+            )
+        drawn = Sample(dataset, make_config(corpus or [], config, {}, [], as_built), sample, seed)
     scan = scan_dataset(dataset, workers, drawn.doc_ids if drawn else np.empty(0, np.uint64))
     problems = scan.problems or (list(drawn.compare(scan.segments)) if drawn else [])
 
@@ -168,11 +174,11 @@ def trace(
 ) -> None:
     """Name the rows, documents, files and records of a training step."""
     from shardmill.pipelines.audit.decode import row_lines
-    from shardmill.pipelines.audit.trace import Run, trace_step
+    from shardmill.pipelines.audit.trace import Run, trace_documents
 
     order_arguments = (seed, lanes, buffer_size, shuffle, drop_last, weight or [])
     run = Run(split, batch_size, world_size, num_workers, *order_arguments, seq_len)
-    found = trace_step(folders, state, run, step, rank)
+    found = trace_documents(folders, state, run, step, rank)
     epoch = "" if found.epoch is None else f", in epoch {found.epoch}"
     ranks = plural(found.world_size, "rank")
     order = f"{plural(found.lanes, 'lane')}, drop_last={found.drop_last}"

@@ -5,8 +5,8 @@ import pytest
 
 from corpora import ROOT, jsonl, make_texts, run_cli, write
 from layouts import parquet
-from shardmill.pipelines.forecast import estimate, make_forecast
 from shardmill.pipelines.stages import corpus, merge
+from shardmill.pipelines.stages.forecast import estimate, make_forecast
 from shardmill.pipelines.storage.disk import Disk
 from shardmill.schemas.config import Settings
 from shardmill.schemas.quantities import format_size

@@ -3,19 +3,20 @@
 import math
 from dataclasses import dataclass
 
+from shardmill.pipelines.curation.steps import Steps
 from shardmill.pipelines.sources.base import Listing, Piece, Task
 from shardmill.pipelines.stages import parts as part_files
 from shardmill.pipelines.stages.budget import Budget
+from shardmill.pipelines.stages.context import BuildContext
 from shardmill.pipelines.stages.corpus import count_buckets
 from shardmill.pipelines.stages.merge import count_ranges, count_rounds, fan_in, group_size
 from shardmill.pipelines.stages.parts import ENTRY
 from shardmill.pipelines.stages.plan import lay_out
-from shardmill.pipelines.stages.recipe import Recipe
 from shardmill.pipelines.stages.write import files_per_writer
 from shardmill.pipelines.tokenizer import CheckedEncoder
 from shardmill.schemas.config import Settings
 from shardmill.schemas.errors import SourceError
-from shardmill.schemas.urls import is_object_url
+from shardmill.schemas.io.urls import is_object_url
 
 _SAMPLED_TASKS = 8
 _SAMPLED_BYTES = 2**21
@@ -49,24 +50,24 @@ class Forecast:
     """None where the source does not tell its size."""
 
 
-def make_forecast(recipe: Recipe, listing: Listing, tokenizer_home: str) -> Forecast:
+def make_forecast(context: BuildContext, listing: Listing, tokenizer_home: str) -> Forecast:
     """`tokenizer_home` is the folder into which the tokenizer was frozen."""
     tasks = list(listing.tasks)
     files, size = len({piece.name for task in tasks for piece in task}), listing.size
     if size is None:
         return Forecast(files, None, len(tasks), None)
     documents, tokens = (
-        size * rate for rate in _rates(recipe, tasks, CheckedEncoder(recipe.tokenizer, tokenizer_home))
+        size * rate for rate in _rates(context, tasks, CheckedEncoder(context.tokenizer, tokenizer_home))
     )
-    limits = Budget.of(recipe.settings)
+    limits = Budget.of(context.settings)
     share = min(1, limits.documents / documents, limits.tokens / tokens)
     work = (round(documents * share), round(tokens * share), math.ceil(len(tasks) * share))
-    is_remote = is_object_url(recipe.output.location)
+    is_remote = is_object_url(context.output.location)
     return Forecast(
         files,
         size,
         len(tasks),
-        estimate(*work, recipe.settings, recipe.dtype.itemsize, fan_in(recipe), is_remote),
+        estimate(*work, context.settings, context.dtype.itemsize, fan_in(context), is_remote),
     )
 
 
@@ -103,14 +104,14 @@ def estimate(
     )
 
 
-def _rates(recipe: Recipe, tasks: list[Task], encoder: CheckedEncoder) -> tuple[float, float]:
+def _rates(context: BuildContext, tasks: list[Task], encoder: CheckedEncoder) -> tuple[float, float]:
     """Documents and tokens for each byte of the source, from the starts of tasks all through it."""
     weight = documents = tokens = 0.0
     step = -(-len(tasks) // _SAMPLED_TASKS)
     for first in range(0, len(tasks), step):
         # The largest of a stretch of tasks stands for it.
         stretch = [sum(piece.size for piece in task) for task in tasks[first : first + step]]
-        size, texts = _sample(tasks[first + stretch.index(max(stretch))])
+        size, texts = _sample(tasks[first + stretch.index(max(stretch))], context.steps)
         characters = sum(map(len, texts))
         weight += sum(stretch)
         if size and texts:
@@ -119,24 +120,24 @@ def _rates(recipe: Recipe, tasks: list[Task], encoder: CheckedEncoder) -> tuple[
             encodable = [text.encode("utf-8", "replace").decode() for text in shares]
             per_character = len(encoder.encode(encodable).ids) / sum(map(len, shares))
             documents += sum(stretch) * len(texts) / size
-            tokens += sum(stretch) * (characters * per_character + len(texts) * recipe.markers) / size
+            tokens += sum(stretch) * (characters * per_character + len(texts) * context.markers) / size
     if not tokens:
         raise SourceError("a sample of the corpus has no text; check the files and --text-column")
     return documents / weight, tokens / weight
 
 
-def _sample(task: Task) -> tuple[int, list[str]]:
+def _sample(task: Task, steps: Steps) -> tuple[int, list[str]]:
     """Some bytes from the task's start, and the texts in them."""
     size = 0
     texts: list[str] = []
     for piece in task:
         if size < _SAMPLED_BYTES:
-            more_size, more_texts = _sample_piece(piece)
+            more_size, more_texts = _sample_piece(piece, steps)
             size, texts = size + more_size, texts + more_texts
     return size, texts
 
 
-def _sample_piece(piece: Piece) -> tuple[int, list[str]]:
+def _sample_piece(piece: Piece, steps: Steps) -> tuple[int, list[str]]:
     # Readers fill buffers, so the bytes and the texts are in step only before the first read after a text.
     texts: list[str] = []
     marks = [(0, 0)]
@@ -148,7 +149,8 @@ def _sample_piece(piece: Piece) -> tuple[int, list[str]]:
             marks.append((size, len(texts)))
         size += count
 
-    for _, text in piece.records(advance):
+    for record in piece.records(advance, steps.columns):
+        text = steps.document_of(record.fields)
         if isinstance(text, str) and text:
             texts.append(text)
             characters += len(text)

@@ -9,7 +9,7 @@ import threading
 import traceback
 from multiprocessing.connection import Connection
 
-from shardmill.pipelines import events
+from shardmill.pipelines.runtime import events
 
 
 def _receive(launcher: Connection, calls: "queue.SimpleQueue[bytes]") -> None:

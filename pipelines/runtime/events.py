@@ -6,7 +6,7 @@ import logging
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from shardmill.pipelines.terminal import printable
+from shardmill.pipelines.runtime.terminal import printable
 
 
 @dataclass(frozen=True)

@@ -13,10 +13,10 @@ from typing import Annotated, Any, NoReturn
 
 import typer
 
-from shardmill.pipelines.audit.commands import commands
-from shardmill.pipelines.flags import config_options, make_config
-from shardmill.pipelines.preset_table import presets_json, presets_table
-from shardmill.pipelines.terminal import printable
+from shardmill.pipelines.cli.audit_commands import commands
+from shardmill.pipelines.cli.flags import config_options, make_config
+from shardmill.pipelines.cli.preset_table import presets_json, presets_table
+from shardmill.pipelines.runtime.terminal import printable
 from shardmill.schemas.errors import BuildError, ShardmillError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -53,7 +53,7 @@ def build(
         # Beam imports its connectors to Google's services if it can. They take seconds, and we use none.
         sys.modules.setdefault("apache_beam.io.gcp.bigquery", None)  # type: ignore[arg-type]
     from shardmill.pipelines.build import build_shards
-    from shardmill.pipelines.summary import summary_json, summary_text
+    from shardmill.pipelines.cli.summary import summary_json, summary_text
 
     try:
         result = build_shards(settings, progress=True)

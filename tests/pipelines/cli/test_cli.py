@@ -8,7 +8,7 @@ import textwrap
 import pytest
 
 from corpora import SHARDMILL, jsonl, read_texts, run_cli, write
-from shardmill.pipelines.flags import config_options, make_config
+from shardmill.pipelines.cli.flags import config_options, make_config
 from shardmill.schemas import DataConfig
 
 

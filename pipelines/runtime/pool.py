@@ -20,7 +20,7 @@ from typing import Any, Self, TypeVar, cast
 
 import cloudpickle
 
-from shardmill.pipelines.events import Listener, emit
+from shardmill.pipelines.runtime.events import Listener, emit
 from shardmill.schemas.errors import BuildError
 
 T = TypeVar("T")
@@ -55,7 +55,13 @@ class _Worker:
         self._connection, theirs = Pipe()
         with theirs:
             self._process = subprocess.Popen(
-                [python or sys.executable, "-P", "-m", "shardmill.pipelines.worker", str(theirs.fileno())],
+                [
+                    python or sys.executable,
+                    "-P",
+                    "-m",
+                    "shardmill.pipelines.runtime.worker",
+                    str(theirs.fileno()),
+                ],
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=2,  # stdout is for results, whatever a library prints.
@@ -166,7 +172,7 @@ class Pool:
             raise BuildError("the build was stopped")
 
 
-def run_apart(function: Callable[..., T], *args: Any) -> T:
+def run_in_subprocess(function: Callable[..., T], *args: Any) -> T:
     """`function(*args)` in a process that ends with it."""
     with Pool(1, emit) as pool:
         return pool.submit(function, *args).result()

@@ -13,12 +13,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from shardmill.pipelines.card import CARD_FILE, is_unedited, make_card
+from shardmill.pipelines.output.card import CARD_FILE, is_unedited, make_card
+from shardmill.pipelines.output.workspace import Workspace
 from shardmill.pipelines.storage.base import Storage
-from shardmill.pipelines.workspace import Workspace
 from shardmill.schemas.errors import BuildError, DatasetError
+from shardmill.schemas.io.urls import is_object_url
 from shardmill.schemas.manifest import BUILD_FILE, MANIFEST_FILE, SOURCES_FILE, TOKENIZER_FOLDER, Manifest
-from shardmill.schemas.urls import is_object_url
 
 _TOP_FILES = (BUILD_FILE, SOURCES_FILE)
 _FOLDERS = ("train", "validation", TOKENIZER_FOLDER)

@@ -2,33 +2,35 @@
 
 from collections.abc import Iterator
 
-from shardmill.pipelines.fingerprint import fingerprint_of
 from shardmill.pipelines.sources.base import Listing
-from shardmill.pipelines.stages.recipe import Recipe
+from shardmill.pipelines.stages.context import BuildContext
 from shardmill.schemas.config import DataConfig, Settings
 from shardmill.schemas.errors import BuildError
+from shardmill.schemas.hashing import fingerprint_of
 from shardmill.schemas.manifest import BUILD_FILE, Manifest
 
 # Added since the first release. They are left out at their defaults, so that its builds are still the same.
 _LATER_SETTINGS = {"eos_token"}
 
 
-def inputs_fingerprint(recipe: Recipe, stamp: str | None) -> str:
+def inputs_fingerprint(context: BuildContext, stamp: str | None) -> str:
     """Kept in build.json. `stamp` is the listing's."""
     settings = {
         name: value
-        for name, value in recipe.settings.model_dump().items()
+        for name, value in context.settings.model_dump().items()
         if name not in _LATER_SETTINGS or value != Settings.model_fields[name].default
     }
-    return fingerprint_of([settings, recipe.tokenizer.identity.fingerprint, recipe.source_fingerprint, stamp])
+    return fingerprint_of(
+        [settings, context.tokenizer.identity.fingerprint, context.source_fingerprint, stamp]
+    )
 
 
-def require_same(existing: Manifest, recipe: Recipe, listing: Listing) -> None:
-    output = recipe.output
+def require_same(existing: Manifest, context: BuildContext, listing: Listing) -> None:
+    output = context.output
     built_from = output.report().get("inputs_fingerprint")
     # Version 0.1 did not look at a plug-in's code.
     stamps = (listing.stamp, listing.stamp_without_code)
-    if built_from not in [inputs_fingerprint(recipe, stamp) for stamp in stamps]:
+    if built_from not in [inputs_fingerprint(context, stamp) for stamp in stamps]:
         how = "built from other files or with other settings" if built_from else f"whose {BUILD_FILE} is lost"
         raise BuildError(
             f"{output.location} already holds a dataset, {how}; "
@@ -38,17 +40,17 @@ def require_same(existing: Manifest, recipe: Recipe, listing: Listing) -> None:
         raise BuildError(f"{flaw}; copy it again, or pass --overwrite to build it again")
 
 
-def doubts(recipe: Recipe, listing: Listing, config: DataConfig) -> Iterator[str]:
+def doubts(context: BuildContext, listing: Listing, config: DataConfig) -> Iterator[str]:
     """Why a dataset that passed `require_same` may still not be what the user wants."""
-    report = recipe.output.report()
-    if recipe.tokenizer.was_inexact and report["versions"]["shardmill"].startswith("0.1."):
+    report = context.output.report()
+    if context.tokenizer.was_inexact and report["versions"]["shardmill"].startswith("0.1."):
         yield (
             "shardmill 0.1 built this dataset, and with this tokenizer it could give some documents other "
             "ids than AutoTokenizer's. `shardmill verify --source` looks for them"
         )
     if config.engine == "tokenizers" and report["engine"]["name"] != "tokenizers":
         yield "gigatoken built this dataset"
-    if report["inputs_fingerprint"] != inputs_fingerprint(recipe, listing.stamp):
+    if report["inputs_fingerprint"] != inputs_fingerprint(context, listing.stamp):
         yield "whether the source's code has changed since the build is not known"
     if listing.unstamped:
         yield f"whether {listing.unstamped} has changed since the build is not known"

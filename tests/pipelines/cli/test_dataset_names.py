@@ -1,7 +1,7 @@
 import pytest
 
 from corpora import write
-from shardmill.pipelines.flags import make_config
+from shardmill.pipelines.cli.flags import make_config
 from shardmill.schemas import ConfigError
 
 

@@ -1,7 +1,7 @@
 """The token cache: parts that outlive a build, so that a restart or another build tokenizes nothing twice.
 
 A task's parts are found by its *key*, which stands for its input and the tokenizer, and by their first
-record. Each has a *receipt*, written after it, with its checksum and all that the job needs to know of it.
+record. Each has a `PartMeta`, written after it, with its checksum and all that the job needs to know of it.
 """
 
 from collections.abc import Iterable, Sequence
@@ -9,9 +9,9 @@ from dataclasses import dataclass
 
 from pydantic import BaseModel
 
-from shardmill.pipelines.fingerprint import fingerprint_of
-from shardmill.pipelines.locations import CACHE_NAME
+from shardmill.pipelines.output.locations import CACHE_NAME
 from shardmill.pipelines.storage.base import Chunk, Storage, storage_for
+from shardmill.schemas.hashing import fingerprint_of
 from shardmill.schemas.manifest import Checksum
 
 CACHE_VERSION = 3
@@ -19,7 +19,7 @@ CACHE_VERSION = 3
 _KEPT_WARNINGS = 20
 
 
-class Findings(BaseModel):
+class ReadStats(BaseModel):
     """What reading some records showed, besides their tokens."""
 
     records: dict[str, int] = {}
@@ -33,7 +33,7 @@ class Findings(BaseModel):
     warnings: list[str] = []
     """The first few."""
 
-    def add(self, later: "Findings") -> None:
+    def add(self, later: "ReadStats") -> None:
         for name, count in later.records.items():
             self.records[name] = self.records.get(name, 0) + count
         for name, cause in later.missing.items():
@@ -45,7 +45,7 @@ class Findings(BaseModel):
         self.spelling_special += later.spelling_special
 
 
-class Receipt(BaseModel):
+class PartMeta(BaseModel):
     first: int
     """The number of the part's first record in its task."""
     records: int
@@ -57,7 +57,7 @@ class Receipt(BaseModel):
     source_bytes: int
     text_digest: int
     """Of the records as they were read."""
-    findings: Findings
+    stats: ReadStats
     engine: str
     checksum: str
 
@@ -76,32 +76,32 @@ class TokenCache:
     def _staging(self) -> str:
         return f"{self.location}/unfinished-{fingerprint_of(self.output)}"
 
-    def part_location(self, key: str, receipt: Receipt) -> str:
+    def part_location(self, key: str, meta: PartMeta) -> str:
         # By content, so that two builds that end a part at different records never write one name.
-        return f"{self.location}/parts/{key}-{receipt.first}-{receipt.checksum[-16:]}.part"
+        return f"{self.location}/parts/{key}-{meta.first}-{meta.checksum[-16:]}.part"
 
-    def _receipt_location(self, key: str, first: int) -> str:
-        return f"{self.location}/parts/{key}-{first}.receipt"
+    def _meta_location(self, key: str, first: int) -> str:
+        return f"{self.location}/parts/{key}-{first}.meta"
 
-    def find(self, key: str, first: int) -> Receipt | None:
+    def find(self, key: str, first: int) -> PartMeta | None:
         """The part that starts at this record, unless it is absent or damaged."""
         try:
-            checksum, _, data = self._storage.read(self._receipt_location(key, first)).partition(b"\n")
+            checksum, _, data = self._storage.read(self._meta_location(key, first)).partition(b"\n")
             if checksum != str(Checksum(data, f"{key}-{first}".encode())).encode():
                 return None
-            receipt = Receipt.model_validate_json(data)
-            part = self._storage.read(self.part_location(key, receipt))
+            meta = PartMeta.model_validate_json(data)
+            part = self._storage.read(self.part_location(key, meta))
         except FileNotFoundError:
             return None
-        return receipt if str(Checksum(part)) == receipt.checksum else None
+        return meta if str(Checksum(part)) == meta.checksum else None
 
-    def store(self, key: str, receipt: Receipt, part: Sequence[Chunk]) -> None:
-        data = receipt.model_dump_json().encode()
-        checksum = Checksum(data, f"{key}-{receipt.first}".encode())
+    def store(self, key: str, meta: PartMeta, part: Sequence[Chunk]) -> None:
+        data = meta.model_dump_json().encode()
+        checksum = Checksum(data, f"{key}-{meta.first}".encode())
         # What a power cut tears fails its checksum, so nothing needs to wait for the disk.
         for location, chunks in (
-            (self.part_location(key, receipt), part),
-            (self._receipt_location(key, receipt.first), [f"{checksum}\n".encode(), data]),
+            (self.part_location(key, meta), part),
+            (self._meta_location(key, meta.first), [f"{checksum}\n".encode(), data]),
         ):
             self._storage.write(location, chunks, staging=self._staging)
 

@@ -7,7 +7,7 @@ import re
 
 from shardmill.schemas.config import DataConfig
 from shardmill.schemas.errors import BuildError, ConfigError
-from shardmill.schemas.urls import absolute, is_object_url, object_url, without_secrets
+from shardmill.schemas.io.urls import absolute, is_object_url, object_url, without_secrets
 
 CACHE_NAME = ".shardmill-cache"
 

@@ -4,8 +4,8 @@ import dataclasses
 import json
 
 from shardmill.pipelines.audit.overview import count_lines, markers, overview
-from shardmill.pipelines.forecast import Forecast
 from shardmill.pipelines.result import BuildResult
+from shardmill.pipelines.stages.forecast import Forecast
 from shardmill.schemas.quantities import format_size, plural
 
 _NOT_SUBMITTED = "Beam has checked and packaged the job. Because of --dry_run, it was not submitted."

@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from shardmill.pipelines.events import Event, Note, Read, listeners, log
-from shardmill.pipelines.terminal import printable
+from shardmill.pipelines.runtime.events import Event, Note, Read, listeners, log
+from shardmill.pipelines.runtime.terminal import printable
 from shardmill.schemas.config import Settings
 from shardmill.schemas.quantities import format_size
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 import typer
 from pydantic import ValidationError
 
-from shardmill.pipelines.dataset_names import source_fields
+from shardmill.pipelines.cli.dataset_names import source_fields
 from shardmill.schemas.config import DataConfig, Settings, explain
 from shardmill.schemas.errors import ConfigError
 

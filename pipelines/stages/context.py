@@ -4,16 +4,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from shardmill.pipelines.cache import TokenCache
-from shardmill.pipelines.output import OutputFolder
+from shardmill.pipelines.curation.steps import Steps
+from shardmill.pipelines.output.folder import OutputFolder
+from shardmill.pipelines.output.workspace import Workspace
+from shardmill.pipelines.stages.cache import TokenCache
 from shardmill.pipelines.tokenizer import FrozenTokenizer
-from shardmill.pipelines.workspace import Workspace
 from shardmill.schemas.config import Settings
 
 
 @dataclass(frozen=True)
-class Recipe:
+class BuildContext:
     settings: Settings
+    steps: Steps
     tokenizer: FrozenTokenizer
     source_kind: str
     source_fingerprint: str

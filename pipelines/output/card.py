@@ -2,7 +2,7 @@
 
 import yaml
 
-from shardmill.pipelines.terminal import printable
+from shardmill.pipelines.runtime.terminal import printable
 from shardmill.schemas.manifest import Checksum, Manifest
 
 CARD_FILE = "README.md"

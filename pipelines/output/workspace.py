@@ -17,13 +17,13 @@ from pathlib import Path
 import filelock
 from pydantic import TypeAdapter
 
-from shardmill.pipelines.events import Note, emit
+from shardmill.pipelines.runtime.events import Note, emit
 from shardmill.pipelines.storage.base import Storage, storage_for
 from shardmill.pipelines.storage.disk import Disk
 from shardmill.schemas.errors import BuildError
 from shardmill.schemas.io.locks import is_lock_refusal
+from shardmill.schemas.io.urls import is_object_url
 from shardmill.schemas.manifest import InsidePath
-from shardmill.schemas.urls import is_object_url
 
 _PATHS = TypeAdapter(list[InsidePath])
 

@@ -69,11 +69,11 @@ def test_after_a_kill_at_any_step_a_manifest_names_the_right_files(stages, place
     for step in itertools.count():
         out = place.url(f"{step}")
         stages.run(corpora.old.source, out, **options)
-        recipe, listing = stages.prepare(corpora.new.source, out, **options)
+        context, listing = stages.prepare(corpora.new.source, out, **options)
         with pytest.MonkeyPatch.context() as patch:
             before_change(patch, place.kind, step, kill)
             try:
-                run_job(InProcess(), recipe, listing)
+                run_job(InProcess(), context, listing)
                 break
             except Killed:
                 files = published(place.files(f"{step}"))
@@ -87,7 +87,7 @@ def test_a_build_that_is_overtaken_at_any_step_spoils_nothing(stages, place, cor
     options = {"num_shards": 2, "overwrite": True, "cache_dir": tmp_path / "cache"}
     for step in itertools.count():
         out, newer = place.url(f"{step}"), []
-        recipe, listing = stages.prepare(corpora.old.source, out, **options)
+        context, listing = stages.prepare(corpora.old.source, out, **options)
         with pytest.MonkeyPatch.context() as patch:
             before_change(
                 patch,
@@ -96,10 +96,10 @@ def test_a_build_that_is_overtaken_at_any_step_spoils_nothing(stages, place, cor
                 lambda out=out, newer=newer: newer.append(stages.run(corpora.new.source, out, **options)),
             )
             try:
-                run_job(InProcess(), recipe, listing)
+                run_job(InProcess(), context, listing)
             except BuildError as error:
                 newer.append(str(error))
-                recipe.output.clean_up()
+                context.output.clean_up()
         if not newer:
             break
         assert place.files(f"{step}") == corpora.new.files
@@ -112,16 +112,16 @@ def test_a_twin_of_the_commit_at_any_step_gives_no_wrong_dataset(stages, on_s3, 
     options = {"num_shards": 2, "overwrite": True, "cache_dir": tmp_path / "cache"}
 
     class Twins(InProcess):
-        def run(self, recipe, stages, state):
+        def run(self, context, stages, state):
             *earlier, last = stages
-            plan = super().run(recipe, earlier, state)
-            written = [last.run_task(recipe, task) for task in last.split(recipe, plan)]
+            plan = super().run(context, earlier, state)
+            written = [last.run_task(context, task) for task in last.split(context, plan)]
             self.ran = []
             with pytest.MonkeyPatch.context() as patch:
                 before_change(
-                    patch, ObjectStore, step, lambda: self.ran.append(last.join(recipe, plan, written))
+                    patch, ObjectStore, step, lambda: self.ran.append(last.join(context, plan, written))
                 )
-                last.join(recipe, plan, written)
+                last.join(context, plan, written)
 
     failures = []
     for step in itertools.count():
@@ -142,7 +142,7 @@ def test_a_twin_of_the_commit_at_any_step_gives_no_wrong_dataset(stages, on_s3, 
 def test_a_dataset_that_appears_meanwhile_is_not_replaced_unasked(stages, place, corpora, monkeypatch):
     late = stages.prepare(corpora.new.source, place.url("out"), num_shards=2)
     with monkeypatch.context() as patch:  # The first build had taken over before the second one came.
-        patch.setattr("shardmill.pipelines.workspace.Workspace.take_over", lambda self: None)
+        patch.setattr("shardmill.pipelines.output.workspace.Workspace.take_over", lambda self: None)
         stages.run(corpora.old.source, place.url("out"), num_shards=2)
     with pytest.raises(BuildError, match="--overwrite"):
         run_job(InProcess(), *late)

@@ -1,0 +1,102 @@
+"""From a training step to its rows, by the loader's own arithmetic, so that no earlier step is replayed."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from shardmill.loader.batch import stored_rows_per_batch
+from shardmill.loader.order.carry_over import check_fit
+from shardmill.loader.order.options import BUFFER_SIZE, OrderOptions, whole_number
+from shardmill.loader.order.plan import RankPlan
+from shardmill.loader.order.row_keys import source_and_row
+from shardmill.loader.order.state import State
+from shardmill.loader.order.weights import WeightSchedule
+from shardmill.loader.sources import Data, Sources
+from shardmill.schemas.errors import ConfigError, StateError
+
+_MOST_ROWS = 2**17
+
+
+class TracedRow(NamedTuple):
+    rank: int
+    place: int
+    """In the rank's batch. With `seq_len`, that of the first of its short rows."""
+    source_id: int
+    row_id: int
+
+
+class TracedStep(NamedTuple):
+    rows: list[TracedRow]
+    split: str
+    epoch: int | None
+    """A weighted mixture has none."""
+    batch_size: int
+    lanes: int
+    drop_last: bool
+
+
+def trace_step(
+    data: Data,
+    step: int,
+    *,
+    state: Mapping[str, Any] | None = None,
+    batch_size: int | None = None,
+    world_size: int = 1,
+    rank: int | None = None,
+    num_workers: int = 0,
+    seq_len: int | None = None,
+    drop_last: bool | None = None,
+    split: str = "train",
+    shuffle: bool | None = None,
+    buffer_size: int = BUFFER_SIZE,
+    seed: int = 0,
+    lanes: int | None = None,
+    weight_schedule: WeightSchedule | None = None,
+) -> TracedStep:
+    """The rows that a loader with these arguments delivers at `step`, on every rank or on `rank`.
+
+    Step 0 is its first, or else the first after `state`. A state brings its own weights, its `batch_size`
+    unless one is given, and the arguments from `split` on.
+    """
+    saved = None if state is None else State.parse(state)
+    sources = Sources(data, saved.split if saved else split, weight_schedule)
+    seq_len = seq_len or sources.max_seq_len
+    pieces = sources.max_seq_len // seq_len
+    if saved:
+        _check_sources(saved, sources)
+        batch_size = batch_size or saved.run * pieces
+    batch_rows = stored_rows_per_batch(
+        whole_number("batch_size", batch_size, 1), seq_len, sources.max_seq_len
+    )
+    if not saved:
+        options = OrderOptions.decide(split, shuffle, drop_last, buffer_size, seed, lanes)
+        phases = sources.phases if split == "train" else []
+        saved = options.new_state(sources.identities, phases, batch_rows, world_size * max(1, num_workers))
+    ranks = (
+        range(whole_number("world_size", world_size, 1)) if rank is None else [whole_number("rank", rank, 0)]
+    )
+    if batch_rows * len(ranks) > _MOST_ROWS:
+        raise ConfigError(f"a trace shows at most {_MOST_ROWS:,} rows; choose one rank")
+    if ranks[-1] >= world_size:
+        raise ConfigError(f"rank is {rank}, but must be below world_size, which is {world_size}")
+
+    drop_last = saved.split == "train" if drop_last is None else drop_last
+    plan, rows = RankPlan(saved, sources.fingerprints, 0, world_size, batch_rows, drop_last), []
+    for each in ranks:
+        epoch, keys = plan.rows_of_step(step, each)
+        rows += [TracedRow(each, place * pieces, *source_and_row(key)) for place, key in enumerate(keys)]
+    for source_id in {row.source_id for row in rows} - set(range(len(sources.readers))):
+        gone = saved.sources[plan.source_numbers.index(source_id)]
+        raise StateError(
+            f"that step has rows of a dataset that has since left the mixture ({gone.fingerprint}, of "
+            f"{gone.rows:,} rows); name it too"
+        )
+    return TracedStep(
+        rows, saved.split, None if saved.phases else epoch, batch_rows * pieces, saved.lanes, drop_last
+    )
+
+
+def _check_sources(state: State, sources: Sources) -> None:
+    """Those that have left the mixture may be given too."""
+    removed = {each.fingerprint for each in set(state.sources) - set(state.current_sources())}
+    current = {name: each for name, each in sources.by_location().items() if each.fingerprint not in removed}
+    check_fit(state, state.split, current, False, "Give every dataset that it was saved with")

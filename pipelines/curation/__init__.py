@@ -1,0 +1,1 @@
+"""Steps: what is done to a record between reading and tokenizing it."""

@@ -1,0 +1,1 @@
+"""The output folder: a draft of the dataset, who may publish it, and how."""

@@ -1,0 +1,98 @@
+"""A record of a corpus, from the reader that finds it to the step that takes its text."""
+
+import enum
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+MAX_RECORD_BYTES = 2**30
+"""A longer record is refused, so that an endless line or a decompression bomb cannot fill the memory."""
+
+
+class RecordStatus(enum.IntEnum):
+    """What became of a record. The names, in lower case, are the keys of the manifest's `skipped`."""
+
+    STORED = 0
+    EMPTY = 1
+    MISSING_TEXT = 2
+    NO_TOKENS = 3
+    MALFORMED = 4
+    NOT_TEXT = 5
+    BAD_ENCODING = 6
+    TOO_LARGE = 7
+    DAMAGED_FILE = 8
+    VALIDATION = 9
+    VALIDATION_COPY = 10
+    PAST_LIMIT = 11
+
+
+ERRORS = (
+    RecordStatus.MALFORMED,
+    RecordStatus.NOT_TEXT,
+    RecordStatus.BAD_ENCODING,
+    RecordStatus.TOO_LARGE,
+    RecordStatus.DAMAGED_FILE,
+)
+"""These stop a build, unless it has --on-error skip."""
+
+
+@dataclass(frozen=True)
+class Skip:
+    """Why a record gives no document."""
+
+    status: RecordStatus
+    cause: str = ""
+
+    @property
+    def is_error(self) -> bool:
+        return self.status in ERRORS
+
+
+EMPTY = Skip(RecordStatus.EMPTY)
+TOO_LARGE = Skip(
+    RecordStatus.TOO_LARGE, f"a record is limited to {MAX_RECORD_BYTES >> 30} GiB; split this one"
+)
+BAD_ENCODING = Skip(
+    RecordStatus.BAD_ENCODING,
+    "these bytes are not UTF-8, or not the --encoding given; name the file's with --encoding",
+)
+
+Fields = dict[str, object]
+"""A value for each column that was asked for. Where the record has none to give, it is a `Skip`."""
+
+
+class Record(NamedTuple):
+    position: int
+    """It differs from every other in its file, and does not depend on how the file was cut into pieces."""
+    fields: Fields | Skip
+    """A `Skip` if the record cannot be read at all."""
+    place: Callable[[], str] | None = None
+    """Where a person finds it, if its position does not tell, as inside an archive."""
+
+
+def numbered(records: Iterable[Fields | Skip], first: int = 0) -> Iterator[Record]:
+    return map(Record, itertools.count(first), records)
+
+
+def text_of(fields: Fields | Skip, column: str) -> str | Skip:
+    value = fields if isinstance(fields, Skip) else fields[column]
+    if isinstance(value, str):
+        return value if len(value) <= MAX_RECORD_BYTES else TOO_LARGE
+    if isinstance(value, Skip):
+        return value
+    if value is None:
+        return EMPTY
+    return decode(value) if isinstance(value, bytes) else not_text(column, type(value).__name__)
+
+
+def not_text(column: str, kind: object) -> Skip:
+    cause = f"{column!r} holds a value of type {kind}, not text; set --text-column to the text"
+    return Skip(RecordStatus.NOT_TEXT, cause)
+
+
+def decode(data: bytes, encoding: str = "utf-8") -> str | Skip:
+    try:
+        return data.decode(encoding)
+    except UnicodeError:
+        return BAD_ENCODING

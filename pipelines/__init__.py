@@ -4,8 +4,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from shardmill.pipelines.build import build_shards
-    from shardmill.pipelines.result import BuildResult
+    from shardmill.pipelines.build import BuildResult, build_shards
+    from shardmill.pipelines.job import BuildShards, WriteShards
     from shardmill.pipelines.sources.base import TextSource
     from shardmill.pipelines.sources.paths import LocalLineTextSource
     from shardmill.pipelines.sources.registry import (
@@ -18,16 +18,20 @@ if TYPE_CHECKING:
 __all__ = [
     "SOURCE_REGISTRY",
     "BuildResult",
+    "BuildShards",
     "HFStreamTextSource",
     "LocalLineTextSource",
     "TextSource",
+    "WriteShards",
     "build_shards",
     "build_text_source",
     "source_fingerprint_from_config",
 ]
 
 _MODULES = {
-    "BuildResult": "result",
+    "BuildResult": "build",
+    "BuildShards": "job",
+    "WriteShards": "job",
     "HFStreamTextSource": "sources.remote.hub",
     "source_fingerprint_from_config": "sources.registry",
     "build_shards": "build",

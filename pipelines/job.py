@@ -1,87 +1,122 @@
-"""The job, stage by stage. Beam carries small descriptions and counts; tokens travel through storage."""
+"""The job, as transforms for any Beam pipeline.
 
-from collections.abc import Iterable, Sequence
-from typing import Any, Protocol
+Beam carries small descriptions and counts. Tokens travel through storage, because the local runner keeps a
+`GroupByKey` in memory. transforms.py has the stages, and stages/ the plain functions that they call.
+"""
 
-from shardmill.pipelines.sources.base import Listing
-from shardmill.pipelines.stages import parts
-from shardmill.pipelines.stages.buckets import count_rows, list_buckets, resize_buckets
-from shardmill.pipelines.stages.commit import commit
-from shardmill.pipelines.stages.context import BuildContext
-from shardmill.pipelines.stages.corpus import Corpus, number_parts
-from shardmill.pipelines.stages.count import count, list_counts
-from shardmill.pipelines.stages.hold_out import find_candidates, hold_out, list_searches
-from shardmill.pipelines.stages.merge import (
-    MAX_ROUNDS,
-    count_rounds,
-    fan_in,
-    list_merges,
-    merge,
-    replace_parts,
+import dataclasses
+
+import apache_beam as beam
+from apache_beam.pvalue import AsIter, AsSingleton, PBegin, PCollection
+
+from shardmill.pipelines.curation.steps import Steps, TakeText
+from shardmill.pipelines.execution import Job, prepare_job, stage_first_wave
+from shardmill.pipelines.stages import spool
+from shardmill.pipelines.stages.merge import MAX_ROUNDS, most_rounds
+from shardmill.pipelines.stages.prepare import open_corpus, open_output
+from shardmill.pipelines.stages.waves import Wave
+from shardmill.pipelines.transforms import (
+    Commit,
+    Count,
+    HoldOut,
+    Merge,
+    Pack,
+    PlanShards,
+    Spool,
+    Tokenize,
+    Write,
 )
-from shardmill.pipelines.stages.plan import make_plan
-from shardmill.pipelines.stages.prefix import tokenize_in_waves
-from shardmill.pipelines.stages.stage import Stage
-from shardmill.pipelines.stages.tokenize import Tokenized, TokenizeTask, tokenize
-from shardmill.pipelines.stages.write import list_writers, write
-
-# Text compresses about fourfold, and the byte tokenizer stores two bytes for each of its own.
-_MOST_PART_BYTES_PER_SOURCE_BYTE = 8
+from shardmill.schemas.config import DataConfig
+from shardmill.schemas.errors import ConfigError
+from shardmill.schemas.manifest import Manifest
 
 
-class Runner(Protocol):
-    def run(self, context: BuildContext, stages: Sequence[Stage], state: Any) -> Any:
-        """Pass `state` through the stages, and return what comes out."""
+class BuildShards(beam.PTransform):
+    """`pipeline | BuildShards(config)` builds the dataset that `config` describes, on the pipeline's runner.
+
+    It gives a PCollection of one `Manifest`, once the dataset is whole. Applying it lists the corpus and
+    freezes the tokenizer.
+    """
+
+    def __init__(self, config: DataConfig) -> None:
+        super().__init__()
+        self._config = config.model_copy()
+
+    def expand(self, begin: PBegin) -> PCollection:
+        job, first_wave = self._start(begin)  # Wave
+        settings = job.context.settings
+
+        corpus = first_wave | "Tokenize" >> Tokenize(job)  # Corpus
+        if settings.val_size:
+            corpus = corpus | "Hold out" >> HoldOut(job)  # Corpus
+        tally = corpus | "Count" >> Count(job)  # Tally
+        plan = corpus | "Plan" >> PlanShards(job, AsSingleton(tally))  # Plan
+        # A graph cannot loop, so it has each round that might be needed. One that is not has no tasks.
+        for number in range(job.merge_rounds):
+            plan = plan | f"Merge {number + 1}" >> Merge(job)  # Plan
+        if settings.packing != "concat":
+            plan = plan | "Pack" >> Pack(job)  # Plan
+        written = plan | "Write" >> Write(job)  # Written
+        manifest = plan | "Commit" >> Commit(job, AsSingleton(written))  # Manifest
+        return self._finish(job, manifest)
+
+    def _start(self, begin: PBegin) -> tuple[Job, PCollection]:
+        """The PCollection is empty if the output folder holds this very dataset."""
+        if not isinstance(begin, PBegin):
+            raise ConfigError(
+                "BuildShards reads its own corpus; apply it to the pipeline, or use WriteShards"
+            )
+        output = open_output(self._config)
+        corpus = open_corpus(self._config)
+        with prepare_job(begin.pipeline, self._config, output, corpus) as job:
+            if job.is_built:
+                return job, begin | "Nothing to do" >> beam.Impulse() | beam.FlatMap(
+                    lambda _: []
+                ).with_output_types(Wave)
+            job = dataclasses.replace(job, merge_rounds=most_rounds(job.context, corpus.listing))
+            return job, begin | "Start" >> stage_first_wave(job, corpus)
+
+    def _finish(self, job: Job, committed: PCollection) -> PCollection:
+        """The manifest, also where there was nothing to commit."""
+        once = committed.pipeline | "Once" >> beam.Impulse()
+        return once | "Manifest" >> beam.Map(
+            lambda _, committed: next(iter(committed), None) or job.leave_as_built(), AsIter(committed)
+        ).with_output_types(Manifest)
 
 
-def run_job(runner: Runner, context: BuildContext, listing: Listing) -> None:
-    if context.settings.max_samples or context.settings.max_tokens:
-        wave = [Stage("Tokenize", _begin, tokenize, _as_list)]
-        done = tokenize_in_waves(context, listing.tasks, lambda tasks: runner.run(context, wave, tasks))
-        corpus = number_parts(context, done)
-        runner.run(context, _stages(context, len(corpus.parts))[1:], corpus)
-    else:
-        tasks = [TokenizeTask.of(*numbered) for numbered in enumerate(listing.tasks)]
-        runner.run(context, _stages(context, _most_parts(listing, len(tasks))), tasks)
+class WriteShards(BuildShards):
+    """`records | WriteShards(config)` builds a dataset from a PCollection of strings, or of dicts.
+
+    The same elements give the same bytes, in any order and any bundles. It gives a PCollection of one
+    `Manifest`, once the dataset is whole.
+    """
+
+    def __init__(self, config: DataConfig) -> None:
+        super().__init__(config)
+        spool.check_settings(config)
+
+    def _start(self, records: PCollection) -> tuple[Job, PCollection]:
+        if not isinstance(records, PCollection) or not records.is_bounded:
+            raise ConfigError(
+                "WriteShards takes a bounded PCollection; for a corpus in files, use BuildShards"
+            )
+        output = open_output(self._config)
+        with prepare_job(records.pipeline, self._config, output, spool.corpus_of(self._config)) as job:
+            first_wave = records | "Spool" >> Spool(job)
+            # The steps have been taken, and the spool holds only texts.
+            context = dataclasses.replace(job.context, steps=Steps([TakeText(spool.TEXT_COLUMN)]))
+            return dataclasses.replace(job, context=context, merge_rounds=MAX_ROUNDS), first_wave
 
 
-def _stages(context: BuildContext, most_parts: int | None) -> list[Stage]:
-    # A Beam graph cannot loop, so it has each round that might be needed. One that is not has no tasks.
-    rounds = MAX_ROUNDS if most_parts is None else count_rounds(most_parts, fan_in(context))
-    holds_out = [Stage("Hold out", list_searches, find_candidates, hold_out)]
-    packs = [Stage("Pack", list_buckets, count_rows, resize_buckets)]
-    return [
-        Stage("Tokenize", _begin, tokenize, _number),  # list[TokenizeTask] -> Corpus
-        *(holds_out if context.settings.val_size else []),  # Corpus -> Corpus
-        Stage("Count", list_counts, count, make_plan),  # Corpus -> Plan
-        *(Stage(f"Merge {n + 1}", list_merges, merge, replace_parts) for n in range(rounds)),  # Plan -> Plan
-        *(packs if context.settings.packing != "concat" else []),  # Plan -> Plan
-        Stage("Write", list_writers, write, commit, ends_job=True),  # Plan -> the dataset
-    ]
+class LaunchedBuild(BuildShards):
+    """The same job for `build_shards`, which has prepared it, and reads the manifest itself."""
 
+    def __init__(self, job: Job, start: beam.PTransform) -> None:
+        beam.PTransform.__init__(self, "BuildShards")
+        self._job, self._first_wave = job, start
 
-def _most_parts(listing: Listing, tasks: int) -> int | None:
-    if listing.size is None:
-        return None
-    return tasks + listing.size * _MOST_PART_BYTES_PER_SOURCE_BYTE // parts.PART_BYTES
+    def _start(self, begin: PBegin) -> tuple[Job, PCollection]:
+        return self._job, begin | "Start" >> self._first_wave
 
-
-def _begin(context: BuildContext, tasks: list[TokenizeTask]) -> list[TokenizeTask]:
-    # Only now, so that a job that is refused or never starts ends no other.
-    context.workspace.take_over()
-    # The largest go first, so that none of them is left to run alone at the end.
-    return sorted(tasks, key=lambda task: -task.size)
-
-
-def _number(context: BuildContext, tasks: list[TokenizeTask], results: Iterable[Tokenized]) -> Corpus:
-    return number_parts(context, _as_list(context, tasks, results))
-
-
-def _as_list(
-    context: BuildContext, tasks: list[TokenizeTask], results: Iterable[Tokenized]
-) -> list[Tokenized]:
-    """In the corpus's order. Every later count starts from these, so no other check would miss one."""
-    done = sorted(results, key=lambda result: result.number)
-    if [result.number for result in done] != [task.number for task in tasks]:
-        raise AssertionError("the runner lost or repeated a task's result")
-    return done
+    def _finish(self, job: Job, committed: PCollection) -> PCollection:
+        return committed

@@ -141,8 +141,8 @@ class DataConfig(Settings):
     """Delete this build's tokens from the cache once it has succeeded."""
     dry_run: bool = False
     """Print the plan and its estimates, and build nothing."""
-    runner: Literal["DirectRunner", "DataflowRunner", "DaskRunner"] = "DirectRunner"
-    """The Beam runner."""
+    runner: str = "DirectRunner"
+    """DirectRunner, DataflowRunner, DaskRunner, or another of Beam's portable runners."""
     workers: int | None = Field(default=None, gt=0, le=1024)
     """Worker processes on this machine. By default one for each core."""
     worker_python: Location | None = None

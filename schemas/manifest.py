@@ -16,6 +16,8 @@ MANIFEST_FILE = "manifest.json"
 BUILD_FILE = "build.json"
 SOURCES_FILE = "sources.arrow"
 TOKENIZER_FOLDER = "tokenizer"
+ELEMENTS = "pcollection"
+"""The source's kind, and the name of its one file, in a dataset that `WriteShards` built."""
 
 
 class Checksum:

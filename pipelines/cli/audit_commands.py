@@ -14,7 +14,7 @@ import typer
 from shardmill.pipelines.cli.flags import make_config
 from shardmill.pipelines.runtime.terminal import one_line
 from shardmill.schemas.errors import ConfigError, DatasetError
-from shardmill.schemas.manifest import MANIFEST_FILE
+from shardmill.schemas.manifest import ELEMENTS, MANIFEST_FILE
 from shardmill.schemas.quantities import format_size, plural
 
 if TYPE_CHECKING:
@@ -82,6 +82,10 @@ def verify(
     if source:
         from shardmill.pipelines.audit.against_source import Sample, corpus_settings
 
+        if dataset.manifest.source.kind == ELEMENTS:
+            raise ConfigError(
+                f"{dataset.location} was built from a PCollection, which --source cannot read again"
+            )
         as_built = corpus_settings(dataset)
         if not (as_built or corpus or config):
             raise ConfigError(

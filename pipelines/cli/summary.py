@@ -4,7 +4,7 @@ import dataclasses
 import json
 
 from shardmill.pipelines.audit.overview import count_lines, markers, overview
-from shardmill.pipelines.result import BuildResult
+from shardmill.pipelines.build import BuildResult
 from shardmill.pipelines.stages.forecast import Forecast
 from shardmill.schemas.quantities import format_size, plural
 
@@ -27,6 +27,8 @@ def summary_text(result: BuildResult) -> str:
     lines += [f"  {line}" for line in count_lines(manifest)]
     if reused := not result.already_built and result.report["reused_documents"]:
         lines.append(f"  the tokens of {plural(reused, 'document')} came from the cache")
+    if reused := not result.already_built and result.report["reused_shards"]:
+        lines.append(f"  {plural(reused, 'shard')} came from a build that did not finish")
     if result.cache_bytes:
         lines.append(
             f"  cache: {format_size(result.cache_bytes)} in {result.cache_dir}, safe to delete between builds"
@@ -69,7 +71,7 @@ def summary_json(result: BuildResult) -> str:
         return json.dumps({"output_dir": result.output_dir, "dry_run": True} | plan, indent=2)
     run = {
         name: result.report.get(name)
-        for name in ("engine", "seconds", "reused_documents", "merge_rounds", "warnings")
+        for name in ("engine", "seconds", "reused_documents", "reused_shards", "merge_rounds", "warnings")
     }
     head = {"output_dir": result.output_dir, "already_built": result.already_built}
     run["cache"] = {"location": result.cache_dir, "bytes": result.cache_bytes}

@@ -48,7 +48,8 @@ class Steps:
 
     @property
     def columns(self) -> list[str]:
-        return list(dict.fromkeys(column for step in self.steps for column in step.columns))
+        """The text's comes first."""
+        return list(dict.fromkeys(column for step in reversed(self.steps) for column in step.columns))
 
     @property
     def fingerprints(self) -> list[str]:

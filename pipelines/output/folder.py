@@ -11,18 +11,38 @@ import os
 import posixpath
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from shardmill.pipelines.output.card import CARD_FILE, is_unedited, make_card
+from shardmill.pipelines.output.finished import FinishedWork
 from shardmill.pipelines.output.workspace import Workspace
 from shardmill.pipelines.storage.base import Storage
 from shardmill.schemas.errors import BuildError, DatasetError
 from shardmill.schemas.io.urls import is_object_url
-from shardmill.schemas.manifest import BUILD_FILE, MANIFEST_FILE, SOURCES_FILE, TOKENIZER_FOLDER, Manifest
+from shardmill.schemas.manifest import (
+    BUILD_FILE,
+    MANIFEST_FILE,
+    SOURCES_FILE,
+    TOKENIZER_FOLDER,
+    Manifest,
+    ShardFile,
+    StoredFile,
+)
 
 _TOP_FILES = (BUILD_FILE, SOURCES_FILE)
 _FOLDERS = ("train", "validation", TOKENIZER_FOLDER)
 _RESERVED = (*_TOP_FILES, "tokenizer/tokenizer*.json", "*/shard-*-of-*.arrow", "*/tail.arrow")
+
+
+class Move(NamedTuple):
+    """A file of the dataset, and the folder in which it waits."""
+
+    folder: str
+    path: str
+
+    @property
+    def source(self) -> str:
+        return f"{self.folder}/{self.path}"
 
 
 @dataclass(frozen=True)
@@ -47,7 +67,7 @@ class OutputFolder:
         except DatasetError as error:
             raise BuildError(f"{error}\nIt will not be replaced; choose another --out") from None
 
-    def report(self) -> dict[str, Any]:
+    def build_info(self) -> dict[str, Any]:
         """build.json, or nothing if it is lost."""
         try:
             return dict(json.loads(self._storage.read(f"{self.location}/{BUILD_FILE}")))
@@ -76,10 +96,10 @@ class OutputFolder:
             )
         return manifest
 
-    def first_flaw(self, manifest: Manifest, folder: str) -> str | None:
-        """A file that is not in `folder` as `manifest` lists it."""
+    def first_flaw(self, files: Iterable[StoredFile], folder: str) -> str | None:
+        """A file that is not in `folder` with its listed size."""
         present = self._present(folder)
-        for file in manifest.files():
+        for file in files:
             if file.path not in present:
                 return f"{folder}/{file.path} is missing"
             if present[file.path] != file.size:
@@ -96,62 +116,85 @@ class OutputFolder:
 
     def is_published(self) -> bool:
         """By this very build."""
-        return self.report().get("build_id") == self.workspace.build_id and self._has_manifest()
+        return self.build_info().get("build_id") == self.workspace.build_id and self._has_manifest()
 
-    def publish(self, manifest: Manifest) -> None:
-        """Put the draft in place. The old manifest goes first, and the new one comes last.
+    def complete_draft(self, manifest: Manifest, finished: FinishedWork) -> list[Move]:
+        """Check that all is there and durable. Gives every file's way into place, but for the manifest's."""
+        draft, shards = (
+            self.workspace.draft,
+            [file for file in manifest.files() if isinstance(file, ShardFile)],
+        )
+        others = [file for file in manifest.files() if not isinstance(file, ShardFile)]
+        if flaw := self.first_flaw(others, draft) or self.first_flaw(shards, finished.location):
+            raise BuildError(f"{flaw}, though it was written; check the storage, and run the command again")
+        text = manifest.model_dump_json(indent=1) + "\n"
+        self._storage.write(f"{draft}/{MANIFEST_FILE}", [text.encode()])
+        drafted = [BUILD_FILE, *(file.path for file in others)]
+        if self.edited_card() is None:
+            self._storage.write(f"{draft}/{CARD_FILE}", [make_card(manifest)])
+            drafted.append(CARD_FILE)
+        # The draft's go first: a build that has been overtaken has lost those, and so stops at once.
+        moves = [Move(draft, path) for path in drafted] + [
+            Move(finished.location, file.path) for file in shards
+        ]
+        try:
+            self._storage.flush([move.source for move in (*moves, Move(draft, MANIFEST_FILE))])
+        except BuildError:
+            finished.discard()  # They may read well from memory, and yet not be on the disk.
+            raise
+        return moves
 
-        Beam may run this twice at once, so files are copied over the old ones, not after deleting them.
+    def make_room(self, manifest: Manifest, moves: list[Move]) -> None:
+        """Delete the old manifest, and the old files that no new one replaces.
+
+        Beam may run this twice at once, so the others are not deleted, but replaced.
         """
-        workspace, new = self.workspace, _files_of(manifest)
-        old = self.inspect(new)
+        workspace, new = self.workspace, {move.path for move in moves}
+        old = self.inspect(new - {CARD_FILE})
         workspace.require_ticket()
         if old and old != manifest and not self.overwrite:
             raise BuildError(
                 f"another build has put a dataset in {self.location}; pass --overwrite to replace it"
             )
-        if flaw := self.first_flaw(manifest, workspace.draft):
-            raise BuildError(f"{flaw}, though it was written; check the storage, and run the command again")
-        text = manifest.model_dump_json(indent=1) + "\n"
-        self._storage.write(f"{workspace.draft}/{MANIFEST_FILE}", [text.encode()])
-        if self.edited_card() is None:
-            self._storage.write(f"{workspace.draft}/{CARD_FILE}", [make_card(manifest)])
-            new.add(CARD_FILE)
-        self._storage.flush([f"{workspace.draft}/{path}" for path in (*new, MANIFEST_FILE)])
         workspace.add_to_journal(new | _files_of(old))
-
         workspace.require_ticket()
         if old and not self.is_published():
             self._storage.delete([f"{self.location}/{MANIFEST_FILE}"])
             # A twin that did everything just before that has lost its manifest, and removed its journal.
             workspace.add_to_journal(new)
         self._delete(workspace.journal() - new)
+
+    def put_in_place(self, moves: list[Move]) -> None:
         try:
-            for paths in (sorted(new), [MANIFEST_FILE]):
-                self._storage.transfer(
-                    [(f"{workspace.draft}/{path}", f"{self.location}/{path}") for path in paths]
-                )
+            self._storage.transfer([(move.source, f"{self.location}/{move.path}") for move in moves])
         except BuildError as error:
             raise BuildError(
                 f"{error}\nThis happened while putting the files in place, so {self.location} now holds no "
-                "dataset, old or new; the same command builds it from the cache"
+                "dataset, old or new; the same command goes on from what is finished"
             ) from None
 
     def clean_up(self) -> None:
-        """Remove what this build leaves, however it ended."""
-        self.workspace.stand_down()
-        unfinished = self.workspace.journal()
+        """Remove what this build leaves, however it ended, but for finished work that a restart can use."""
+        workspace = self.workspace
+        was_overtaken = not workspace.has_ticket()
+        workspace.stand_down()
+        if was_overtaken:
+            workspace.remove_finished_if_alone()
+        unfinished = workspace.journal()
         if unfinished and not self._has_manifest():
             if is_object_url(self.location):
                 return  # A newer build may be writing these very names. It, or the next, takes the journal.
             self._delete(unfinished)
-        self.workspace.remove()
+        workspace.remove()
+        workspace.prune()
 
     def remove_litter(self) -> None:
         """The build that published may have been killed before it had cleaned up."""
-        publisher = str(self.report().get("build_id"))
-        if publisher.isalnum():
+        info = self.build_info()
+        if (publisher := str(info.get("build_id"))).isalnum():
             Workspace(self.location, publisher).remove()
+        if (plan_key := str(info.get("plan_key"))).isalnum():
+            self._storage.delete_folder(self.workspace.finished_folder(plan_key))
 
     def _has_manifest(self) -> bool:
         return self._storage.size(f"{self.location}/{MANIFEST_FILE}") is not None

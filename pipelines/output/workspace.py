@@ -5,6 +5,9 @@ while the ticket exists. A build takes over by deleting the others' tickets and 
 leaves them nothing to publish. On a disk, a lock refuses the second build first. An object store has
 no lock that a killed build would give back, and some file systems have none at all, so there the newer build
 wins.
+
+Beside the builds' folders is `finished`, with the merged parts and shards of the latest plan. A build deletes
+those of any other plan before it writes a shard.
 """
 
 import contextlib
@@ -17,6 +20,7 @@ from pathlib import Path
 import filelock
 from pydantic import TypeAdapter
 
+from shardmill.pipelines.output.finished import FinishedWork
 from shardmill.pipelines.runtime.events import Note, emit
 from shardmill.pipelines.storage.base import Storage, storage_for
 from shardmill.pipelines.storage.disk import Disk
@@ -25,6 +29,7 @@ from shardmill.schemas.io.locks import is_lock_refusal
 from shardmill.schemas.io.urls import is_object_url
 from shardmill.schemas.manifest import InsidePath
 
+_FINISHED = "finished"
 _PATHS = TypeAdapter(list[InsidePath])
 
 
@@ -82,6 +87,10 @@ class Workspace:
     @property
     def scratch(self) -> str:
         return f"{self.folder}/scratch"
+
+    @property
+    def _finished(self) -> str:
+        return f"{self._root}/{_FINISHED}"
 
     @property
     def trash(self) -> str:
@@ -157,7 +166,7 @@ class Workspace:
         with contextlib.suppress(FileNotFoundError):
             for entry in Path(self._root).iterdir():
                 is_running = entry.name != self.build_id and (entry / "ticket").exists()
-                if not is_running and not (entry / "journal").exists():
+                if entry.name != _FINISHED and not is_running and not (entry / "journal").exists():
                     self.storage.delete_folder(str(entry))
 
     def enter(self) -> None:
@@ -165,8 +174,18 @@ class Workspace:
         if not is_object_url(self.output):
             os.mkdir(self.trash)
 
+    def refuse_if_locked(self) -> None:
+        """For a build that has no launcher to hold the lock."""
+        path = Path(self._root, "lock")
+        if not is_object_url(self.output) and path.exists():
+            with contextlib.suppress(OSError), self._lock():
+                pass
+
+    def has_ticket(self) -> bool:
+        return self.storage.size(f"{self.folder}/ticket") is not None
+
     def require_ticket(self) -> None:
-        if self.storage.size(f"{self.folder}/ticket") is None:
+        if not self.has_ticket():
             raise BuildError(
                 f"this build no longer has {self.folder}. Either a newer build has taken {self.output} over, "
                 "or a worker does not see the same storage as the launcher"
@@ -193,6 +212,27 @@ class Workspace:
     def remove(self) -> None:
         self.storage.delete_folder(self.folder)
 
+    def prune(self) -> None:
+        self.storage.prune([self._finished, self._root])
+
+    def finished_folder(self, plan_key: str) -> str:
+        return f"{self._finished}/{plan_key}"
+
+    def finished_folders(self) -> list[str]:
+        return [self.finished_folder(name) for name in self.storage.folders(self._finished)]
+
+    def keep_only_finished(self, plan_key: str) -> FinishedWork:
+        """That of one plan. No build of another plan can then publish."""
+        self.require_ticket()
+        own, found = self.finished_folder(plan_key), self.finished_folders()
+        for location in set(found) - {own}:
+            self.storage.delete_folder(location)
+        return FinishedWork(own, is_resumed=own in found)
+
+    def remove_finished_if_alone(self) -> None:
+        if not self._builds() - {self}:
+            self.storage.delete_folder(self._finished)
+
     def journal(self) -> set[str]:
         """Files of the output folder that this build, or one before it, had begun to replace."""
         try:
@@ -210,5 +250,6 @@ class Workspace:
         self.storage.flush([f"{self.folder}/journal"])
 
     def _builds(self) -> set["Workspace"]:
-        names = {path.partition("/")[0] for path in self.storage.sizes(self._root) if "/" in path}
-        return {Workspace(self.output, name) for name in names}
+        return {
+            Workspace(self.output, name) for name in self.storage.folders(self._root) if name != _FINISHED
+        }

@@ -1,1 +1,1 @@
-"""Run the job's stages as Beam pipelines: on this machine, on Dask or on Dataflow."""
+"""Where `build_shards` runs the job: on this machine, on Dataflow, on another portable runner, or on Dask."""

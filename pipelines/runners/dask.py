@@ -1,78 +1,104 @@
 """Run the job on a dask.distributed cluster.
 
-Beam's DaskRunner ignores `Reshuffle`, and computes a side input anew for each task that reads it. So each
-stage is a pipeline of its own, and the launcher splits and joins between them.
+Beam's DaskRunner ignores `Reshuffle`, computes a side input anew for each task that reads it, and holds all
+of a stage's results at once. So the launcher goes through the stages itself, and hands Dask their tasks.
 """
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import itertools
+import os
+import pickle
+import queue
+import uuid
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-import apache_beam as beam
 import distributed
-from apache_beam.options.pipeline_options import PipelineOptions
-from apache_beam.runners.dask.dask_runner import DaskRunner
-from apache_beam.runners.dask.transform_evaluator import defenestrate
 
-from shardmill.pipelines.runners.on_worker import RunTask
-from shardmill.pipelines.runners.options import parse_beam_options
-from shardmill.pipelines.runtime import events
-from shardmill.pipelines.sources.base import TextSource
+from shardmill.pipelines.runners.base import Runner
+from shardmill.pipelines.runners.in_turn import run_in_turn
+from shardmill.pipelines.runtime.code_version import code_fingerprint, require_same_code
+from shardmill.pipelines.runtime.events import note, warn
+from shardmill.pipelines.runtime.pool import ONE_THREAD, available_cores
 from shardmill.pipelines.stages.context import BuildContext
-from shardmill.pipelines.stages.stage import Stage
+from shardmill.pipelines.stages.prepare import OpenCorpus
+from shardmill.pipelines.stages.task import Result, Task, Work, run_task
+from shardmill.pipelines.stages.waves import first_wave
+from shardmill.schemas.config import DataConfig
 from shardmill.schemas.errors import BuildError, ConfigError, ShardmillError
-from shardmill.schemas.quantities import plural
 
 _WATCH_SECONDS = 30
-# The scheduler slows down past this many partitions.
-_MAX_PARTITIONS = 50_000
+# Enough to keep any cluster busy, and few enough for the scheduler.
+_MOST_QUEUED_TASKS = 20_000
+# These of Beam's options for Dask are not the client's.
+_BAG_OPTIONS = ("npartitions", "partition_size", "lazy_side_inputs")
 
 
-class OnDask:
-    submits = True
+class OnDask(Runner):
+    def __init__(self, config: DataConfig) -> None:
+        from apache_beam.runners.dask.dask_runner import DaskOptions  # Workers need not import Beam.
 
-    def __init__(self, flags: list[str]) -> None:
-        given = parse_beam_options(flags)
-        if not given.keys() & {"address", "scheduler_file"}:
+        from shardmill.pipelines.runners.options import parse_beam_options
+
+        super().__init__(config)
+        if not parse_beam_options(config.beam_options).keys() & {"address", "scheduler_file"}:
             raise ConfigError(
                 "the DaskRunner needs a cluster; start one with `dask scheduler` and `dask worker`, and add "
                 "`-- --dask_client_address=tcp://HOST:8786`"
             )
-        self._flags, self._sets_partitions = flags, bool(given.keys() & {"npartitions", "partition_size"})
+        given = DaskOptions(config.beam_options).get_all_options(drop_default=True, current_only=True)
+        self._options = {name: value for name, value in given.items() if name not in _BAG_OPTIONS}
 
-    def check_source(self, source: TextSource) -> None:
-        """Any will do, since workers may share the launcher's disks."""
-
-    def run(self, context: BuildContext, stages: Sequence[Stage], state: Any) -> Any:
-        for stage in stages:
-            tasks = list(enumerate(stage.split(context, state)))
-            state = stage.join(context, state, self._run_tasks(context, stage, tasks) if tasks else [])
-        return state
-
-    def _run_tasks(self, context: BuildContext, stage: Stage, tasks: list[tuple[int, Any]]) -> list[Any]:
-        # Beam's default of 128 tasks a partition would leave a small job to one worker.
-        partitions = {} if self._sets_partitions else {"partition_size": -(-len(tasks) // _MAX_PARTITIONS)}
-        pipeline = beam.Pipeline(
-            DaskRunner(), PipelineOptions(self._flags, pipeline_type_check=False, **partitions)
-        )
-        pipeline | beam.Create(tasks) | stage.name >> beam.ParDo(RunTask(stage, context))
+    def run(self, context: BuildContext, corpus: OpenCorpus) -> None:
         with _explained():
-            job = pipeline.run()
-            with job.client as client:
-                events.note(f"{stage.name}: {plural(len(tasks), 'task')} on {client.dashboard_link}")
-                _wait(client, job.futures)
-                (results,) = client.gather(job.futures)
-        # Tasks that share a process also share Beam's list of outputs, so one can come back twice.
-        return list(dict(map(defenestrate, results)).values())
+            client = distributed.Client(**self._options)
+        with client:
+
+            def run_tasks(stage: str, work: Work[Task, Result], tasks: Iterable[Task]) -> Iterator[Result]:
+                # Pickled here, or Dask would search them for tasks of its own, and rebuild their containers.
+                return _results(client, stage, (pickle.dumps((work, context, task)) for task in tasks))
+
+            # More workers may yet come.
+            cores = max(sum(client.nthreads().values()), self._config.workers or available_cores())
+            run_in_turn(context, first_wave(context, corpus.listing.tasks, cores), run_tasks)
 
 
-def _wait(client: distributed.Client, futures: Sequence[distributed.Future[Any]]) -> None:
-    while True:
-        if not client.nthreads():
-            events.emit(events.Note("the cluster has no worker; the job waits for one", warning=True))
-        with contextlib.suppress(TimeoutError):
-            distributed.wait(futures, _WATCH_SECONDS)
+def _results(client: distributed.Client, stage: str, calls: Iterator[bytes]) -> Iterator[Any]:
+    ended: queue.SimpleQueue[distributed.Future[bytes]] = queue.SimpleQueue()
+    running: set[distributed.Future[bytes]] = set()
+    code, priorities = code_fingerprint(), itertools.count(0, -1)
+    for round_number in itertools.count():
+        for call in itertools.islice(calls, _MOST_QUEUED_TASKS - len(running)):
+            with _explained():
+                future = client.submit(
+                    _run, code, call, key=f"{stage}-{uuid.uuid4().hex}", priority=next(priorities)
+                )
+            running.add(future)
+            future.add_done_callback(ended.put)
+        if not running:
             return
+        if not round_number:
+            note(f"{stage}: running on {client.dashboard_link or 'Dask'}")
+        with _explained():
+            future = _next_ended(client, ended)
+            result = pickle.loads(future.result())
+        running.remove(future)
+        future.release()
+        yield result
+
+
+def _next_ended(client: distributed.Client, ended: "queue.SimpleQueue[distributed.Future[bytes]]") -> Any:
+    while True:
+        with contextlib.suppress(queue.Empty):
+            return ended.get(timeout=_WATCH_SECONDS)
+        if not client.nthreads():
+            warn("the cluster has no worker; the job waits for one")
+
+
+def _run(code: str, call: bytes) -> bytes:
+    require_same_code(code)
+    os.environ.update(ONE_THREAD)
+    return pickle.dumps(run_task(*pickle.loads(call)))
 
 
 @contextlib.contextmanager

@@ -1,91 +1,108 @@
-"""Run the job on this machine: Beam in one thread, and its tasks in a pool of processes."""
+"""Run the job on this machine: start its worker processes, and choose their environment."""
 
-import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import contextlib
+import importlib
+import os
+import shutil
+import subprocess
+import threading
 from multiprocessing.pool import ThreadPool
-from typing import Any
 
-import apache_beam as beam
-from apache_beam.options.pipeline_options import PipelineOptions
-from apache_beam.pvalue import AsIter
-from apache_beam.runners.portability.fn_api_runner import FnApiRunner
-
-from shardmill.pipelines.runners.options import parse_beam_options
-from shardmill.pipelines.runtime.pool import Pool
+from shardmill.pipelines.runners.base import Runner
+from shardmill.pipelines.runtime.code_version import code_fingerprint, engine_versions, require_same_code
+from shardmill.pipelines.runtime.events import emit
+from shardmill.pipelines.runtime.pool import Pool, available_cores
+from shardmill.pipelines.sources.registry import source_kind
 from shardmill.pipelines.stages.context import BuildContext
-from shardmill.pipelines.stages.stage import Stage
+from shardmill.pipelines.stages.prepare import OpenCorpus
+from shardmill.pipelines.stages.tokenize import preload
+from shardmill.pipelines.tokenizer import FrozenTokenizer, Workers, faster_workers, obtain_tokenizer, warm_up
+from shardmill.schemas.config import DataConfig
 from shardmill.schemas.errors import ConfigError
 
+_BYTES_PER_EARLY_WORKER = 2**23
+# Their pieces need nothing that tokenizers 1.x would break, as a plug-in's may need transformers.
+_BUILT_IN_SOURCES = ("local", "hf", "demo")
+_IN_POOL = "shardmill.pipelines.runners.in_pool"
 
-class LocalRunner:
-    def __init__(self, pool: Pool, flags: list[str]) -> None:
-        if parse_beam_options(flags).get("dry_run"):
-            raise ConfigError("Beam's --dry_run is for Dataflow; for the plan, put --dry-run before `--`")
-        self._pool, self._flags = pool, flags
 
-    def run(self, context: BuildContext, stages: Sequence[Stage], state: Any) -> Any:
-        """Beam runs in another thread, so that Ctrl-C reaches this one. Closing the pool then ends it."""
-        job = _Job(self._pool, context, state)
+class OnThisMachine(Runner):
+    def __init__(self, config: DataConfig) -> None:
+        super().__init__(config)
+        self._size = config.workers or available_cores()
+        self._workers = Workers(_worker_python(config), engine_versions())
+        self._pool = Pool(self._size, emit, self._workers.python)
+        self._beam: threading.Thread | None = None
+
+    def start(self, draft: str, corpus: OpenCorpus, will_build: bool) -> FrozenTokenizer:
+        # A small corpus leaves some workers unstarted.
+        early = min(self._size, 1 + (corpus.listing.size or 0) // _BYTES_PER_EARLY_WORKER) * will_build
+        # Importing Beam takes seconds, so the workers get ready meanwhile.
         with ThreadPool(1) as thread:
+            freezing = thread.apply_async(self._freeze, (draft, early))
+            importlib.import_module(_IN_POOL).check_options(self._config.beam_options)
+            return freezing.get()
+
+    def _freeze(self, draft: str, early: int) -> FrozenTokenizer:
+        pool, python = self._pool, self._workers.python
+        if python:
+            pool.submit(require_same_code, code_fingerprint()).result()
+            self._workers = Workers(python, pool.submit(engine_versions).result())
+        with Pool(1, emit) as apart:
+            # Another environment has no transformers to freeze with.
+            freezing = (apart if python else pool).submit(obtain_tokenizer, self._config, draft)
+            for _ in range(early - 1):
+                pool.submit(preload)
+            tokenizer = freezing.result()
+        for _ in range(early):
+            pool.submit(warm_up, tokenizer, draft)
+        return tokenizer
+
+    def choose_workers(self, context: BuildContext) -> tuple[int, dict[str, str]]:
+        config, given = self._config, self._workers
+        may_change = config.engine == "auto" and not given.python and source_kind(config) in _BUILT_IN_SOURCES
+        self._workers = faster_workers(context.tokenizer, context.workspace.draft, given, may_change)
+        if self._workers != given:
+            self._pool.close()
+            self._pool = Pool(self._size, emit, self._workers.python)
+        return self._size, self._workers.versions
+
+    def run(self, context: BuildContext, corpus: OpenCorpus) -> None:
+        """Beam runs in another thread, so that Ctrl-C reaches this one. Closing the pool then ends it."""
+        from shardmill.pipelines.runners.in_pool import make_pipeline, original_error
+
+        pipeline, errors = (
+            make_pipeline(context, corpus, self._pool, self._size, self._config.beam_options),
+            [],
+        )
+
+        def run_pipeline() -> None:
             try:
-                thread.apply(lambda: self._pipeline(job, stages).run().wait_until_finish())
-            except Exception as error:
-                raise (self._pool.failure or error) from None
-        return job.state
+                pipeline.run().wait_until_finish()
+            except BaseException as error:
+                errors.append(self._pool.failure or original_error(error))
 
-    def _pipeline(self, job: "_Job", stages: Sequence[Stage]) -> beam.Pipeline:
-        # The DirectRunner's Python engine, by name: plain `DirectRunner` would try to download Prism.
-        pipeline = beam.Pipeline(FnApiRunner(), PipelineOptions(self._flags, pipeline_type_check=False))
-        # `Create` would write the start into the graph, which is slow for a long list of files.
-        state = pipeline | beam.Impulse() | "Start" >> beam.Map(lambda _: job.state)
-        for stage in stages:
-            results = state | stage.name >> beam.ParDo(_InPool(job, stage))
-            state = state | f"{stage.name}: join" >> beam.ParDo(_Join(job, stage), AsIter(results))
-        return pipeline
+        self._beam = threading.Thread(target=run_pipeline, daemon=True)
+        self._beam.start()
+        self._beam.join()
+        if errors:
+            raise errors[0]
 
-
-class _Job:
-    """One pipeline's way to the pool. It holds the latest state, since Beam itself hands nothing back.
-
-    Beam pickles what a transform refers to, so within this process a pickled job stands for itself.
-    """
-
-    def __init__(self, pool: Pool, context: BuildContext, state: Any) -> None:
-        self.pool, self.context, self.state = pool, context, state
-        _jobs[id(self)] = self
-
-    def __reduce__(self) -> tuple[Callable[[int], "_Job"], tuple[int]]:
-        return _find_job, (id(self),)
+    def close(self) -> None:
+        self._pool.close()
+        if self._beam:
+            self._beam.join()  # So that a commit is never cut off.
 
 
-_jobs: weakref.WeakValueDictionary[int, _Job] = weakref.WeakValueDictionary()
-
-
-def _find_job(number: int) -> _Job:
-    return _jobs[number]
-
-
-class _Step(beam.DoFn):  # type: ignore[misc]
-    def __init__(self, job: _Job, stage: Stage) -> None:
-        self._job, self._stage = job, stage
-
-
-class _InPool(_Step):
-    """Queues all of a stage's tasks, so that a process takes the next one as soon as it is free.
-
-    Beam's own threads would deal the tasks out in advance, and each costs set-up time under the one GIL.
-    """
-
-    def process(self, state: Any) -> Iterator[Any]:
-        pool, context = self._job.pool, self._job.context
-        tasks = pool.run_here(lambda: list(self._stage.split(context, state)))
-        futures = [pool.submit(self._stage.run_task, context, task) for task in tasks]
-        for future in futures:
-            yield future.result()
-
-
-class _Join(_Step):
-    def process(self, state: Any, results: Iterable[Any]) -> Iterator[Any]:
-        job = self._job
-        job.state = job.pool.run_here(self._stage.join, job.context, state, results)
-        yield job.state
+def _worker_python(config: DataConfig) -> str | None:
+    """The interpreter that --worker-python names, once it is seen to have what a worker needs."""
+    if not config.worker_python:
+        return None
+    python = shutil.which(os.path.expanduser(config.worker_python))
+    probe = "import importlib.util as u, sys; sys.exit(not all(map(u.find_spec, ('shardmill', 'gigatoken'))))"
+    with contextlib.suppress(OSError):
+        if python and not subprocess.run([python, "-P", "-c", probe], capture_output=True).returncode:
+            return os.path.abspath(python)
+    raise ConfigError(
+        f"--worker-python {config.worker_python} is no Python with shardmill[worker]; see `make worker`"
+    )

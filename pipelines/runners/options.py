@@ -21,10 +21,8 @@ def parse_beam_options(flags: list[str]) -> dict[str, Any]:
         raise ConfigError("Beam does not take the options after `--`") from error
     if unknown:
         raise ConfigError(f"Beam has no option --{min(unknown)}; only Beam's options may follow `--`")
-    if known["direct_running_mode"] != "in_memory" or known["direct_num_workers"] != 1 or known["runner"]:
-        raise ConfigError(
-            "shardmill sets Beam's runner, its mode and its workers; use --runner and --workers"
-        )
+    if known["runner"]:
+        raise ConfigError("put --runner before `--`")
     if known["streaming"]:
         raise ConfigError("a build is a batch job; leave out --streaming")
     return dict(PipelineOptions(flags).get_all_options(drop_default=True))

@@ -39,13 +39,27 @@ Listener = Callable[[Event], None]
 
 listeners: list[Listener] = []
 """In a worker, the way to the launcher. In the launcher, the display."""
+_watching: contextvars.ContextVar[tuple[Listener, ...]] = contextvars.ContextVar("watching", default=())
 
 _collected: contextvars.ContextVar[list[str] | None] = contextvars.ContextVar("collected", default=None)
 
 
 def emit(event: Event) -> None:
-    for listener in listeners:
+    """Where nobody listens, as in a user's own pipeline or for `iter_texts()`, a note goes to the log."""
+    for listener in (*listeners, *_watching.get()):
         listener(event)
+    if isinstance(event, Note) and not listeners:
+        log(event)
+
+
+@contextlib.contextmanager
+def watching(listener: Listener) -> Iterator[None]:
+    """Meanwhile `listener` also gets this thread's events."""
+    token = _watching.set((listener,))
+    try:
+        yield
+    finally:
+        _watching.reset(token)
 
 
 def note(text: str) -> None:
@@ -56,7 +70,7 @@ def warn(text: str) -> None:
     """About the corpus: on a build's display, or else in the log, as for `iter_texts()`."""
     if (collected := _collected.get()) is not None:
         collected.append(str(text))
-    (emit if listeners else log)(Note(str(text), warning=True))
+    emit(Note(str(text), warning=True))
 
 
 @contextlib.contextmanager

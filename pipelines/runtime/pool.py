@@ -116,7 +116,6 @@ class Pool:
         self.failure: BaseException | None = None
         self._listener, self._python = listener, python
         self._lock = threading.Lock()
-        self._running_here = threading.Lock()
         self._workers: list[_Worker] = []
         self._threads = ThreadPoolExecutor(size)  # Each waits on a process of its own.
         self._own = threading.local()
@@ -125,21 +124,17 @@ class Pool:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         self.fail(BuildError("the build was stopped"))
         self._threads.shutdown(cancel_futures=True)
         for worker in self._workers:
             worker.close()
-        with self._running_here:
-            pass  # Waits for `run_here`.
 
     def submit(self, function: Callable[..., T], *args: Any) -> Future[T]:
         """`function(*args)` in the next worker that is free."""
         return self._threads.submit(self._guard, self._dispatch, function, args)
-
-    def run_here(self, function: Callable[..., T], *args: Any) -> T:
-        """`function(*args)` in this thread. Closing the pool waits for it, so a commit is never cut off."""
-        with self._running_here:
-            return self._guard(function, *args)
 
     def _guard(self, function: Callable[..., T], *args: Any) -> T:
         """A failure is kept as it was, before Beam rewords it."""

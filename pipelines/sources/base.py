@@ -97,13 +97,15 @@ class Listing(NamedTuple):
     """A source as the job sees it."""
 
     tasks: Iterator[Task]
-    """In the corpus's order."""
+    """In the corpus's order. It can be pickled half-way."""
     size: int | None
     """Bytes in all, where known."""
     stamp: str
     """Changes when the content may have changed. It is never part of the dataset."""
     notes: list[str]
     text_column: str = "text"
+    most_tasks: int = 1
+    """About how many there are, where the files tell."""
     unstamped: str | None = None
     """A file whose changes the stamp would miss."""
     stamp_without_code: str | None = None

@@ -23,7 +23,7 @@ from shardmill.pipelines.sources.formats.choose import (
 )
 from shardmill.pipelines.sources.formats.columns import no_text_column
 from shardmill.pipelines.sources.formats.piece import FilePiece, Reading
-from shardmill.pipelines.sources.tasks import cut_into_tasks
+from shardmill.pipelines.sources.tasks import FileTasks, count_tasks, with_size
 from shardmill.schemas.errors import SourceError
 from shardmill.schemas.hashing import fingerprint_of
 from shardmill.schemas.quantities import format_size, plural
@@ -96,7 +96,7 @@ class FileSource:
             if isinstance(note, Doubt):
                 warn(note)
         has_text, files_without_text = False, []
-        for piece in map(_measured, self.files):
+        for piece in map(with_size, self.files):
             file_has_text, missing = False, None
             for index, record in enumerate(piece.records(lambda size: None)):
                 text = text_of(record.fields, piece.reading.column)
@@ -146,10 +146,11 @@ class FileSource:
                 )
                 break
         return Listing(
-            tasks=cut_into_tasks(map(_measured, files), len(files)),
+            tasks=FileTasks(files),
             size=size,
             stamp=fingerprint_of([piece.file.identity or piece.file.location for piece in files]),
             notes=notes,
+            most_tasks=count_tasks(files),
             text_column=self._reading.column,
             unstamped=next((piece.file.location for piece in files if not piece.file.identity), None),
         )
@@ -172,7 +173,3 @@ def measure(files: Sequence[FilePiece]) -> Sequence[FilePiece]:
 
 def _limited(piece: FilePiece) -> FilePiece:
     return dataclasses.replace(piece, is_limited=True) if isinstance(piece, Archive) else piece
-
-
-def _measured(piece: FilePiece) -> FilePiece:
-    return piece if piece.file.size is not None else dataclasses.replace(piece, file=piece.file.measured())

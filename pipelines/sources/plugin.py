@@ -1,8 +1,10 @@
 """Read any `TextSource`: in parallel if it can split itself, else as one task."""
 
+import itertools
 import pickle
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import cloudpickle
 
@@ -39,7 +41,7 @@ def plugin_listing(source: TextSource, kind: str, files: Listing | None = None) 
     """`files` lists what a subclass of a built-in source reads."""
     code, files = code_fingerprint_of(source), files or Listing(iter(()), None, stamp="", notes=[])
     return Listing(
-        _tasks(source, kind, None if files.unstamped else code),
+        _PluginTasks(source, kind, None if files.unstamped else code),
         size=None,
         stamp=f"{files.stamp} {code}",
         notes=[f"Reading from the source {kind}", *files.notes],
@@ -48,16 +50,33 @@ def plugin_listing(source: TextSource, kind: str, files: Listing | None = None) 
     )
 
 
-def _tasks(source: TextSource, kind: str, code: str | None) -> Iterator[Task]:
-    """Without `code`, nothing is cached."""
-    names, fingerprint = set(), source.source_fingerprint()
-    for number, stretch in enumerate(source.split() if hasattr(source, "split") else [source]):
-        name = str(getattr(stretch, "name", f"{kind}-{number:05d}"))
-        if name in names:
+class _PluginTasks(Iterator[Task]):
+    """Without `code`, nothing is cached. `taken` names the stretches that an earlier copy has given."""
+
+    def __init__(self, source: TextSource, kind: str, code: str | None, taken: Sequence[str] = ()) -> None:
+        self._source, self._kind, self._code, self._taken = source, kind, code, dict.fromkeys(taken)
+        self._stretches: Iterator[Any] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        try:
+            source = cloudpickle.dumps(self._source)
+        except (TypeError, pickle.PicklingError):  # Only its stretches have to travel.
+            return iter, (list(self),)
+        return _restored, (source, self._kind, self._code, list(self._taken))
+
+    def __next__(self) -> Task:
+        source, kind = self._source, self._kind
+        if self._stretches is None:
+            stretches = source.split() if hasattr(source, "split") else [source]
+            self._stretches = itertools.islice(stretches, len(self._taken), None)
+            self._fingerprint = source.source_fingerprint()
+        stretch = next(self._stretches)
+        name = str(getattr(stretch, "name", f"{kind}-{len(self._taken):05d}"))
+        if name in self._taken:
             raise SourceError(
                 f"the source {kind} gave two of its stretches the name {name!r}; each needs its own"
             )
-        names.add(name)
+        self._taken[name] = None
         try:
             pickled = cloudpickle.dumps(stretch)
         except (TypeError, pickle.PicklingError) as error:
@@ -65,4 +84,9 @@ def _tasks(source: TextSource, kind: str, code: str | None) -> Iterator[Task]:
                 f"the source {kind} cannot be sent to a worker ({error}); "
                 "open files and connections inside its iter_texts()"
             ) from None
-        yield (_Stretch(name, pickled, code and f"{kind} {fingerprint} {name} {code} {Checksum(pickled)}"),)
+        identity = self._code and f"{kind} {self._fingerprint} {name} {self._code} {Checksum(pickled)}"
+        return (_Stretch(name, pickled, identity),)
+
+
+def _restored(source: bytes, kind: str, code: str | None, taken: list[str]) -> _PluginTasks:
+    return _PluginTasks(cloudpickle.loads(source), kind, code, taken)

@@ -4,11 +4,14 @@ The cache keeps tokens by task. So a file's cuts depend on that file alone, and 
 them: editing, adding or removing a file leaves the other tasks as they were.
 """
 
+import collections
+import dataclasses
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from shardmill.pipelines.sources.base import SourceFile, Task
 from shardmill.pipelines.sources.formats.piece import FilePiece
+from shardmill.pipelines.sources.formats.streams import compression_of
 from shardmill.schemas.hashing import derive_key
 
 MAX_PIECE_BYTES = 2**28
@@ -27,23 +30,42 @@ def piece_size(file: SourceFile) -> int:
     return min(max(math.isqrt((file.size or 0) * 2**22), least), MAX_PIECE_BYTES)
 
 
-def cut_into_tasks(files: Iterable[FilePiece], count: int) -> Iterator[Task]:
-    """`files` are `count` whole ones. None is looked at before it is needed."""
-    group: list[FilePiece] = []
+class FileTasks(Iterator[Task]):
+    """No file is looked at before it is needed. Unlike a generator, this can be pickled half-way."""
+
+    def __init__(self, files: Iterable[FilePiece]) -> None:
+        self._files = collections.deque(files)
+        self._makes_groups = len(self._files) > UNGROUPED_FILES
+        self._ready: collections.deque[Task] = collections.deque()
+
+    def __next__(self) -> Task:
+        group: list[FilePiece] = []
+        while self._files and not self._ready:
+            whole = with_size(self._files.popleft())
+            share = _share_of_group(whole.file) if self._makes_groups else 1
+            if share > 1 / 4:
+                self._ready.extend((piece,) for piece in whole.cut(piece_size(whole.file)))
+            else:
+                group.append(whole)
+                if derive_key("group", whole.name) < share * 2**64:
+                    break
+        if not (group or self._ready):
+            raise StopIteration
+        return tuple(group) or self._ready.popleft()
+
+
+def count_tasks(files: Sequence[FilePiece]) -> int:
+    """About as many as `FileTasks` gives, or more. It opens no file."""
+    shares = 0.0
     for whole in files:
-        share = _share_of_group(whole.file) if count > UNGROUPED_FILES else 1
-        if share > 1 / 4:
-            if group:
-                yield tuple(group)
-                group = []
-            yield from ((piece,) for piece in whole.cut(piece_size(whole.file)))
-            continue
-        group.append(whole)
-        if derive_key("group", whole.name) < share * 2**64:
-            yield tuple(group)
-            group = []
-    if group:
-        yield tuple(group)
+        share = _share_of_group(whole.file) if len(files) > UNGROUPED_FILES else 1
+        is_cut = whole.size and not compression_of(whole.name)
+        shares += share if share <= 1 / 4 else -(-whole.size // piece_size(whole.file)) if is_cut else 1
+    return math.ceil(shares)
+
+
+def with_size(piece: FilePiece) -> FilePiece:
+    return piece if piece.file.size is not None else dataclasses.replace(piece, file=piece.file.measured())
 
 
 def _share_of_group(file: SourceFile) -> float:

@@ -1,6 +1,6 @@
 """Whether the dataset in the output folder is the one that this command would build."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from shardmill.pipelines.sources.base import Listing
 from shardmill.pipelines.stages.context import BuildContext
@@ -25,32 +25,31 @@ def inputs_fingerprint(context: BuildContext, stamp: str | None) -> str:
     )
 
 
-def require_same(existing: Manifest, context: BuildContext, listing: Listing) -> None:
+def require_same(existing: Manifest, context: BuildContext, stamps: Iterable[str | None]) -> None:
+    """`stamps` are those that the same corpus may have been given."""
     output = context.output
-    built_from = output.report().get("inputs_fingerprint")
-    # Version 0.1 did not look at a plug-in's code.
-    stamps = (listing.stamp, listing.stamp_without_code)
+    built_from = output.build_info().get("inputs_fingerprint")
     if built_from not in [inputs_fingerprint(context, stamp) for stamp in stamps]:
         how = "built from other files or with other settings" if built_from else f"whose {BUILD_FILE} is lost"
         raise BuildError(
             f"{output.location} already holds a dataset, {how}; "
             "pass --overwrite to replace it, or choose another --out"
         )
-    if flaw := output.first_flaw(existing, output.location):
+    if flaw := output.first_flaw(existing.files(), output.location):
         raise BuildError(f"{flaw}; copy it again, or pass --overwrite to build it again")
 
 
 def doubts(context: BuildContext, listing: Listing, config: DataConfig) -> Iterator[str]:
     """Why a dataset that passed `require_same` may still not be what the user wants."""
-    report = context.output.report()
-    if context.tokenizer.was_inexact and report["versions"]["shardmill"].startswith("0.1."):
+    info = context.output.build_info()
+    if context.tokenizer.was_inexact and info["versions"]["shardmill"].startswith("0.1."):
         yield (
             "shardmill 0.1 built this dataset, and with this tokenizer it could give some documents other "
             "ids than AutoTokenizer's. `shardmill verify --source` looks for them"
         )
-    if config.engine == "tokenizers" and report["engine"]["name"] != "tokenizers":
+    if config.engine == "tokenizers" and info["engine"]["name"] != "tokenizers":
         yield "gigatoken built this dataset"
-    if report["inputs_fingerprint"] != inputs_fingerprint(context, listing.stamp):
+    if info["inputs_fingerprint"] != inputs_fingerprint(context, listing.stamp):
         yield "whether the source's code has changed since the build is not known"
     if listing.unstamped:
         yield f"whether {listing.unstamped} has changed since the build is not known"

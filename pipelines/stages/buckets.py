@@ -1,8 +1,6 @@
-"""A bucket's documents in their final order and rows, and Pack, the stage that counts those rows."""
+"""A bucket's documents in their final order."""
 
-import bisect
-import dataclasses
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,8 +8,8 @@ from numpy.typing import NDArray
 
 from shardmill.pipelines.stages.context import BuildContext
 from shardmill.pipelines.stages.corpus import Selection
-from shardmill.pipelines.stages.pack import Packed, pack_best_fit, pack_pad
-from shardmill.pipelines.stages.parts import Documents, Part
+from shardmill.pipelines.stages.part_list import PartList
+from shardmill.pipelines.stages.parts import KEYS, DamagedPartError, Documents, Part
 from shardmill.pipelines.stages.plan import Plan
 from shardmill.schemas.hashing import derive_key, mix
 
@@ -19,50 +17,43 @@ from shardmill.schemas.hashing import derive_key, mix
 class Bucket(NamedTuple):
     split: str
     number: int
-    parts: list[Part]
+    parts: PartList
     """Those that can have its keys."""
     selection: Selection
-
-    @classmethod
-    def of(cls, plan: Plan, split: str, number: int) -> "Bucket":
-        selection, parts = plan.corpus.selection, plan.parts[split]
-        width = selection.bucket_keys[split]
-        first = bisect.bisect_right(parts, number * width, key=lambda part: part.high)
-        stop = bisect.bisect_left(parts, (number + 1) * width, key=lambda part: part.low)
-        return cls(split, number, parts[first:stop], selection)
+    tokens: int
+    size: int
+    """Its tokens and, once it is packed, its padding."""
 
     def read(self, context: BuildContext) -> tuple[Documents, NDArray[np.int64]]:
         """Its documents in order, and their lengths with BOS and EOS."""
         settings, width = context.settings, self.selection.bucket_keys[self.split]
-        documents = self.selection.read(
-            self.split, self.parts, self.number * width, (self.number + 1) * width
-        )
+        low = self.number * width
+        documents = self.selection.read(self.split, self.parts.read(), low, low + width)
         ids = documents.entries["doc_id"]
         order = np.argsort(mix(ids ^ derive_key("documents", settings.seed)) if settings.shuffle else ids)
-        return documents.take(order), documents.entries["length"][order].astype(np.int64) + context.markers
-
-    def pack(self, context: BuildContext, lengths: NDArray[np.int64]) -> Packed:
-        """For any packing but `concat`, whose rows run on from one bucket into the next."""
-        settings = context.settings
-        if settings.packing == "pad":
-            return pack_pad(lengths, settings.max_seq_len)
-        key = derive_key("rows", settings.seed, self.number) if settings.shuffle else None
-        return pack_best_fit(lengths, settings.max_seq_len, key)
+        lengths = documents.entries["length"][order].astype(np.int64) + context.markers
+        if lengths.sum() != self.tokens:
+            raise DamagedPartError("a part's list of records has changed")
+        return documents.take(order), lengths
 
 
-def list_buckets(context: BuildContext, plan: Plan) -> Iterator[Bucket]:
-    for split in plan.parts:
-        yield from (Bucket.of(plan, split, number) for number in np.flatnonzero(plan.sizes[split]).tolist())
+def buckets_of(plan: Plan, split: str) -> Callable[[int], Bucket]:
+    """From a number to its bucket."""
+    selection, parts, tokens = plan.corpus.selection, plan.parts[split], plan.tally.bucket_tokens[split]
+    firsts, stops = find_parts(parts.read(), selection.bucket_keys[split], len(tokens))
+    return lambda at: Bucket(
+        split,
+        at,
+        parts.between(firsts.item(at), stops.item(at)),
+        selection,
+        tokens.item(at),
+        plan.sizes[split].item(at),
+    )
 
 
-def count_rows(context: BuildContext, bucket: Bucket) -> tuple[str, int, int]:
-    """Only the count is kept. Packing again in Write costs less than storing the rows and reading them."""
-    _, lengths = bucket.read(context)
-    return bucket.split, bucket.number, bucket.pack(context, lengths).rows
-
-
-def resize_buckets(context: BuildContext, plan: Plan, counts: Iterable[tuple[str, int, int]]) -> Plan:
-    sizes = {split: np.zeros_like(each) for split, each in plan.sizes.items()}
-    for split, number, rows in counts:
-        sizes[split][number] = rows * context.settings.max_seq_len
-    return dataclasses.replace(plan, sizes=sizes)
+def find_parts(parts: Sequence[Part], width: int, ranges: int) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+    """For each range of `width` keys, where the sorted `parts` that can have them start, and stop."""
+    lows = np.arange(ranges, dtype=np.uint64) * np.uint64(width % KEYS)
+    part_lows = np.array([part.low for part in parts], np.uint64)
+    part_lasts = np.array([part.high - 1 for part in parts], np.uint64)
+    return part_lasts.searchsorted(lows), part_lows.searchsorted(lows + np.uint64(width - 1), "right")

@@ -1,187 +1,87 @@
-"""Commit: check that everything read is accounted for, describe the dataset, and publish it."""
+"""Commit: put the dataset in place, the manifest last.
 
-import bisect
-import collections
-import datetime
-import itertools
-import json
-from collections.abc import Iterable
+On a disk that is one quick step of renames. An object store has to copy, so the workers share that.
+Beam may run any of these twice, even after a twin has finished and removed the draft.
+"""
 
-import pyarrow as pa
+import contextlib
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 
-from shardmill.pipelines.output.card import CARD_FILE, is_current
+from shardmill.pipelines.output.finished import FinishedWork
+from shardmill.pipelines.output.folder import Move
+from shardmill.pipelines.runtime.events import warn
 from shardmill.pipelines.stages.context import BuildContext
-from shardmill.pipelines.stages.corpus import SPLITS, Corpus
-from shardmill.pipelines.stages.plan import Layout, Plan
+from shardmill.pipelines.stages.describe import describe
+from shardmill.pipelines.stages.plan import Plan
 from shardmill.pipelines.stages.write import Written
-from shardmill.pipelines.storage.arrow import store_batch
-from shardmill.pipelines.tokenizer import special_token_warnings
-from shardmill.schemas.arrow import SOURCES_SCHEMA
 from shardmill.schemas.errors import BuildError
-from shardmill.schemas.manifest import (
-    BUILD_FILE,
-    SOURCES_FILE,
-    BadRecord,
-    Counts,
-    LengthBin,
-    Manifest,
-    SourceIdentity,
-    Split,
-    StoredFile,
-    length_edges,
-    seal_of,
-)
-from shardmill.schemas.quantities import plural
-from shardmill.schemas.records import RecordStatus
+from shardmill.schemas.io.urls import is_object_url
+from shardmill.schemas.manifest import MANIFEST_FILE, Manifest
+
+FILES_PER_COPIER = 32
 
 
-def commit(context: BuildContext, plan: Plan, written: Iterable[Written]) -> None:
-    output, workspace = context.output, context.workspace
-    try:
+@dataclass(frozen=True)
+class Draft:
+    copies: list[Move]
+    """What is still to be put in place, before the manifest."""
+    finished: FinishedWork
+    spent_cache_keys: list[str]
+
+
+def begin_commit(context: BuildContext, plan: Plan, written: Written) -> Draft:
+    output, workspace, copies = context.output, context.workspace, []
+    with _unless_published(context):
         if not output.is_published():
             workspace.require_ticket()
-            written = list(written)
-            manifest = _describe(context, plan, written)
-            _finish_report(context, plan, manifest, _add_counts(written))
-            workspace.storage.delete_folder(workspace.scratch)
-            output.publish(manifest)
-    except (BuildError, FileNotFoundError):
-        if not output.is_published():  # Or a twin of this task has finished, and removed the draft.
-            workspace.require_ticket()
-            raise
-    context.cache.remove(
-        key for key, lasts in plan.corpus.cache_keys.items() if context.remove_cache or not lasts
-    )
+            manifest = describe(context, plan, written)
+            moves = output.complete_draft(manifest, plan.finished)
+            output.make_room(manifest, moves)
+            if is_object_url(output.location):
+                copies = moves
+            else:
+                output.put_in_place([*moves, Move(workspace.draft, MANIFEST_FILE)])
+    return Draft(copies, plan.finished, plan.corpus.spent_cache_keys)
+
+
+def list_copies(context: BuildContext, draft: Draft) -> list[list[Move]]:
+    return [draft.copies[at : at + FILES_PER_COPIER] for at in range(0, len(draft.copies), FILES_PER_COPIER)]
+
+
+def copy_files(context: BuildContext, moves: list[Move]) -> int:
+    with _unless_published(context):
+        context.output.put_in_place(moves)
+    return len(moves)
+
+
+def commit(context: BuildContext, draft: Draft, copied: Iterable[int]) -> Manifest:
+    output = context.output
+    if not output.is_published():
+        if sum(copied) != len(draft.copies):
+            raise AssertionError("the runner lost or repeated a task's result")
+        with _unless_published(context):
+            context.workspace.require_ticket()
+            output.put_in_place([Move(context.workspace.draft, MANIFEST_FILE)])
+    manifest, info = output.manifest(), output.build_info()
+    if not manifest or info.get("build_id") != context.workspace.build_id:
+        raise BuildError(f"the job has ended, but a newer build has taken {output.location} over")
+    for warning in info["warnings"]:
+        warn(warning)
+    if context.workspace.has_ticket():  # Or else a newer build of the same plan may be using it.
+        draft.finished.discard()
+    context.cache.remove(draft.spent_cache_keys)
+    context.cache.tidy()
     output.clean_up()
-
-
-def _add_counts(written: list[Written]) -> collections.Counter[str]:
-    return sum((each.counts for each in written), collections.Counter[str]())
-
-
-def _finish_report(
-    context: BuildContext, plan: Plan, manifest: Manifest, counts: collections.Counter[str]
-) -> None:
-    """The launcher has begun build.json."""
-    storage, location = context.workspace.storage, f"{context.workspace.draft}/{BUILD_FILE}"
-    report = json.loads(storage.read(location))
-    elapsed = datetime.datetime.now(datetime.UTC) - datetime.datetime.fromisoformat(report["started"])
-    report |= {
-        "seconds": round(elapsed.total_seconds(), 2),
-        "reused_documents": plan.corpus.reused_documents,
-        "merge_rounds": plan.rounds,
-        "warnings": [*report.get("warnings", []), *_warnings(context, plan.corpus, manifest, counts)],
-    }
-    storage.write(location, [json.dumps(report, indent=2).encode(), b"\n"])
-
-
-def _describe(context: BuildContext, plan: Plan, written: list[Written]) -> Manifest:
-    """Write sources.arrow, and return the manifest."""
-    tally, records = plan.tally, plan.corpus.stats.records
-    splits = {
-        name: _split(context, plan, name, layout, written) for name, layout in plan.layouts(context).items()
-    }
-    _require_equal("records", sum(records.values()), tally.statuses.total())
-    _require_equal("the tokens' hashes", sum(each.digest for each in written) % 2**64, tally.digest)
-    names, first_ids = list(records), list(itertools.accumulate(records.values(), initial=0))[:-1]
-
-    def locate(doc_id: int, status: RecordStatus) -> BadRecord:
-        file = bisect.bisect_right(first_ids, doc_id) - 1
-        return BadRecord(file=names[file], record=doc_id - first_ids[file] + 1, reason=status.name.lower())
-
-    def store_sources(seal: str) -> StoredFile:
-        schema = SOURCES_SCHEMA.with_metadata({"seal": seal})
-        batch = pa.record_batch([names, first_ids, list(records.values())], schema=schema)
-        return store_batch(context.workspace.draft, SOURCES_FILE, batch)
-
-    truncated = [_truncated(context, split.lengths) for split in splits.values()]
-    manifest = Manifest(
-        format_version=1,
-        fingerprint=plan.fingerprint(context),
-        dtype=context.tokenizer.identity.dtype,
-        settings=context.settings,
-        source=SourceIdentity(
-            kind=context.source_kind,
-            fingerprint=context.source_fingerprint,
-            files=len(records),
-            empty_files=list(records.values()).count(0),
-            index=StoredFile(path=SOURCES_FILE, size=0, checksum=""),
-        ),
-        tokenizer=context.tokenizer.identity,
-        counts=Counts(
-            records=tally.statuses.total(),
-            documents=sum(split.documents for split in splits.values()),
-            tokens=sum(split.tokens for split in splits.values()),
-            skipped={
-                status.name.lower(): n
-                for status, n in sorted(tally.statuses.items())
-                if status not in SPLITS.values()
-            },
-            repaired=tally.repaired,
-            with_special_tokens=_add_counts(written)["with_special_tokens"],
-            truncated_documents=sum(documents for documents, _ in truncated),
-            truncated_tokens=sum(tokens for _, tokens in truncated),
-        ),
-        bad_records=[locate(*bad) for bad in tally.bad_records],
-        splits=splits,
-    )
-    manifest.source.index = store_sources(seal_of(manifest.model_dump_json()))
     return manifest
 
 
-def _truncated(context: BuildContext, lengths: list[LengthBin]) -> tuple[int, int]:
-    """The documents that `pad` shortens, and the tokens that they lose."""
-    row_length = context.settings.max_seq_len
-    longer = [each for each in lengths if each.up_to > row_length and context.settings.packing == "pad"]
-    documents = sum(each.documents for each in longer)
-    return documents, sum(each.tokens for each in longer) - documents * row_length
-
-
-def _split(context: BuildContext, plan: Plan, name: str, layout: Layout, written: list[Written]) -> Split:
-    written = [each for each in written if each.split == name]
-    documents, tokens = plan.tally.statuses[SPLITS[name]], int(plan.tally.bucket_tokens[name].sum())
-    bins = zip(length_edges(context.settings.max_seq_len), *plan.tally.lengths[name].tolist(), strict=True)
-    lengths = [LengthBin(up_to=edge, documents=count, tokens=total) for edge, count, total in bins if count]
-    tokens -= _truncated(context, lengths)[1]
-    files = {file.path: file for each in written for file in each.files}
-    counts = _add_counts(written)
-    _require_equal("documents", counts["documents"], documents)
-    _require_equal("tokens", counts["tokens"], tokens)
-    _require_equal("rows", sum(file.rows for file in files.values()), layout.rows)
-    return Split(
-        documents=documents,
-        tokens=tokens,
-        padding=layout.rows * context.settings.max_seq_len - tokens,
-        rows=layout.rows,
-        rows_per_shard=layout.rows_per_shard,
-        num_shards=layout.num_shards,
-        segments=counts["segments"],
-        cut_documents=counts["cut_documents"],
-        lengths=lengths,
-        files=[files[path] for path, _ in layout.files(name)],
-    )
-
-
-def _require_equal(what: str, found: int, planned: int) -> None:
-    if found != planned:
-        raise BuildError(
-            f"{what} went astray: {found:,} were found, and {planned:,} planned. Nothing was published. "
-            "If a part changed during the build, the same command will make it again"
-        )
-
-
-def _warnings(
-    context: BuildContext, corpus: Corpus, manifest: Manifest, counts: collections.Counter[str]
-) -> list[str]:
-    warnings, stats = list(corpus.stats.warnings), corpus.stats
-    if empty := [name for name, count in stats.records.items() if not count]:
-        warnings.append(f"{plural(len(empty), 'file')} had no record at all, such as {empty[0]}")
-    if causes := corpus.files_without_text():
-        warnings.append(f"{plural(len(causes), 'file')} gave no text. {causes[0]}")
-    warnings += special_token_warnings(context.tokenizer, counts, stats.spelling_special, stats.sampled)
-    if (card := context.output.edited_card()) is not None and not is_current(card, manifest):
-        warnings.append(
-            f"{CARD_FILE} was left as it is, but it does not list this dataset's files, so `load_dataset` "
-            "will fail or miss some. For a new card, move it away and build with --overwrite"
-        )
-    return warnings
+@contextlib.contextmanager
+def _unless_published(context: BuildContext) -> Iterator[None]:
+    """A failure is none if a twin has finished meanwhile."""
+    try:
+        yield
+    except (BuildError, FileNotFoundError):
+        if not context.output.is_published():
+            context.workspace.require_ticket()
+            raise

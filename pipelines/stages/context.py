@@ -1,5 +1,6 @@
 """What every task needs to know about the build. It is small, since each task is sent a copy."""
 
+import datetime
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,6 +22,7 @@ class BuildContext:
     source_fingerprint: str
     output: OutputFolder
     cache: TokenCache
+    started: datetime.datetime
     remove_cache: bool = False
 
     @property

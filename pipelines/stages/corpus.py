@@ -1,4 +1,4 @@
-"""The job's state: the parts in the corpus's order, which gives every record its id and its bucket."""
+"""The tokenized corpus: its parts in the corpus's order, which gives every record its id and its bucket."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -8,15 +8,17 @@ from numpy.typing import NDArray
 
 from shardmill.pipelines.stages.cache import ReadStats
 from shardmill.pipelines.stages.context import BuildContext
+from shardmill.pipelines.stages.part_list import PartList
 from shardmill.pipelines.stages.parts import KEYS, Documents, Entries, Part, read_entries
-from shardmill.pipelines.stages.prefix import Prefix
-from shardmill.pipelines.stages.tokenize import Tokenized
+from shardmill.pipelines.stages.waves import Wave
+from shardmill.schemas.config import Settings
 from shardmill.schemas.hashing import derive_key, mix
 from shardmill.schemas.records import RecordStatus
 
 # A writer orders a whole bucket in memory.
 BUCKET_TOKENS = 2**25
 BUCKET_RECORDS = 2**20
+_MOST_GROUPED_PARTS = 128
 
 SPLITS = {"train": RecordStatus.STORED, "validation": RecordStatus.VALIDATION}
 
@@ -65,13 +67,15 @@ class Selection(NamedTuple):
 
 @dataclass(frozen=True)
 class Corpus:
-    parts: list[Part]
+    parts: PartList
+    keys: int
+    """One more than the highest that its parts can have."""
     selection: Selection
     stats: ReadStats
     """Its `records` go as far as the limits reach."""
     reused_documents: int
-    cache_keys: dict[str, bool]
-    """Each task's, and whether a later build can use it."""
+    spent_cache_keys: list[str]
+    """Of the tokens that are deleted once the dataset is whole."""
     held_out: NDArray[np.uint64]
     """The validation documents' ids, sorted."""
 
@@ -81,32 +85,32 @@ class Corpus:
         return [cause for name, cause in stats.missing.items() if name not in stats.files_with_text]
 
 
-def number_parts(context: BuildContext, tasks: list[Tokenized]) -> Corpus:
-    prefix, stats = Prefix(context), ReadStats()
-    for task in tasks:
-        if not prefix.is_complete:
-            prefix.extend(task)
-            stats.add(task.stats)
-    stats.files_with_text &= stats.missing.keys()  # The rest need not travel on.
+def describe_corpus(context: BuildContext, last_wave: Wave) -> Corpus:
+    prefix, settings = last_wave.prefix, context.settings
+    stats = prefix.stats.model_copy()
+    stats.files_with_text = stats.files_with_text & stats.missing.keys()  # The rest need not travel on.
     if prefix.is_complete:
         stats.records = _first_records(stats.records, prefix.records)
+    widths = bucket_keys_for(settings, prefix.records, prefix.documents, prefix.tokens)
+    return Corpus(
+        PartList.store(f"{context.workspace.scratch}/corpus.parts", prefix.parts),
+        prefix.parts[-1].high if prefix.parts else 0,
+        Selection(prefix.records, context.markers, settings.shuffle, widths),
+        stats,
+        prefix.reused_documents,
+        [key for key, lasts in prefix.cache_keys.items() if context.remove_cache or not lasts],
+        np.empty(0, np.uint64),
+    )
 
-    settings = context.settings
-    held_out = min(settings.val_size, prefix.documents)
-    buckets = {
-        "train": count_buckets(prefix.tokens, prefix.records),
-        "validation": count_buckets(prefix.tokens * held_out // max(1, prefix.documents), held_out),
+
+def bucket_keys_for(settings: Settings, records: int, documents: int, tokens: int) -> dict[str, int]:
+    held_out = min(settings.val_size, documents)
+    if not settings.shuffle:
+        return {"train": BUCKET_TOKENS, "validation": BUCKET_TOKENS * (documents // (held_out or 1) + 1)}
+    return {
+        "train": KEYS // count_buckets(tokens, records),
+        "validation": KEYS // count_buckets(tokens * held_out // max(1, documents), held_out),
     }
-    if settings.shuffle:
-        bucket_keys = {split: KEYS // count for split, count in buckets.items()}
-    else:
-        bucket_keys = {
-            "train": BUCKET_TOKENS,
-            "validation": BUCKET_TOKENS * (prefix.documents // (held_out or 1) + 1),
-        }
-    selection = Selection(prefix.records, context.markers, settings.shuffle, bucket_keys)
-    keys = {task.key: task.is_lasting for task in tasks}
-    return Corpus(prefix.parts, selection, stats, prefix.reused_documents, keys, np.empty(0, np.uint64))
 
 
 def count_buckets(tokens: int, records: int) -> int:
@@ -123,10 +127,7 @@ def _first_records(by_file: dict[str, int], left: int) -> dict[str, int]:
     return records
 
 
-def group_parts(corpus: Corpus) -> list[list[Part]]:
-    """The parts in stretches, for tasks that read only their entries.
-
-    Few, since one task joins the results.
-    """
-    size = max(8, -(-len(corpus.parts) // 256))
-    return [corpus.parts[first : first + size] for first in range(0, len(corpus.parts), size)]
+def group_parts(parts: PartList) -> list[PartList]:
+    """In stretches, for tasks that read only their entries. Few, since each counts every bucket."""
+    size = min(max(8, -(-parts.length // 256)), _MOST_GROUPED_PARTS)
+    return [parts.between(first, first + size) for first in range(0, parts.length, size)]

@@ -1,7 +1,7 @@
 """Count: add up the records by status and the tokens by bucket, and set the validation documents apart."""
 
 import collections
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 from shardmill.pipelines.stages.context import BuildContext
 from shardmill.pipelines.stages.corpus import SPLITS, Corpus, Selection, group_parts
-from shardmill.pipelines.stages.parts import Part, copy_to_part, read_entries
+from shardmill.pipelines.stages.part_list import PartList
+from shardmill.pipelines.stages.parts import Part, lay_out_copy, read_entries
 from shardmill.schemas.manifest import length_edges
 from shardmill.schemas.records import ERRORS, RecordStatus
 
@@ -18,7 +19,7 @@ LISTED_BAD_RECORDS = 1000
 
 
 class CountTask(NamedTuple):
-    parts: list[Part]
+    parts: PartList
     selection: Selection
     held_out: NDArray[np.uint64]
     """Those among these parts."""
@@ -28,8 +29,8 @@ class CountTask(NamedTuple):
 
 @dataclass
 class Tally:
-    bucket_tokens: dict[str, NDArray[np.int64]]
-    lengths: dict[str, NDArray[np.int64]]
+    bucket_tokens: dict[str, NDArray[np.int64]] = field(default_factory=dict)
+    lengths: dict[str, NDArray[np.int64]] = field(default_factory=dict)
     """By split, the documents and their tokens up to each of `length_edges`."""
     statuses: collections.Counter[RecordStatus] = field(default_factory=collections.Counter)
     repaired: int = 0
@@ -39,28 +40,35 @@ class Tally:
     validation: list[Part] = field(default_factory=list)
     """The held-out documents in parts of their own, so that no writer has to search the corpus for them."""
 
-    @classmethod
-    def empty(cls, context: BuildContext, selection: Selection, keys: int) -> "Tally":
-        buckets = {
-            split: np.zeros(-(-keys // width), np.int64) for split, width in selection.bucket_keys.items()
-        }
-        bins = len(length_edges(context.settings.max_seq_len))
-        return cls(buckets, {split: np.zeros((2, bins), np.int64) for split in SPLITS})
+    def add(self, other: "Tally") -> None:
+        for ours, theirs in ((self.bucket_tokens, other.bucket_tokens), (self.lengths, other.lengths)):
+            ours |= {split: ours.get(split, 0) + counts for split, counts in theirs.items()}
+        self.statuses.update(other.statuses)
+        self.repaired += other.repaired
+        self.add_bad_records(other.bad_records)
+        self.digest = (self.digest + other.digest) % 2**64
+        self.validation += other.validation
 
     def add_bad_records(self, more: list[tuple[int, RecordStatus]]) -> None:
         self.bad_records = sorted(self.bad_records + more)[:LISTED_BAD_RECORDS]
 
 
 def list_counts(context: BuildContext, corpus: Corpus) -> Iterator[CountTask]:
-    for parts in group_parts(corpus):
-        ids = np.array([parts[0].first_doc_id, parts[-1].first_doc_id + parts[-1].records], np.uint64)
+    parts = corpus.parts.read()
+    for group in group_parts(corpus.parts):
+        first, last = parts[group.start], parts[group.stop - 1]
+        ids = np.array([first.first_doc_id, last.first_doc_id + last.records], np.uint64)
         held_out = corpus.held_out[slice(*corpus.held_out.searchsorted(ids))]
-        yield CountTask(parts, corpus.selection, held_out, corpus.parts[-1].high)
+        yield CountTask(group, corpus.selection, held_out, corpus.keys)
 
 
 def count(context: BuildContext, task: CountTask) -> Tally:
-    tally = Tally.empty(context, task.selection, task.keys)
-    for part in task.parts:
+    widths, bins = task.selection.bucket_keys, len(length_edges(context.settings.max_seq_len))
+    tally = Tally(
+        {split: np.zeros(-(-task.keys // width), np.int64) for split, width in widths.items()},
+        {split: np.zeros((2, bins), np.int64) for split in SPLITS},
+    )
+    for part in task.parts.read():
         _count_part(context, task, part, tally)
     return tally
 
@@ -77,9 +85,9 @@ def _count_part(context: BuildContext, task: CountTask, part: Part, tally: Tally
         status[firsts] = records.entries["status"][firsts] = RecordStatus.VALIDATION
         if len(firsts):
             location = f"{context.workspace.scratch}/validation-{part.first_doc_id}.part"
-            tally.validation.append(
-                copy_to_part(location, records.take(firsts), context.dtype, part.low, part.high)
-            )
+            copy, chunks = lay_out_copy(location, records.take(firsts), context.dtype, part.low, part.high)
+            context.workspace.storage.write(location, chunks)
+            tally.validation.append(copy)
 
     counts = enumerate(np.bincount(status[status != RecordStatus.PAST_LIMIT]))
     tally.statuses.update({RecordStatus(code): int(count) for code, count in counts if count})
@@ -96,18 +104,3 @@ def _count_part(context: BuildContext, task: CountTask, part: Part, tally: Tally
         np.add.at(tally.lengths[split][1], bins, lengths)
         tally.repaired += int(entries["repaired"].sum())
         tally.digest += selection.digest(split, entries)
-
-
-def add_tallies(context: BuildContext, corpus: Corpus, tallies: Iterable[Tally]) -> Tally:
-    total = Tally.empty(context, corpus.selection, corpus.parts[-1].high if corpus.parts else 0)
-    for tally in tallies:
-        total.statuses.update(tally.statuses)
-        total.repaired += tally.repaired
-        for split, tokens in tally.bucket_tokens.items():
-            total.bucket_tokens[split] += tokens
-            total.lengths[split] += tally.lengths[split]
-        total.add_bad_records(tally.bad_records)
-        total.digest = (total.digest + tally.digest) % 2**64
-        total.validation += tally.validation
-    total.validation.sort(key=lambda part: (part.low, part.location))
-    return total

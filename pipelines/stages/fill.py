@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 
 from shardmill.pipelines.stages.buckets import Bucket
 from shardmill.pipelines.stages.context import BuildContext
-from shardmill.pipelines.stages.pack import Segments, pack_concat
+from shardmill.pipelines.stages.pack import read_segments
+from shardmill.pipelines.stages.packing import Segments, pack_concat
 from shardmill.pipelines.stages.parts import Entries, Tokens, read_tokens
 from shardmill.pipelines.tokenizer import count_special_tokens
 
@@ -78,7 +79,7 @@ def _place(context: BuildContext, bucket: Bucket, origin: int, size: int) -> _Pl
     if context.settings.packing == "concat":
         segments = pack_concat(lengths, origin, size, context.settings.max_seq_len)
     else:
-        segments = bucket.pack(context, lengths).segments.window(origin, size)
+        segments = read_segments(context, bucket, origin, size)
     needed, which = np.unique(segments.document, return_inverse=True)
     documents = documents.take(needed)
     return _Placed(

@@ -1,18 +1,22 @@
 """--dry-run: what a build would make and cost, from a small sample of the corpus."""
 
+import itertools
 import math
 from dataclasses import dataclass
+
+import numpy as np
 
 from shardmill.pipelines.curation.steps import Steps
 from shardmill.pipelines.sources.base import Listing, Piece, Task
 from shardmill.pipelines.stages import parts as part_files
+from shardmill.pipelines.stages.buckets import find_parts
 from shardmill.pipelines.stages.budget import Budget
 from shardmill.pipelines.stages.context import BuildContext
-from shardmill.pipelines.stages.corpus import count_buckets
-from shardmill.pipelines.stages.merge import count_ranges, count_rounds, fan_in, group_size
-from shardmill.pipelines.stages.parts import ENTRY
+from shardmill.pipelines.stages.corpus import bucket_keys_for
+from shardmill.pipelines.stages.merge import fan_in, in_key_order, plan_round
+from shardmill.pipelines.stages.parts import Part
 from shardmill.pipelines.stages.plan import lay_out
-from shardmill.pipelines.stages.write import files_per_writer
+from shardmill.pipelines.stages.write import plan_writers
 from shardmill.pipelines.tokenizer import CheckedEncoder
 from shardmill.schemas.config import Settings
 from shardmill.schemas.errors import SourceError
@@ -74,31 +78,42 @@ def make_forecast(context: BuildContext, listing: Listing, tokenizer_home: str) 
 def estimate(
     documents: int, tokens: int, tasks: int, settings: Settings, itemsize: int, most: int, copies: bool
 ) -> Estimate:
-    """The planner's own rules, for tasks of equal size. `copies` says whether publishing does, or renames."""
+    """The planner's own work on made-up, equal parts. `copies` is whether publishing does, or renames."""
     rows = max(1, documents if settings.packing == "pad" else -(-tokens // settings.max_seq_len))
     layout = lay_out(rows, settings.max_seq_len * itemsize, settings)
     dataset_bytes = rows * settings.max_seq_len * itemsize + (rows + documents) * _SEGMENT_BYTES
-    cache_bytes = tokens * itemsize + documents * ENTRY.itemsize
-    parts = tasks * -(-cache_bytes // (tasks * part_files.PART_BYTES))
-    # Each part and its receipt are looked for and written, and its entries read to choose and count.
-    reads, writes = tasks + parts * (2 + bool(settings.val_size)), 2 * parts
+    cache_bytes = Part("", documents, tokens).size(itemsize)
+    count = tasks * -(-cache_bytes // (tasks * part_files.PART_BYTES))
+    parts = [Part("", documents // count, tokens // count)] * count
+    if not settings.shuffle:
+        parts = list(
+            itertools.accumulate(
+                parts[1:], lambda last, part: part.placed_after([last]), initial=parts[0].placed_after([])
+            )
+        )
+    # Each part and its metadata are looked for and written, and its entries read to choose and count.
+    reads, writes, rounds = tasks + count * (2 + bool(settings.val_size)), 2 * count, 0
 
-    buckets, ranges, per_range = count_buckets(tokens, documents), 1, parts
-    rounds = count_rounds(parts, most) if settings.shuffle else 0
-    for _ in range(rounds):
-        size = group_size(per_range, most)
-        ranges *= count_ranges(cache_bytes * size // (ranges * per_range), buckets // ranges)
-        merges = ranges * -(-per_range // size)
-        reads += 2 * ranges * per_range + merges
-        writes += merges
-        per_range = -(-per_range // size)
-    writers = -(-layout.num_shards // files_per_writer(layout, settings.max_seq_len))
-    # Two writers read a bucket that lies across their border. A read takes entries first, then tokens.
-    reads += writers + 2 * (buckets + writers) * (per_range if settings.shuffle else -(-parts // buckets) + 1)
-    reads += buckets * (per_range + 1) * (settings.packing != "concat")
-    writes += (layout.num_shards + 5) * (1 + copies)
-    merging, writing = min(rounds, 2) * cache_bytes, min(rounds, 1) * cache_bytes + dataset_bytes
-    peak = cache_bytes + max(merging, writing, (1 + copies) * dataset_bytes)
+    width = bucket_keys_for(settings, documents, documents, tokens)["train"]
+    while settings.shuffle and (merges := list(plan_round(parts, most, width, itemsize))):
+        # A task reads its list of parts, then their entries, then their tokens.
+        reads += sum(1 + 2 * (each.stop - each.start) for each in merges)
+        writes, rounds = writes + 2 * len(merges), rounds + 1
+        each_gets = (documents // len(merges), tokens // len(merges))
+        parts = in_key_order(Part("", *each_gets, each.low, each.high) for each in merges)
+    buckets = max(1, -(-parts[-1].high // width))
+    firsts, stops = find_parts(parts, width, buckets)
+    sizes = np.diff(np.linspace(0, rows * settings.max_seq_len, buckets + 1).round()).astype(np.int64)
+    is_packed = settings.packing != "concat"
+    for _, own in plan_writers(layout, sizes, settings):
+        reads += 1 + sum(1 + 3 * is_packed + 2 * (stops.item(at) - firsts.item(at)) for at, _ in own)
+    reads += is_packed * (2 * buckets + int((stops - firsts).sum()))
+    writes += is_packed * buckets + (layout.num_shards + 5) * (2 + copies)
+    merging, writing = (
+        min(rounds, 2) * cache_bytes,
+        min(rounds, 1) * cache_bytes + (1 + copies) * dataset_bytes,
+    )
+    peak = cache_bytes + max(merging, writing)
     return Estimate(
         documents, tokens, layout.num_shards, rounds, dataset_bytes, cache_bytes, peak, reads, writes
     )

@@ -4,7 +4,7 @@ The choice ignores the seed and the tokenizer, so builds that differ in those ho
 """
 
 import dataclasses
-from collections.abc import Iterable
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -12,42 +12,47 @@ from numpy.typing import NDArray
 
 from shardmill.pipelines.stages.context import BuildContext
 from shardmill.pipelines.stages.corpus import Corpus, Selection, group_parts
-from shardmill.pipelines.stages.parts import KEYS, Part
+from shardmill.pipelines.stages.part_list import PartList
+from shardmill.pipelines.stages.parts import KEYS
 
 
-class Candidates(NamedTuple):
-    """The `val_size` lowest distinct hashes so far, in order, and the first document that has each."""
-
-    text_hash: NDArray[np.uint64]
-    doc_id: NDArray[np.uint64]
+class SearchTask(NamedTuple):
+    parts: PartList
+    selection: Selection
 
 
-def list_searches(context: BuildContext, corpus: Corpus) -> list[tuple[list[Part], Selection]]:
-    return [(parts, corpus.selection) for parts in group_parts(corpus)]
+@dataclass
+class Candidates:
+    """After any `add`: the `size` lowest distinct hashes, in order, and the first document that has each."""
+
+    size: int = 0
+    text_hash: NDArray[np.uint64] = field(default_factory=lambda: np.empty(0, np.uint64))
+    doc_id: NDArray[np.uint64] = field(default_factory=lambda: np.empty(0, np.uint64))
+
+    def add(self, other: "Candidates") -> None:
+        self.size = max(self.size, other.size)
+        close = other.text_hash <= self.text_hash[-1] if 0 < len(self.doc_id) == self.size else slice(None)
+        hashes = np.concatenate([self.text_hash, other.text_hash[close]])
+        ids = np.concatenate([self.doc_id, other.doc_id[close]])
+        order = np.lexsort((ids, hashes))
+        firsts = order[np.unique(hashes[order], return_index=True)[1][: self.size]]
+        self.text_hash, self.doc_id = hashes[firsts], ids[firsts]
 
 
-def find_candidates(context: BuildContext, task: tuple[list[Part], Selection]) -> Candidates:
-    parts, selection = task
-    found = (selection.read("train", [part], 0, KEYS).entries for part in parts)
-    return _lowest(
-        context.settings.val_size, (Candidates(each["text_hash"], each["doc_id"]) for each in found)
-    )
+def list_searches(context: BuildContext, corpus: Corpus) -> list[SearchTask]:
+    return [SearchTask(parts, corpus.selection) for parts in group_parts(corpus.parts)]
 
 
-def hold_out(context: BuildContext, corpus: Corpus, groups: Iterable[Candidates]) -> Corpus:
-    chosen = _lowest(context.settings.val_size, groups)
+def find_candidates(context: BuildContext, task: SearchTask) -> Candidates:
+    best = Candidates(context.settings.val_size)
+    for part in task.parts.read():
+        entries = task.selection.read("train", [part], 0, KEYS).entries
+        best.add(Candidates(best.size, entries["text_hash"], entries["doc_id"]))
+    return best
+
+
+def hold_out(context: BuildContext, corpus: Corpus, chosen: Candidates) -> Corpus:
     if not len(chosen.doc_id):
         return corpus
     selection = corpus.selection._replace(last_held_out=int(chosen.text_hash[-1]))
     return dataclasses.replace(corpus, selection=selection, held_out=np.sort(chosen.doc_id))
-
-
-def _lowest(size: int, groups: Iterable[Candidates]) -> Candidates:
-    best = Candidates(np.empty(0, np.uint64), np.empty(0, np.uint64))
-    for group in groups:
-        close = group.text_hash <= best.text_hash[-1] if len(best.doc_id) == size else slice(None)
-        hashes, ids = (np.concatenate([old, new[close]]) for old, new in zip(best, group, strict=True))
-        order = np.lexsort((ids, hashes))
-        firsts = order[np.unique(hashes[order], return_index=True)[1][:size]]
-        best = Candidates(hashes[firsts], ids[firsts])
-    return best

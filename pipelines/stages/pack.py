@@ -1,106 +1,84 @@
-"""Packing, worked out on lengths alone."""
+"""Pack: for `best-fit` and `pad`, work out each bucket's rows once, and store them for its writers.
 
-import bisect
-import collections
+The file has each row's first segment, and then the segments. So a writer reads only its own rows.
+"""
+
+import dataclasses
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shardmill.schemas.hashing import mix
+from shardmill.pipelines.stages.buckets import Bucket, buckets_of
+from shardmill.pipelines.stages.context import BuildContext
+from shardmill.pipelines.stages.packing import Segments, pack_best_fit, pack_pad
+from shardmill.pipelines.stages.parts import DamagedPartError, read_spans
+from shardmill.pipelines.stages.plan import Plan
+from shardmill.schemas.hashing import derive_key, mix
+
+_INDEX = np.dtype("<i8")
+_SEGMENT = np.dtype(
+    [("document", "<u4"), ("offset", "<u4"), ("length", "<u4"), ("start", "<u8"), ("check", "<u4")]
+)
 
 
-class Segments(NamedTuple):
-    """The stretches of documents that fill a block of rows, in the block's order."""
-
-    document: NDArray[np.int64]
-    """An index into the lengths that were packed."""
-    offset: NDArray[np.int64]
-    """The token of its document at which the segment starts."""
-    length: NDArray[np.int64]
-    start: NDArray[np.int64]
-    """The token of the block at which the segment starts."""
-
-    def window(self, origin: int, size: int) -> "Segments":
-        """Those in another block of `size` tokens, in which this block starts at `origin`."""
-        first, stop = self.start.searchsorted([-origin, size - origin])
-        inside = Segments(*(column[first:stop] for column in self))
-        return inside._replace(start=inside.start + origin)
-
-
-def pack_concat(lengths: NDArray[np.int64], origin: int, size: int, max_seq_len: int) -> Segments:
-    """Lay documents end to end from `origin`, and keep what is in the rows of a block of `size` tokens."""
-    ends = origin + np.cumsum(lengths)
-    first, stop = max(0, origin), min(size, int(ends[-1]))
-    row_starts = np.arange(first - first % max_seq_len, stop, max_seq_len).clip(first)
-    inner_ends = ends[(ends > first) & (ends < stop) & (ends % max_seq_len != 0)]
-    start = np.sort(np.concatenate([row_starts, inner_ends]), kind="stable")
-    document = ends.searchsorted(start, "right")
-    offset = start - (ends - lengths)[document]
-    return Segments(document, offset, np.diff(start, append=stop), start)
-
-
-class Packed(NamedTuple):
-    """Whole rows, of which each may end in padding. A segment's `start` counts from the first."""
-
-    segments: Segments
+class PackedBucket(NamedTuple):
+    split: str
+    number: int
     rows: int
 
 
-def pack_pad(lengths: NDArray[np.int64], max_seq_len: int) -> Packed:
-    """A row for each document, which loses whatever does not fit."""
-    document = np.arange(len(lengths))
-    segments = Segments(
-        document, np.zeros_like(lengths), lengths.clip(max=max_seq_len), document * max_seq_len
+def list_buckets(context: BuildContext, plan: Plan) -> Iterator[Bucket]:
+    for split in plan.parts:
+        yield from map(buckets_of(plan, split), np.flatnonzero(plan.sizes[split]).tolist())
+
+
+def pack(context: BuildContext, bucket: Bucket) -> PackedBucket:
+    settings, (_, lengths) = context.settings, bucket.read(context)
+    if settings.packing == "pad":
+        segments, rows = pack_pad(lengths, settings.max_seq_len)
+    else:
+        key = derive_key("rows", settings.seed, bucket.number) if settings.shuffle else None
+        segments, rows = pack_best_fit(lengths, settings.max_seq_len, key)
+    stored = np.empty(len(segments.start), _SEGMENT)
+    for name, column in segments._asdict().items():
+        stored[name] = column
+    stored["check"] = _check(segments)
+    index = segments.start.searchsorted(np.arange(rows + 1) * settings.max_seq_len).astype(_INDEX)
+    chunks = [index.view(np.uint8).data, stored.view(np.uint8).data]
+    context.workspace.storage.write(_location(context, bucket), chunks)
+    return PackedBucket(bucket.split, bucket.number, rows)
+
+
+def resize_buckets(context: BuildContext, plan: Plan, packed: Iterable[PackedBucket]) -> Plan:
+    sizes = {split: np.zeros_like(each) for split, each in plan.sizes.items()}
+    for split, number, rows in packed:
+        sizes[split][number] = rows * context.settings.max_seq_len
+    return dataclasses.replace(plan, sizes=sizes)
+
+
+def read_segments(context: BuildContext, bucket: Bucket, origin: int, size: int) -> Segments:
+    """Those in a block of `size` tokens, in which the bucket starts at `origin`."""
+    location, row_length = _location(context, bucket), context.settings.max_seq_len
+    rows = bucket.size // row_length
+    edges = [min(max(0, token // row_length), rows) * _INDEX.itemsize for token in (-origin, size - origin)]
+    bounds = read_spans([(location, edge, edge + _INDEX.itemsize) for edge in edges])
+    start, stop = (
+        (rows + 1) * _INDEX.itemsize + np.frombuffer(data, _INDEX).item() * _SEGMENT.itemsize
+        for data in bounds
     )
-    return Packed(segments, len(lengths))
+    stored = np.frombuffer(read_spans([(location, start, stop)])[0], _SEGMENT)
+    segments = Segments(*(stored[name].astype(np.int64) for name in Segments._fields))
+    if (stored["check"] != _check(segments)).any():
+        raise DamagedPartError(f"{location} has changed")
+    return segments._replace(start=segments.start + origin)
 
 
-def pack_best_fit(lengths: NDArray[np.int64], max_seq_len: int, key: np.uint64 | None) -> Packed:
-    """Best-fit decreasing (Ding et al., 2024), which cuts only documents that are longer than a row.
-
-    `key` shuffles the rows. Without one they follow their first documents.
-    """
-    pieces = -(-lengths // max_seq_len)
-    document = np.repeat(np.arange(len(lengths)), pieces)
-    offset = (np.arange(len(document)) - np.repeat(np.cumsum(pieces) - pieces, pieces)) * max_seq_len
-    length = (lengths[document] - offset).clip(max=max_seq_len)
-    row = _best_fit(length, max_seq_len)
-
-    _, first_segment = np.unique(row, return_index=True)
-    rank = first_segment if key is None else mix(np.arange(len(first_segment), dtype=np.uint64) ^ key)
-    row = np.argsort(np.argsort(rank))[row]
-    order = np.argsort(row, kind="stable")
-    row, length = row[order], length[order]
-    before = np.cumsum(length) - length
-    start = row * max_seq_len + before - before[row.searchsorted(row)]
-    return Packed(Segments(document[order], offset[order], length, start), len(first_segment))
+def _location(context: BuildContext, bucket: Bucket) -> str:
+    return f"{context.workspace.scratch}/{mix(bucket.number).item():016x}-{bucket.split}.rows"
 
 
-def _best_fit(lengths: NDArray[np.int64], max_seq_len: int) -> NDArray[np.int64]:
-    """The row of each length: longest first, each into the row with the least room that takes it."""
-    order = np.argsort(-lengths, kind="stable")
-    sizes, counts = np.unique(lengths[lengths < max_seq_len], return_counts=True)
-    opened = len(lengths) - int(counts.sum())
-    placed = list(range(opened))  # The full ones.
-    rows_with: dict[int, list[int]] = collections.defaultdict(list)  # by room
-    rooms: list[int] = []  # those that some row has, sorted
-    for size, count in zip(sizes[::-1].tolist(), counts[::-1].tolist(), strict=True):
-        while count:
-            at = bisect.bisect_left(rooms, size)
-            if at == len(rooms):
-                row, room, opened = opened, max_seq_len, opened + 1
-            else:
-                row, room = rows_with[rooms[at]].pop(), rooms[at]
-                if not rows_with[room]:
-                    del rooms[at]
-            # The row stays the best for this size until it is too full.
-            taken = min(count, room // size)
-            placed += [row] * taken
-            count, room = count - taken, room - taken * size
-            if not rows_with[room]:
-                bisect.insort(rooms, room)
-            rows_with[room].append(row)
-    rows = np.empty(len(lengths), np.int64)
-    rows[order] = placed
-    return rows
+def _check(segments: Segments) -> NDArray[np.uint32]:
+    document, offset, length, start = (column.view(np.uint64) for column in segments)
+    return mix(mix(document << np.uint64(32) | offset) ^ (length << np.uint64(39)) ^ start).astype(np.uint32)

@@ -54,6 +54,18 @@ class Part(NamedTuple):
     def size(self, itemsize: int) -> int:
         return self.records * ENTRY.itemsize + self.tokens * itemsize
 
+    def placed_after(self, earlier: Sequence["Part"]) -> "Part":
+        """With its records' places in the corpus for keys."""
+        low = earlier[-1].high if earlier else 0
+        return self._replace(low=low, high=low + self.tokens + self.records * RECORD_WEIGHT, by_place=True)
+
+
+class DamagedPartError(BuildError):
+    """Its argument says what happened to which file."""
+
+    def __str__(self) -> str:
+        return f"{self.args[0]} during the build; the same command will make it again and go on"
+
 
 class Documents(NamedTuple):
     """Records of several parts, with their ids in the whole corpus."""
@@ -108,10 +120,12 @@ def lay_out_part(entries: Entries, tokens: Tokens, dtype: np.dtype[Any]) -> list
     return [entries.view(np.uint8).data, output.view(np.uint8).data]
 
 
-def copy_to_part(location: str, documents: Documents, dtype: np.dtype[Any], low: int, high: int) -> Part:
-    chunks = lay_out_part(documents.entries, read_tokens(documents, dtype), dtype)
-    storage_for(location).write(location, chunks)
-    return Part(location, len(documents.entries), int(documents.entries["length"].sum()), low, high)
+def lay_out_copy(
+    location: str, documents: Documents, dtype: np.dtype[Any], low: int, high: int
+) -> tuple[Part, list[Chunk]]:
+    """A new part with these documents, and the bytes to store at `location`."""
+    part = Part(location, len(documents.entries), int(documents.entries["length"].sum()), low, high)
+    return part, lay_out_part(documents.entries, read_tokens(documents, dtype), dtype)
 
 
 def read_entries(parts: Sequence[Part], low: int = 0, high: int = KEYS) -> Documents:
@@ -148,7 +162,7 @@ def _read_windows(parts: Sequence[Part], windows: Sequence[range]) -> list[Entri
         (part.location, window.start * ENTRY.itemsize, window.stop * ENTRY.itemsize)
         for part, window in zip(parts, windows, strict=True)
     ]
-    return [np.frombuffer(data, ENTRY) for data in _read(spans)]
+    return [np.frombuffer(data, ENTRY) for data in read_spans(spans)]
 
 
 def _keyed_by_place(entries: Entries, part: Part) -> Entries:
@@ -177,22 +191,18 @@ def read_tokens(documents: Documents, dtype: np.dtype[Any]) -> Tokens:
     buffer, offset = np.empty((2, len(order)), np.int64)
     buffer[order] = np.cumsum(np.append(False, is_apart))
     offset[order] = start - start[firsts][buffer[order]]
-    tokens = Tokens([np.frombuffer(data, dtype).data for data in _read(spans)], buffer, offset)
+    tokens = Tokens([np.frombuffer(data, dtype).data for data in read_spans(spans)], buffer, offset)
     for wrong in np.flatnonzero(tokens.hashes(entries["length"]) != entries["token_hash"]):
-        raise _damaged(f"{documents.parts[documents.part[wrong]].location} has changed")
+        raise DamagedPartError(f"{documents.parts[documents.part[wrong]].location} has changed")
     return tokens
 
 
-def _read(spans: list[tuple[str, int, int]]) -> list[memoryview]:
+def read_spans(spans: list[tuple[str, int, int]]) -> list[memoryview]:
     try:
         found = storage_for(spans[0][0]).read_spans(spans)
     except FileNotFoundError as error:
-        raise _damaged(f"a part was removed ({error})") from None
+        raise DamagedPartError(f"a part was removed ({error})") from None
     for (location, start, stop), data in zip(spans, found, strict=True):
         if len(data) != stop - start:
-            raise _damaged(f"{location} was cut short")
+            raise DamagedPartError(f"{location} was cut short")
     return found
-
-
-def _damaged(cause: str) -> BuildError:
-    return BuildError(f"{cause} during the build; the same command will make it again and go on")

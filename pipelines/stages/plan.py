@@ -1,16 +1,18 @@
 """Plan: decide the shards, from the counts alone."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
+from shardmill.pipelines.output.finished import FinishedWork
+from shardmill.pipelines.runtime.code_version import code_fingerprint
 from shardmill.pipelines.sources.formats.columns import no_text_column
 from shardmill.pipelines.stages.context import BuildContext
 from shardmill.pipelines.stages.corpus import Corpus
-from shardmill.pipelines.stages.count import Tally, add_tallies
-from shardmill.pipelines.stages.parts import Part
+from shardmill.pipelines.stages.count import Tally
+from shardmill.pipelines.stages.part_list import PartList
 from shardmill.schemas.config import MAX_SHARD_BYTES, Settings
 from shardmill.schemas.errors import ConfigError, ShardmillError, SourceError
 from shardmill.schemas.hashing import fingerprint_of
@@ -48,12 +50,14 @@ class Layout:
 class Plan:
     corpus: Corpus
     tally: Tally
-    parts: dict[str, list[Part]]
+    parts: dict[str, PartList]
     """By split, in the order of their keys."""
     sizes: dict[str, NDArray[np.int64]]
     """By split, each bucket's tokens; after Pack, its padding too."""
-    rounds: int = 0
-    """Of merging, so far."""
+    rounds: dict[str, int]
+    """By split, those of merging so far."""
+    finished: FinishedWork
+    """Where its merged parts and shards go."""
 
     def layouts(self, context: BuildContext) -> dict[str, Layout]:
         settings = context.settings
@@ -111,13 +115,24 @@ def _with_small_tail(rows: int, shards: int, most_rows: int) -> int:
     return next(fitting, rows // (rows // shards))
 
 
-def make_plan(context: BuildContext, corpus: Corpus, tallies: Iterable[Tally]) -> Plan:
-    tally = add_tallies(context, corpus, tallies)
+def make_plan(context: BuildContext, corpus: Corpus, tally: Tally) -> Plan:
+    settings, workspace = context.settings, context.workspace
     if not tally.statuses[RecordStatus.STORED]:
-        raise _nothing_to_train_on(context.settings, tally, corpus)
-    parts = {"train": corpus.parts, "validation": tally.validation}
-    plan = Plan(corpus, tally, {split: each for split, each in parts.items() if each}, tally.bucket_tokens)
-    if context.settings.packing == "concat":
+        raise _nothing_to_train_on(settings, tally, corpus)
+    parts = {"train": corpus.parts}
+    if held_out := sorted(tally.validation, key=lambda part: (part.low, part.location)):
+        parts["validation"] = PartList.store(f"{workspace.scratch}/validation.parts", held_out)
+    # A part's name has its checksum, so this covers all that merged parts and shards are made of.
+    inputs = [
+        corpus.parts.checksum(),
+        settings.model_dump(),
+        context.tokenizer.identity.fingerprint,
+        tally.digest,
+    ]
+    finished = workspace.keep_only_finished(fingerprint_of([*inputs, code_fingerprint(), pa.__version__]))
+    rounds = dict.fromkeys(parts, 0)
+    plan = Plan(corpus, replace(tally, validation=[]), parts, tally.bucket_tokens, rounds, finished)
+    if settings.packing == "concat":
         plan.layouts(context)  # Impossible sizes are refused before any merging.
     return plan
 
@@ -128,7 +143,7 @@ def _nothing_to_train_on(settings: Settings, tally: Tally, corpus: Corpus) -> Sh
             f"the corpus has only {plural(held_out, 'distinct document')}, so --val-size {settings.val_size} "
             "leaves none to train on; lower it"
         )
-    if settings.max_tokens and any(part.tokens for part in corpus.parts):
+    if settings.max_tokens and any(part.tokens for part in corpus.parts.read()):
         return ConfigError(f"the first document alone exceeds --max-tokens {settings.max_tokens}; raise it")
     for cause in corpus.files_without_text():
         return no_text_column(cause)

@@ -1,20 +1,14 @@
-"""The longest start of the corpus that is within the limits, and how to find it with little reading."""
-
-import math
-from collections.abc import Callable, Iterator
+"""The longest start of the corpus that is within the limits."""
 
 import numpy as np
 
-from shardmill.pipelines.sources.base import Task
 from shardmill.pipelines.stages.budget import Budget
+from shardmill.pipelines.stages.cache import ReadStats
 from shardmill.pipelines.stages.context import BuildContext
-from shardmill.pipelines.stages.parts import RECORD_WEIGHT, Part, read_entries
-from shardmill.pipelines.stages.tokenize import Stored, Tokenized, TokenizeTask
+from shardmill.pipelines.stages.parts import Part, read_entries
+from shardmill.pipelines.stages.tokenize import Stored, Tokenized
 from shardmill.schemas.errors import SourceError
 from shardmill.schemas.records import RecordStatus
-
-# The first tasks may be unlike the rest, so a wave reads at most this many times what was read before.
-_MAX_GROWTH = 32
 
 
 class Prefix:
@@ -24,6 +18,9 @@ class Prefix:
         self._markers, self._shuffle = context.markers, context.settings.shuffle
         self._limits = Budget.of(context.settings)
         self.parts: list[Part] = []
+        self.stats = ReadStats()
+        self.cache_keys: dict[str, bool] = {}
+        """Each task's, and whether a later build can use it."""
         self.records = self.documents = self.tokens = self.reused_documents = 0
         self.is_complete = False
 
@@ -33,6 +30,9 @@ class Prefix:
 
     def extend(self, task: Tokenized) -> None:
         """An error past the limits is ignored: whether a task got that far is chance."""
+        self.cache_keys[task.key] = task.is_lasting
+        if not self.is_complete:
+            self.stats.add(task.stats)
         for stored in task.parts:
             if not self.is_complete:
                 self._add(stored)
@@ -46,10 +46,7 @@ class Prefix:
             self.is_complete = True
             records, documents, tokens = self._start_of(part)
         if not self._shuffle:
-            low = self.parts[-1].high if self.parts else 0
-            part = part._replace(
-                low=low, high=low + part.tokens + part.records * RECORD_WEIGHT, by_place=True
-            )
+            part = part.placed_after(self.parts)
         self.parts.append(part._replace(first_doc_id=self.records))
         self.records += records
         self.documents += documents
@@ -67,26 +64,3 @@ class Prefix:
         last = int(np.argmax((documents >= self.budget.documents) | (tokens >= self.budget.tokens)))
         records = last + int(tokens[last] <= self.budget.tokens)
         return records, int(np.count_nonzero(sizes[:records])), int(sizes[:records].sum())
-
-
-def tokenize_in_waves(
-    context: BuildContext, tasks: Iterator[Task], run_wave: Callable[[list[TokenizeTask]], list[Tokenized]]
-) -> list[Tokenized]:
-    """Tokenize until the limits are reached. A Beam graph cannot loop, so each wave is a job of its own."""
-    prefix, numbered = Prefix(context), enumerate(tasks)
-    done: list[Tokenized] = []
-    read, wanted = 0, 1.0
-    while not prefix.is_complete:
-        wave, goal = [], read + wanted
-        while read < goal and (task := next(numbered, None)):
-            wave.append(TokenizeTask.of(*task, prefix.budget))
-            read += 1 + wave[-1].size
-        if not wave:
-            break
-        for result in run_wave(wave):
-            prefix.extend(result)
-            done.append(result)
-        left = prefix.budget
-        pairs = ((left.documents, prefix.documents), (left.tokens, prefix.tokens))
-        wanted = read * min(_MAX_GROWTH, *(rest / got if got else math.inf for rest, got in pairs))
-    return done

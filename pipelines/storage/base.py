@@ -33,6 +33,9 @@ class Storage(Protocol):
     def sizes(self, folder: str) -> dict[str, int]:
         """Of every file below `folder`, by its path there."""
 
+    def folders(self, folder: str) -> list[str]:
+        """The names of those right inside `folder`."""
+
     def transfer(self, pairs: Sequence[tuple[str, str]]) -> None:
         """Put each (source, target) in place. The source may or may not remain."""
 

@@ -52,6 +52,9 @@ class Disk:
                 sizes[path[len(folder) + 1 :]] = self.size(path) or 0
         return sizes
 
+    def folders(self, folder: str) -> list[str]:
+        return next(os.walk(folder), ("", [], []))[1]
+
     def transfer(self, pairs: Sequence[tuple[str, str]]) -> None:
         for source, target in pairs:
             Path(target).parent.mkdir(parents=True, exist_ok=True)

@@ -86,8 +86,26 @@ class ObjectStore:
     def sizes(self, folder: str) -> dict[str, int]:
         return {path: found.size for path, found in self.objects(folder).items()}
 
+    def folders(self, folder: str) -> list[str]:
+        try:
+            entries = self._ask(self._files.ls, f"{folder}/", detail=True)
+        except FileNotFoundError:
+            return []
+        names = (entry["name"].rstrip("/") for entry in entries if entry["type"] == "directory")
+        return [name.rpartition("/")[2] for name in names if name != folder.partition("://")[2]]
+
     def transfer(self, pairs: Sequence[tuple[str, str]]) -> None:
-        _side_by_side(lambda pair: self._ask(self._files.cp_file, *pair), pairs)
+        def try_copy(source: str, target: str) -> bool:
+            try:
+                self._files.cp_file(source, target)
+            except NotImplementedError:  # A zonal bucket of GCS cannot copy.
+                return False
+            return True
+
+        copied = _side_by_side(lambda pair: self._ask(try_copy, *pair), pairs)
+        for (source, target), is_copied in zip(pairs, copied, strict=True):
+            if not is_copied:  # One at a time, since each passes through memory.
+                self.write(target, [self.read(source)])
 
     def delete(self, locations: Sequence[str]) -> None:
         # One by one: a bulk delete takes names for globs, and passes over some failures.

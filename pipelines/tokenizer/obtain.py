@@ -19,19 +19,19 @@ from shardmill.schemas.errors import BuildError, ConfigError, TokenizerError
 _QUIET = {"TRANSFORMERS_VERBOSITY": "error", "HF_HUB_VERBOSITY": "error", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
 
 
-def obtain_tokenizer(config: DataConfig, dataset: str) -> FrozenTokenizer:
+def obtain_tokenizer(config: DataConfig, dataset: str, for_any_workers: bool = False) -> FrozenTokenizer:
     """Put the frozen tokenizer into the folder `dataset`. Call it in a worker, since it sets variables."""
     os.environ |= _QUIET
     if config.eos_token and not config.eos:
         raise ConfigError("--eos-token names the token that --no-eos leaves out; give one of them")
-    frozen = _recall_or_freeze(config, dataset)
+    frozen = _recall_or_freeze(config, dataset, for_any_workers or config.has_foreign_workers)
     if config.eos_token is None:
         return frozen
     definition = read_frozen_file(frozen.identity.definition(), dataset).decode()
     return with_eos_token(frozen, definition, config.eos_token)
 
 
-def _recall_or_freeze(config: DataConfig, dataset: str) -> FrozenTokenizer:
+def _recall_or_freeze(config: DataConfig, dataset: str, has_foreign_workers: bool) -> FrozenTokenizer:
     location = "bytes" if config.tokenizer_type == "bytes" else _folder_or_file(config.tokenizer_path)
     name, revision = location, None
     state: object
@@ -49,7 +49,7 @@ def _recall_or_freeze(config: DataConfig, dataset: str) -> FrozenTokenizer:
     entry = entry_for(name, state, config.engine, config.special_tokens, version("transformers"))
     with contextlib.suppress(OSError, ValueError, TokenizerError):  # Absent or damaged: freeze it again.
         frozen = FrozenTokenizer.model_validate_json((entry / "frozen.json").read_bytes())
-        return _copy(frozen, str(entry), dataset, _needs_probe(frozen, config))
+        return _copy(frozen, str(entry), dataset, _needs_probe(frozen, has_foreign_workers))
 
     from shardmill.pipelines.tokenizer.freeze import freeze
 
@@ -60,12 +60,12 @@ def _recall_or_freeze(config: DataConfig, dataset: str) -> FrozenTokenizer:
             with contextlib.suppress(BuildError):
                 _copy(frozen, folder, str(entry), with_probe=True)
                 remember(entry / "frozen.json", frozen.model_dump_json())
-        return _copy(frozen, folder, dataset, _needs_probe(frozen, config))
+        return _copy(frozen, folder, dataset, _needs_probe(frozen, has_foreign_workers))
 
 
-def _needs_probe(frozen: FrozenTokenizer, config: DataConfig) -> bool:
+def _needs_probe(frozen: FrozenTokenizer, has_foreign_workers: bool) -> bool:
     """Whether workers with other libraries may run the tasks."""
-    return config.has_foreign_workers or frozen.engine.name != "gigatoken"
+    return has_foreign_workers or frozen.engine.name != "gigatoken"
 
 
 def _copy(frozen: FrozenTokenizer, source: str, target: str, with_probe: bool) -> FrozenTokenizer:

@@ -139,7 +139,7 @@ def test_a_build_finishes_when_nobody_reads_its_progress(source, texts, out):
 def test_a_second_signal_ends_a_cleaning_up_that_hangs(source, out):
     script = (
         "import time; from shardmill.pipelines import build, cli;"
-        "build._Launch._clean_up = lambda self: time.sleep(600); cli.main()"
+        "build._clean_up = lambda output: time.sleep(600); cli.main()"
     )
     command = [sys.executable, "-c", script, "build", source, "--out", out, "--tokenizer", "bytes"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as launcher:

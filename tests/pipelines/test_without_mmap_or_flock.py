@@ -11,10 +11,9 @@ import pytest
 
 from corpora import SHARDMILL, run_cli, snapshot, write
 from refusing import run, start
-from shardmill.pipelines.job import run_job
 from shardmill.pipelines.storage.disk import Disk
 from shardmill.schemas import BuildError
-from stages import InProcess
+from stages import run_job
 
 _WARNING = "so a second build into it is not refused: it takes over, and the first one fails"
 
@@ -109,7 +108,7 @@ def test_a_build_that_stalls_before_any_rename_or_deletion_harms_no_newer_one(
     for step in itertools.count():
         out, calls = tmp_path / f"{step}", itertools.count()
         stages.run(new, out, num_shards=3, **options)
-        context, listing = stages.prepare(old, out, num_shards=2, **options)
+        context, corpus = stages.prepare(old, out, num_shards=2, **options)
 
         def stalling(original, out=out, calls=calls, step=step):
             def call(*paths, **options):
@@ -124,7 +123,7 @@ def test_a_build_that_stalls_before_any_rename_or_deletion_harms_no_newer_one(
             for name in ("rename", "replace", "unlink"):
                 patch.setattr(os, name, stalling(getattr(os, name)))
             try:
-                run_job(InProcess(), context, listing)
+                run_job(context, corpus)
             except BuildError as error:
                 outcome = str(error)
             else:

@@ -6,11 +6,11 @@ from types import SimpleNamespace
 import pytest
 
 from corpora import snapshot, write
-from shardmill.pipelines.job import run_job
+from shardmill.pipelines.stages import commit
 from shardmill.pipelines.storage.disk import Disk
 from shardmill.pipelines.storage.objects import ObjectStore
 from shardmill.schemas import BuildError
-from stages import InProcess
+from stages import run_job
 
 
 @pytest.fixture(params=["disk", pytest.param("s3", marks=pytest.mark.integration)])
@@ -69,11 +69,11 @@ def test_after_a_kill_at_any_step_a_manifest_names_the_right_files(stages, place
     for step in itertools.count():
         out = place.url(f"{step}")
         stages.run(corpora.old.source, out, **options)
-        context, listing = stages.prepare(corpora.new.source, out, **options)
+        context, corpus = stages.prepare(corpora.new.source, out, **options)
         with pytest.MonkeyPatch.context() as patch:
             before_change(patch, place.kind, step, kill)
             try:
-                run_job(InProcess(), context, listing)
+                run_job(context, corpus)
                 break
             except Killed:
                 files = published(place.files(f"{step}"))
@@ -87,7 +87,7 @@ def test_a_build_that_is_overtaken_at_any_step_spoils_nothing(stages, place, cor
     options = {"num_shards": 2, "overwrite": True, "cache_dir": tmp_path / "cache"}
     for step in itertools.count():
         out, newer = place.url(f"{step}"), []
-        context, listing = stages.prepare(corpora.old.source, out, **options)
+        context, corpus = stages.prepare(corpora.old.source, out, **options)
         with pytest.MonkeyPatch.context() as patch:
             before_change(
                 patch,
@@ -96,7 +96,7 @@ def test_a_build_that_is_overtaken_at_any_step_spoils_nothing(stages, place, cor
                 lambda out=out, newer=newer: newer.append(stages.run(corpora.new.source, out, **options)),
             )
             try:
-                run_job(InProcess(), context, listing)
+                run_job(context, corpus)
             except BuildError as error:
                 newer.append(str(error))
                 context.output.clean_up()
@@ -111,29 +111,33 @@ def test_a_build_that_is_overtaken_at_any_step_spoils_nothing(stages, place, cor
 def test_a_twin_of_the_commit_at_any_step_gives_no_wrong_dataset(stages, on_s3, corpora, tmp_path):
     options = {"num_shards": 2, "overwrite": True, "cache_dir": tmp_path / "cache"}
 
-    class Twins(InProcess):
-        def run(self, context, stages, state):
-            *earlier, last = stages
-            plan = super().run(context, earlier, state)
-            written = [last.run_task(context, task) for task in last.split(context, plan)]
-            self.ran = []
-            with pytest.MonkeyPatch.context() as patch:
-                before_change(
-                    patch, ObjectStore, step, lambda: self.ran.append(last.join(context, plan, written))
-                )
-                last.join(context, plan, written)
+    ran, original = [], commit.begin_commit
+
+    def whole_commit(context, plan, written):
+        draft = original(context, plan, written)
+        copied = [commit.copy_files(context, moves) for moves in commit.list_copies(context, draft)]
+        return commit.commit(context, draft, copied)
+
+    def with_a_twin(*arguments):
+        with pytest.MonkeyPatch.context() as patch:
+            before_change(patch, ObjectStore, step, lambda: ran.append(whole_commit(*arguments)))
+            whole_commit(*arguments)
+        return original(*arguments)
 
     failures = []
     for step in itertools.count():
         stages.run(corpora.old.source, f"{on_s3.url}/{step}", **options)
+        ran.clear()
         try:
-            stages.run(corpora.new.source, f"{on_s3.url}/{step}", twins := Twins(), **options)
+            with pytest.MonkeyPatch.context() as patch:
+                patch.setattr(commit, "begin_commit", with_a_twin)
+                stages.run(corpora.new.source, f"{on_s3.url}/{step}", **options)
         except BuildError:  # The twin ran between a look at the old manifest and its deletion.
             failures.append(step)
             assert "manifest.json" not in on_s3.names(f"{step}")
             stages.run(corpora.new.source, f"{on_s3.url}/{step}", **options)
         assert on_s3.snapshot(f"{step}") == corpora.new.files
-        if not twins.ran:
+        if not ran:
             break
     assert len(failures) <= 1
     assert step > 8
@@ -145,7 +149,7 @@ def test_a_dataset_that_appears_meanwhile_is_not_replaced_unasked(stages, place,
         patch.setattr("shardmill.pipelines.output.workspace.Workspace.take_over", lambda self: None)
         stages.run(corpora.old.source, place.url("out"), num_shards=2)
     with pytest.raises(BuildError, match="--overwrite"):
-        run_job(InProcess(), *late)
+        run_job(*late)
     assert published(place.files("out")) == corpora.old.files
 
 

@@ -61,9 +61,9 @@ def test_a_subclass_that_filters_is_not_bypassed(stages, source, texts, out, mon
     monkeypatch.setitem(SOURCE_REGISTRY, "short", lambda config: Short(config.data_files))
     stages.run(source, out, data_source="short")
     assert read_texts(out) == [text for text in texts if len(text) < 50]
-    before = stages.prepare(source, out, data_source="short")[1].stamp
+    before = stages.prepare(source, out, data_source="short")[1].listing.stamp
     write(source, source.read_bytes().replace(b"a", b"b"))
-    assert stages.prepare(source, out, data_source="short")[1].stamp != before
+    assert stages.prepare(source, out, data_source="short")[1].listing.stamp != before
 
 
 def test_an_unknown_source_lists_the_known(out):

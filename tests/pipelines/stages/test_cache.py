@@ -12,7 +12,7 @@ from shardmill.pipelines.sources import tasks
 from shardmill.pipelines.stages import corpus
 from shardmill.pipelines.tokenizer import CheckedEncoder
 from shardmill.schemas import BuildError, SourceError
-from stages import InProcess, Stages, shrink
+from stages import Stages, shrink
 
 
 @pytest.fixture
@@ -143,12 +143,12 @@ def test_a_damaged_part_alone_is_made_again(again, archive, texts, tmp_path, kin
 
 @pytest.mark.parametrize("at", [-1, 24], ids=["a token", "a document's id"])
 def test_a_part_damaged_during_the_build_publishes_nothing(stages, source, tmp_path, out, at):
-    def harm(stage, state):
+    def harm(stage):
         if stage == "Count":
             flip_a_bit(cached(tmp_path, "part")[0], at)
 
     with pytest.raises(BuildError, match="the same command will make it again"):
-        stages.run(source, out, InProcess(harm), cache_dir=tmp_path / "cache")
+        stages.run(source, out, harm, cache_dir=tmp_path / "cache")
     assert not (out / "manifest.json").exists()
 
 

@@ -56,9 +56,8 @@ def test_the_estimates_are_near_what_a_build_does(stages, tmp_path, out, monkeyp
     monkeypatch.setattr(corpus, "BUCKET_TOKENS", 10**4)
     force_merging(monkeypatch, 10)
     source = write(tmp_path / "a.jsonl", jsonl(make_texts(3000)))
-    plan = make_forecast(
-        *stages.prepare(source, tmp_path / "plan", num_shards=30), str(stages.folder)
-    ).estimate
+    context, opened = stages.prepare(source, tmp_path / "plan", num_shards=30)
+    plan = make_forecast(context, opened.listing, str(stages.folder)).estimate
 
     reads, read_spans = [], Disk.read_spans
     monkeypatch.setattr(

@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shardmill.pipelines.stages.pack import pack_concat
+from shardmill.pipelines.stages.packing import pack_concat
 
 
 @given(st.lists(st.integers(1, 40), min_size=1, max_size=30), st.integers(1, 17), st.data())

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from corpora import BOS, EOS, jsonl, make_texts, read_manifest, read_rows, run_cli, snapshot, write
 from shardmill.loader import ShardLoader
 from shardmill.pipelines.stages import corpus
-from shardmill.pipelines.stages.pack import pack_best_fit
+from shardmill.pipelines.stages.packing import pack_best_fit
 from stages import force_merging, shrink
 
 

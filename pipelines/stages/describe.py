@@ -1,0 +1,181 @@
+"""Check that everything read is accounted for, and describe the dataset."""
+
+import bisect
+import collections
+import datetime
+import itertools
+import json
+import posixpath
+
+import pyarrow as pa
+
+from shardmill.pipelines.output.card import CARD_FILE, is_current
+from shardmill.pipelines.stages.context import BuildContext
+from shardmill.pipelines.stages.corpus import SPLITS, Corpus
+from shardmill.pipelines.stages.plan import Layout, Plan
+from shardmill.pipelines.stages.write import Written
+from shardmill.pipelines.storage.arrow import store_batch
+from shardmill.pipelines.tokenizer import special_token_warnings
+from shardmill.schemas.arrow import SOURCES_SCHEMA
+from shardmill.schemas.errors import BuildError
+from shardmill.schemas.manifest import (
+    BUILD_FILE,
+    SOURCES_FILE,
+    BadRecord,
+    Counts,
+    LengthBin,
+    Manifest,
+    ShardFile,
+    SourceIdentity,
+    Split,
+    StoredFile,
+    length_edges,
+    seal_of,
+)
+from shardmill.schemas.quantities import plural
+from shardmill.schemas.records import RecordStatus
+
+
+class _AstrayError(BuildError):
+    pass
+
+
+def describe(context: BuildContext, plan: Plan, written: Written) -> Manifest:
+    """Write sources.arrow, finish build.json, and return the manifest."""
+    try:
+        manifest = _manifest(context, plan, written)
+    except _AstrayError:
+        plan.finished.discard()  # Any of it may come from the part that changed.
+        raise
+    storage, location = context.workspace.storage, f"{context.workspace.draft}/{BUILD_FILE}"
+    info = json.loads(storage.read(location))
+    elapsed = datetime.datetime.now(datetime.UTC) - context.started
+    warnings = [*info.get("warnings", []), *_warnings(context, plan.corpus, manifest, _all_counts(written))]
+    info |= {
+        "seconds": round(elapsed.total_seconds(), 2),
+        "reused_documents": plan.corpus.reused_documents,
+        "reused_shards": written.reused,
+        "merge_rounds": max(plan.rounds.values()),
+        "plan_key": posixpath.basename(plan.finished.location),
+        "warnings": list(dict.fromkeys(warnings)),
+    }
+    storage.write(location, [json.dumps(info, indent=2).encode(), b"\n"])
+    return manifest
+
+
+def _all_counts(written: Written) -> collections.Counter[str]:
+    return sum(written.counts.values(), collections.Counter[str]())
+
+
+def _manifest(context: BuildContext, plan: Plan, written: Written) -> Manifest:
+    tally, records = plan.tally, plan.corpus.stats.records
+    splits = {
+        name: _split(context, plan, name, layout, written) for name, layout in plan.layouts(context).items()
+    }
+    _require_equal("records", sum(records.values()), tally.statuses.total())
+    _require_equal("the tokens' hashes", written.digest, tally.digest)
+    names, first_ids = list(records), list(itertools.accumulate(records.values(), initial=0))[:-1]
+
+    def locate(doc_id: int, status: RecordStatus) -> BadRecord:
+        file = bisect.bisect_right(first_ids, doc_id) - 1
+        return BadRecord(file=names[file], record=doc_id - first_ids[file] + 1, reason=status.name.lower())
+
+    def store_sources(seal: str) -> StoredFile:
+        schema = SOURCES_SCHEMA.with_metadata({"seal": seal})
+        batch = pa.record_batch([names, first_ids, list(records.values())], schema=schema)
+        return store_batch(context.workspace.draft, SOURCES_FILE, batch)
+
+    truncated = [_truncated(context, split.lengths) for split in splits.values()]
+    manifest = Manifest(
+        format_version=1,
+        fingerprint=plan.fingerprint(context),
+        dtype=context.tokenizer.identity.dtype,
+        settings=context.settings,
+        source=SourceIdentity(
+            kind=context.source_kind,
+            fingerprint=context.source_fingerprint,
+            files=len(records),
+            empty_files=list(records.values()).count(0),
+            index=StoredFile(path=SOURCES_FILE, size=0, checksum=""),
+        ),
+        tokenizer=context.tokenizer.identity,
+        counts=Counts(
+            records=tally.statuses.total(),
+            documents=sum(split.documents for split in splits.values()),
+            tokens=sum(split.tokens for split in splits.values()),
+            skipped={
+                status.name.lower(): n
+                for status, n in sorted(tally.statuses.items())
+                if status not in SPLITS.values()
+            },
+            repaired=tally.repaired,
+            with_special_tokens=_all_counts(written)["with_special_tokens"],
+            truncated_documents=sum(documents for documents, _ in truncated),
+            truncated_tokens=sum(tokens for _, tokens in truncated),
+        ),
+        bad_records=[locate(*bad) for bad in tally.bad_records],
+        splits=splits,
+    )
+    manifest.source.index = store_sources(seal_of(manifest.model_dump_json()))
+    return manifest
+
+
+def _truncated(context: BuildContext, lengths: list[LengthBin]) -> tuple[int, int]:
+    """The documents that `pad` shortens, and the tokens that they lose."""
+    row_length = context.settings.max_seq_len
+    longer = [each for each in lengths if each.up_to > row_length and context.settings.packing == "pad"]
+    documents = sum(each.documents for each in longer)
+    return documents, sum(each.tokens for each in longer) - documents * row_length
+
+
+def _split(context: BuildContext, plan: Plan, name: str, layout: Layout, written: Written) -> Split:
+    documents, tokens = plan.tally.statuses[SPLITS[name]], int(plan.tally.bucket_tokens[name].sum())
+    bins = zip(length_edges(context.settings.max_seq_len), *plan.tally.lengths[name].tolist(), strict=True)
+    lengths = [LengthBin(up_to=edge, documents=count, tokens=total) for edge, count, total in bins if count]
+    tokens -= _truncated(context, lengths)[1]
+    counts = written.counts.get(name, collections.Counter())
+    _require_equal(
+        "shards", sum(path in written.files for path, _ in layout.files(name)), len(layout.files(name))
+    )
+    _require_equal("documents", counts["documents"], documents)
+    _require_equal("tokens", counts["tokens"], tokens)
+    return Split(
+        documents=documents,
+        tokens=tokens,
+        padding=layout.rows * context.settings.max_seq_len - tokens,
+        rows=layout.rows,
+        rows_per_shard=layout.rows_per_shard,
+        num_shards=layout.num_shards,
+        segments=counts["segments"],
+        cut_documents=counts["cut_documents"],
+        lengths=lengths,
+        files=[
+            ShardFile(path=path, rows=rows, size=written.files[path][0], checksum=written.files[path][1])
+            for path, rows in layout.files(name)
+        ],
+    )
+
+
+def _require_equal(what: str, found: int, planned: int) -> None:
+    if found != planned:
+        raise _AstrayError(
+            f"{what} went astray: {found:,} were found, and {planned:,} planned. Nothing was published. "
+            "If a part changed during the build, the same command will make it again"
+        )
+
+
+def _warnings(
+    context: BuildContext, corpus: Corpus, manifest: Manifest, counts: collections.Counter[str]
+) -> list[str]:
+    warnings, stats = list(corpus.stats.warnings), corpus.stats
+    if empty := [name for name, count in stats.records.items() if not count]:
+        warnings.append(f"{plural(len(empty), 'file')} had no record at all, such as {empty[0]}")
+    if causes := corpus.files_without_text():
+        warnings.append(f"{plural(len(causes), 'file')} gave no text. {causes[0]}")
+    warnings += special_token_warnings(context.tokenizer, counts, stats.spelling_special, stats.sampled)
+    if (card := context.output.edited_card()) is not None and not is_current(card, manifest):
+        warnings.append(
+            f"{CARD_FILE} was left as it is, but it does not list this dataset's files, so `load_dataset` "
+            "will fail or miss some. For a new card, move it away and build with --overwrite"
+        )
+    return warnings

@@ -1,0 +1,174 @@
+"""What comes before the job: check the locations, list the corpus, and begin build.json."""
+
+import datetime
+import json
+import platform
+import uuid
+from dataclasses import dataclass, field
+from importlib.metadata import version
+from typing import NamedTuple
+
+from shardmill.pipelines.curation.steps import steps_for
+from shardmill.pipelines.output.folder import OutputFolder
+from shardmill.pipelines.output.locations import cache_location, output_location
+from shardmill.pipelines.output.workspace import Workspace
+from shardmill.pipelines.runtime.events import Note, emit
+from shardmill.pipelines.sources.base import Listing, TextSource
+from shardmill.pipelines.sources.files import FileSource
+from shardmill.pipelines.sources.folders.doubts import Doubt
+from shardmill.pipelines.sources.registry import build_text_source, listing_of, source_kind
+from shardmill.pipelines.sources.remote.file import RemoteFile
+from shardmill.pipelines.stages.already_built import doubts, inputs_fingerprint, require_same
+from shardmill.pipelines.stages.cache import TokenCache
+from shardmill.pipelines.stages.context import BuildContext
+from shardmill.pipelines.stages.tokenize import cache_key
+from shardmill.pipelines.tokenizer import FrozenTokenizer, chat_eos_warning
+from shardmill.schemas.config import MAX_SHARD_BYTES, DataConfig
+from shardmill.schemas.errors import BuildError, ConfigError
+from shardmill.schemas.io.urls import absolute, is_object_url
+from shardmill.schemas.manifest import BUILD_FILE, Manifest
+from shardmill.schemas.quantities import format_size
+
+CANNOT_SEE = "is on this machine, which Dataflow's workers cannot see"
+_LIBRARIES = ("shardmill", "apache-beam", "pyarrow", "transformers", "tokenizers", "gigatoken")
+# These hold credentials, or may.
+_UNREPORTED = {"data_files", "source_options", "beam_options", "hub_token_secret"}
+
+
+class OpenOutput(NamedTuple):
+    folder: OutputFolder
+    cache: TokenCache
+    started: datetime.datetime
+
+    def require_object_store(self) -> None:
+        for flag, location in (("--out", self.folder.location), ("--cache-dir", self.cache.location)):
+            if not is_object_url(location):
+                raise ConfigError(f"{flag} {location} {CANNOT_SEE}; give a gs:// folder")
+
+
+def open_output(config: DataConfig) -> OpenOutput:
+    """It writes nothing."""
+    location = output_location(config)
+    folder = OutputFolder(Workspace(location, uuid.uuid4().hex), config.overwrite)
+    cache = TokenCache(cache_location(config, location), location)
+    return OpenOutput(folder, cache, datetime.datetime.now(datetime.UTC))
+
+
+@dataclass(frozen=True)
+class OpenCorpus:
+    kind: str
+    fingerprint: str
+    listing: Listing
+    source: TextSource | None = None
+    """None for a PCollection, of which nothing is known until the job has read it."""
+    warnings: list[str] = field(default_factory=list)
+    """Those given before the job."""
+
+    @property
+    def may_hold_secrets(self) -> bool:
+        """Whether its tasks may."""
+        return type(self.source).__module__.partition(".")[0] != "shardmill" or bool(self._signed_location())
+
+    def require_no_signed_url(self) -> None:
+        if location := self._signed_location():
+            raise ConfigError(
+                f"the URL of {location} has a password or a query, which may be a secret and would be stored "
+                "with the job; copy the corpus to gs:// or s3://"
+            )
+
+    def _signed_location(self) -> str | None:
+        files = (piece.file for piece in (self.source.files if isinstance(self.source, FileSource) else ()))
+        signed = (
+            file for file in files if isinstance(file, RemoteFile) and file.address.url != file.location
+        )
+        return next((file.location for file in signed), None)
+
+
+def open_corpus(config: DataConfig, source: TextSource | None = None) -> OpenCorpus:
+    source = build_text_source(config) if source is None else source
+    listing = listing_of(source, config)
+    for note in listing.notes:
+        emit(Note(note, warning=isinstance(note, Doubt)))
+    warnings: list[str] = [note for note in listing.notes if isinstance(note, Doubt)]
+    return OpenCorpus(source_kind(config), source.source_fingerprint(), listing, source, warnings)
+
+
+def make_context(
+    config: DataConfig, output: OpenOutput, corpus: OpenCorpus, tokenizer: FrozenTokenizer
+) -> BuildContext:
+    context = BuildContext(
+        settings=tokenizer.decide_markers(config.settings()),
+        steps=steps_for(config, corpus.listing.text_column),
+        tokenizer=tokenizer,
+        source_kind=corpus.kind,
+        source_fingerprint=corpus.fingerprint,
+        output=output.folder,
+        cache=output.cache,
+        started=output.started,
+        remove_cache=config.remove_cache,
+    )
+    size, row_bytes = config.shard_size, config.max_seq_len * context.dtype.itemsize
+    if size and not row_bytes <= size <= MAX_SHARD_BYTES:
+        raise ConfigError(
+            f"--shard-size is {format_size(size)}, but a shard holds from one row ({format_size(row_bytes)}) "
+            f"to 2 GiB; write a size such as 128MB"
+        )
+    if warning := chat_eos_warning(tokenizer, config):
+        corpus.warnings.append(warning)
+        emit(Note(warning, warning=True))
+    return context
+
+
+def is_built(
+    context: BuildContext, existing: Manifest | None, corpus: OpenCorpus, config: DataConfig
+) -> bool:
+    """Whether there is known to be nothing to do. Raises if another dataset is in the way."""
+    if not existing or config.overwrite:
+        return False
+    listing = corpus.listing
+    if corpus.source is None:
+        if (existing.source.kind, existing.settings) != (corpus.kind, context.settings):
+            require_same(existing, context, [])
+        return False
+    # Version 0.1 did not look at a plug-in's code.
+    require_same(existing, context, [listing.stamp, listing.stamp_without_code])
+    if config.remove_cache:
+        context.cache.remove(filter(None, (cache_key(context, task) for task in listing.tasks)))
+    for doubt in doubts(context, listing, config):
+        emit(Note(f"{doubt}; pass --overwrite to redo it", warning=True))
+    return True
+
+
+def leave_as_built(context: BuildContext) -> Manifest:
+    context.output.remove_litter()
+    context.output.clean_up()
+    if manifest := context.output.manifest():
+        return manifest
+    raise BuildError(f"the dataset in {context.output.location} was removed during the build; build again")
+
+
+def begin_build_info(
+    context: BuildContext,
+    config: DataConfig,
+    corpus: OpenCorpus,
+    workers: int | None,
+    worker_versions: dict[str, str] | None,
+) -> None:
+    """Write the draft's build.json, which Commit completes."""
+    engine, workspace = context.tokenizer.engine, context.workspace
+    info = {
+        "build_id": workspace.build_id,
+        "inputs_fingerprint": inputs_fingerprint(context, corpus.listing.stamp),
+        "locations": [absolute(path) for path in config.data_files],
+        "revision": corpus.source.revision if isinstance(corpus.source, FileSource) else None,
+        "cache": context.cache.location,
+        "notes": [note for note in corpus.listing.notes if not isinstance(note, Doubt)],
+        "warnings": corpus.warnings,
+        "config": config.model_dump(exclude=_UNREPORTED),
+        "engine": {"name": engine.name, "reason": engine.reason},
+        "workers": workers,
+        "versions": {"python": platform.python_version()} | {name: version(name) for name in _LIBRARIES},
+        "worker_versions": worker_versions,
+        "started": context.started.isoformat(timespec="milliseconds"),
+    }
+    workspace.storage.write(f"{workspace.draft}/{BUILD_FILE}", [json.dumps(info).encode()])

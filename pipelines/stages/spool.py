@@ -1,0 +1,261 @@
+"""Spool: give the elements of a PCollection an order that depends on nothing but themselves.
+
+Each bundle stores its elements in *runs*, sorted by their hashes. Ranges of hashes are then read as the
+pieces of one file. A run is laid out as a part, with bytes for tokens, so runs are merged as parts are. Equal
+elements are stored once, with a count, so that a million copies of one fill no task's memory.
+"""
+
+import collections
+import json
+import math
+import uuid
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import xxhash
+
+from shardmill.pipelines.sources.base import Advance, Listing
+from shardmill.pipelines.sources.formats.columns import fields_in, only_text
+from shardmill.pipelines.stages.already_built import inputs_fingerprint, require_same
+from shardmill.pipelines.stages.buckets import find_parts
+from shardmill.pipelines.stages.context import BuildContext
+from shardmill.pipelines.stages.merge import fan_in, in_key_order, plan_round
+from shardmill.pipelines.stages.part_list import PartList
+from shardmill.pipelines.stages.parts import (
+    ENTRY,
+    KEYS,
+    Part,
+    Tokens,
+    lay_out_part,
+    read_entries,
+    read_tokens,
+)
+from shardmill.pipelines.stages.prepare import OpenCorpus
+from shardmill.pipelines.stages.waves import Wave, first_wave
+from shardmill.schemas.config import DataConfig
+from shardmill.schemas.errors import ConfigError, SourceError
+from shardmill.schemas.hashing import fingerprint_of
+from shardmill.schemas.manifest import BUILD_FILE, ELEMENTS
+from shardmill.schemas.records import Record, RecordStatus, Skip
+
+TEXT_COLUMN = "text"
+RUN_BYTES = 2**25
+MAX_PIECE_BYTES = 2**27
+# What an element weighs in memory besides its text.
+_ELEMENT_BYTES = 200
+_BYTE = np.dtype(np.uint8)
+
+Values = collections.Counter[bytes]
+"""A value is a `RecordStatus` as one byte, and then the text."""
+
+
+def check_settings(config: DataConfig) -> None:
+    ordered = {
+        "shuffle=False": not config.shuffle,
+        "max_samples": config.max_samples,
+        "max_tokens": config.max_tokens,
+    }
+    for name in filter(ordered.get, ordered):
+        raise ConfigError(
+            f"a PCollection has no order, so WriteShards takes no {name}; leave it out, and choose the "
+            "elements in your pipeline"
+        )
+    if config.data_files or config.dataset_name or config.data_source:
+        raise ConfigError(
+            "WriteShards reads only its PCollection; remove data_files, dataset_name and data_source, or use "
+            "BuildShards"
+        )
+
+
+def corpus_of(config: DataConfig) -> OpenCorpus:
+    listing = Listing(iter(()), None, stamp="", notes=[], text_column=config.text_column)
+    return OpenCorpus(ELEMENTS, fingerprint_of([ELEMENTS, config.text_column]), listing)
+
+
+@dataclass
+class Runs:
+    parts: list[Part] = field(default_factory=list)
+    size: int = 0
+    """Of all the elements, copies included."""
+    digest: int = 0
+    no_column: str = ""
+    """What is said of an element without the text column."""
+
+    def add(self, other: "Runs") -> None:
+        self.parts += other.parts
+        self.size += other.size
+        self.digest = (self.digest + other.digest) % 2**128
+        self.no_column = max(self.no_column, other.no_column)
+
+
+class RunWriter:
+    def __init__(self, context: BuildContext) -> None:
+        self._context, self._runs, self._values, self._held = context, Runs(), Values(), 0
+        self._columns = context.steps.columns
+
+    def add(self, element: Any) -> None:
+        if hasattr(element, "_asdict"):  # A `beam.Row`, or a named tuple.
+            element = element._asdict()
+        if isinstance(element, Mapping):
+            fields = fields_in(dict(element), self._columns)
+        else:
+            fields = only_text(element, self._columns)
+        text = self._context.steps.document_of(fields)
+        value = (
+            self._skipped(text, element)
+            if isinstance(text, Skip)
+            else b"\0" + text.encode("utf-8", "surrogatepass")
+        )
+        self._values[value] += 1
+        self._held += (len(value) + _ELEMENT_BYTES) * (self._values[value] == 1)
+        if self._held >= RUN_BYTES:
+            self._store()
+
+    def close(self) -> Runs:
+        if self._values:
+            self._store()
+        return self._runs
+
+    def _skipped(self, skip: Skip, element: Any) -> bytes:
+        """The cause is left out, so that no rewording of it can change the order."""
+        if skip.is_error and self._context.settings.on_error == "fail":
+            raise SourceError(
+                f"the element {element!r:.200}: {skip.cause}. WriteShards takes strings, and dicts with the "
+                "text column.\nTo pass over bad elements and count them, set on_error='skip'"
+            )
+        if skip.status == RecordStatus.MISSING_TEXT:
+            self._runs.no_column = max(self._runs.no_column, skip.cause)
+        return bytes([skip.status])
+
+    def _store(self) -> None:
+        workspace, values = self._context.workspace, self._values.items()
+        workspace.require_ticket()
+        run = _write_run(self._context, f"{uuid.uuid4().hex}.run", self._values, 0, KEYS)
+        size = sum((len(value) + _ELEMENT_BYTES) * copies for value, copies in values)
+        digest = sum(xxhash.xxh3_128_intdigest(value) * copies for value, copies in values)
+        self._runs.add(Runs([run], size, digest))
+        self._values, self._held = Values(), 0
+
+
+def _write_run(context: BuildContext, name: str, values: Values, low: int, high: int) -> Part:
+    entries = np.zeros(len(values), ENTRY)
+    entries["key"] = entries["token_hash"] = np.fromiter(map(xxhash.xxh3_64_intdigest, values), np.uint64)
+    entries["length"], entries["doc_id"] = list(map(len, values)), list(values.values())
+    tokens = Tokens(
+        [memoryview(value) for value in values], np.arange(len(values)), np.zeros(len(values), np.int64)
+    )
+    location = f"{context.workspace.scratch}/{name}"
+    context.workspace.storage.write(location, lay_out_part(entries, tokens, _BYTE))
+    return Part(location, len(values), int(entries["length"].sum()), low, high)
+
+
+def _read_runs(runs: PartList, low: int, high: int) -> Values:
+    values = Values()
+    if runs.length and len((found := read_entries(runs.read(), low, high)).entries):
+        views = read_tokens(found, _BYTE).views(slice(None), found.entries["length"])
+        for view, copies in zip(views, found.entries["doc_id"].tolist(), strict=True):
+            values[bytes(view)] += copies
+    return values
+
+
+class Spooled(NamedTuple):
+    runs: PartList
+    pieces: int
+    """A power of two, each an equal range of keys."""
+    size: int
+    stamp: str
+    no_column: str
+    rounds: int = 0
+
+
+def open_spool(context: BuildContext, runs: Runs) -> list[Spooled]:
+    """Nothing, if the output folder holds the dataset of these very elements."""
+    stamp, workspace = f"{runs.digest:032x}", context.workspace
+    if not context.output.overwrite and (existing := context.output.manifest()):
+        require_same(existing, context, [stamp])
+        return []
+    location = f"{workspace.draft}/{BUILD_FILE}"
+    workspace.require_ticket()
+    info = json.loads(workspace.storage.read(location)) | {
+        "inputs_fingerprint": inputs_fingerprint(context, stamp)
+    }
+    workspace.storage.write(location, [json.dumps(info).encode()])
+    # As with a file, the pieces grow as the root of the whole.
+    pieces = -(-runs.size // min(max(1, math.isqrt(runs.size * 2**22)), MAX_PIECE_BYTES))
+    listed = PartList.store(f"{workspace.scratch}/runs-0.parts", in_key_order(runs.parts))
+    return [Spooled(listed, 1 << max(0, pieces - 1).bit_length(), runs.size, stamp, runs.no_column)]
+
+
+class RunsToMerge(NamedTuple):
+    runs: PartList
+    low: int
+    high: int
+    name: str
+
+
+class MergedRun(NamedTuple):
+    run: Part | None
+
+
+def list_merges(context: BuildContext, spooled: Spooled) -> Iterator[RunsToMerge]:
+    for each in plan_round(spooled.runs.read(), fan_in(context), KEYS // spooled.pieces, _BYTE.itemsize):
+        runs = spooled.runs.between(each.start, each.stop)
+        yield RunsToMerge(runs, each.low, each.high, each.name(f"run-{spooled.rounds + 1}"))
+
+
+def merge_runs(context: BuildContext, task: RunsToMerge) -> MergedRun:
+    values = _read_runs(task.runs, task.low, task.high)
+    return MergedRun(_write_run(context, task.name, values, task.low, task.high) if values else None)
+
+
+def replace_runs(context: BuildContext, spooled: Spooled, merged: Iterable[MergedRun]) -> Spooled:
+    if not (runs := in_key_order(each.run for each in merged)):
+        return spooled
+    workspace, rounds = context.workspace, spooled.rounds + 1
+    listed = PartList.store(f"{workspace.scratch}/runs-{rounds}.parts", runs)
+    workspace.storage.delete([run.location for run in spooled.runs.read()])
+    return spooled._replace(runs=listed, rounds=rounds)
+
+
+@dataclass(frozen=True)
+class _Piece:
+    runs: PartList
+    low: int
+    high: int
+    size: int
+    identity: str
+    no_column: str
+
+    name = ELEMENTS
+    is_first = True
+
+    def records(self, advance: Advance, columns: Sequence[str] = ()) -> Iterator[Record]:
+        values = _read_runs(self.runs, self.low, self.high)
+        for key, value in sorted((xxhash.xxh3_64_intdigest(value), value) for value in values):
+            status = RecordStatus(value[0])
+            text = Skip(status, self.no_column) if status else value[1:].decode("utf-8", "surrogatepass")
+            # Each copy has a position of its own, so the shuffle spreads them.
+            for copy in range(values[value]):
+                yield Record((key + copy) % KEYS, {TEXT_COLUMN: text})
+
+    def place(self, index: int, position: int) -> str:
+        return "the PCollection"
+
+
+def first_wave_of(context: BuildContext, spooled: Spooled) -> Wave:
+    width, size = KEYS // spooled.pieces, spooled.size // spooled.pieces
+    firsts, stops = find_parts(spooled.runs.read(), width, spooled.pieces)
+    piece = _Piece(spooled.runs, 0, 0, size, "", spooled.no_column)
+    pieces = (
+        replace(
+            piece,
+            runs=spooled.runs.between(first, stop),
+            low=number * width,
+            high=(number + 1) * width,
+            identity=f"{ELEMENTS} {spooled.stamp} {number} of {spooled.pieces}",
+        )
+        for number, (first, stop) in enumerate(zip(firsts.tolist(), stops.tolist(), strict=True))
+    )
+    return first_wave(context, ((each,) for each in pieces), cores=1)

@@ -73,8 +73,8 @@ def faster_workers(tokenizer: FrozenTokenizer, dataset: str, given: Workers, may
     if tokenizer.engine.name == "gigatoken" or not given.versions["tokenizers"].startswith("0."):
         return given
     remedy = (
-        "To leave it, install shardmill[worker] alone in another environment, and pass "
-        "--worker-python ENV/bin/python"
+        "To try 1.x, install shardmill[worker] alone in another environment, and pass --worker-python "
+        "ENV/bin/python. That is refused for the few tokenizers that 1.x gets wrong, such as BERT's"
     )
     if may_change and (python := os.environ.get(FAST_PYTHON_VARIABLE)):
         try:

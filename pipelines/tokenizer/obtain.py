@@ -53,7 +53,7 @@ def _recall_or_freeze(config: DataConfig, dataset: str) -> FrozenTokenizer:
 
     from shardmill.pipelines.tokenizer.freeze import freeze
 
-    events.note(f"Comparing the engines with AutoTokenizer for {name}, which is done only once")
+    events.note(f"Comparing the engines with AutoTokenizer for {name}; the result is kept for these settings")
     with tempfile.TemporaryDirectory() as folder:
         frozen = run_in_subprocess(freeze, name, location, revision, config, Path(folder))
         if state is not None:

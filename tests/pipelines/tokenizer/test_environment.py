@@ -47,6 +47,15 @@ def test_a_fast_python_that_is_of_no_use_costs_only_time(tmp_path, out, monkeypa
     assert f"The workers in {python} were passed over" in caplog.text
 
 
+def test_the_advice_on_the_slow_path_says_that_bert_is_refused(tmp_path, monkeypatch, caplog):
+    monkeypatch.delenv("SHARDMILL_FAST_PYTHON", raising=False)
+    with caplog.at_level("INFO", "shardmill"):
+        build_texts(tmp_path, ["a"], tokenizer_path=BERT, eos=False)
+    [advice] = [message for message in caplog.messages if "--worker-python" in message]
+    assert "To try 1.x" in advice
+    assert "refused for the few tokenizers that 1.x gets wrong, such as BERT's" in advice
+
+
 def with_added_tokens(source, folder, tokens, normalizer=None):
     tokenizer = AutoTokenizer.from_pretrained(source)
     tokenizer.backend_tokenizer.normalizer = normalizer

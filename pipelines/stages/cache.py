@@ -7,16 +7,16 @@ record. Each has a `PartMeta`, written after it, with its checksum and all that 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from shardmill.pipelines.output.locations import CACHE_NAME
+from shardmill.pipelines.runtime.events import KeptWarnings
 from shardmill.pipelines.storage.base import Chunk, Storage, storage_for
 from shardmill.schemas.hashing import fingerprint_of
 from shardmill.schemas.manifest import Checksum
 
-CACHE_VERSION = 3
+CACHE_VERSION = 4
 """Raise it with any change to a part's layout, or to the records or ids that an input gives."""
-_KEPT_WARNINGS = 20
 
 
 class ReadStats(BaseModel):
@@ -30,8 +30,7 @@ class ReadStats(BaseModel):
     errors: int = 0
     sampled: int = 0
     spelling_special: int = 0
-    warnings: list[str] = []
-    """The first few."""
+    warnings: KeptWarnings = Field(default_factory=KeptWarnings)
 
     def add(self, later: "ReadStats") -> None:
         for name, count in later.records.items():
@@ -39,7 +38,7 @@ class ReadStats(BaseModel):
         for name, cause in later.missing.items():
             self.missing.setdefault(name, cause)
         self.files_with_text |= later.files_with_text
-        self.warnings = [*self.warnings, *later.warnings][:_KEPT_WARNINGS]
+        self.warnings.extend(later.warnings)
         self.errors += later.errors
         self.sampled += later.sampled
         self.spelling_special += later.spelling_special

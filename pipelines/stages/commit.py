@@ -175,7 +175,7 @@ def _warnings(
 ) -> list[str]:
     warnings, stats = list(corpus.stats.warnings), corpus.stats
     if empty := [name for name, count in stats.records.items() if not count]:
-        warnings.append(f"{plural(len(empty), 'file')} had no record at all, such as {empty[0]}")
+        warnings.append(f"no record was read from {plural(len(empty), 'file')}, such as {empty[0]}")
     if causes := corpus.files_without_text():
         warnings.append(f"{plural(len(causes), 'file')} gave no text. {causes[0]}")
     warnings += special_token_warnings(context.tokenizer, counts, stats.spelling_special, stats.sampled)

@@ -69,12 +69,17 @@ class Member:
         self._held = io.BytesIO()
 
     @property
+    def path(self) -> str:
+        """From the outermost archive, in which inner archives count as folders."""
+        return f"{self._archive.path}/{self.name}" if isinstance(self._archive, Member) else self.name
+
+    @property
     def label(self) -> str:
-        return one_line(self.name[-300:])
+        return one_line(self.path[-300:])
 
     @property
     def location(self) -> str:
-        return f"{self._archive.location}, member {self.label}"
+        return f"{self._archive.location}, member {one_line(self.name[-300:])}"
 
     def is_within(self, file: SourceFile) -> bool:
         """Whether this is `file`, or a member of it at any depth."""

@@ -5,7 +5,7 @@ import contextlib
 import functools
 import os
 import posixpath
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from shardmill.pipelines.sources.archives.members import BrokenError, Member
@@ -43,10 +43,10 @@ class Peek:
             for found in Walk(archive, self._reading, is_leaf=is_leaf).run(lambda *given: [given]):
                 if isinstance(found, BrokenError):
                     break
-                path, member, is_clutter = found
+                member, is_clutter = found
                 yield member, is_clutter
                 if not is_clutter:
-                    self.files.append((path, member.size))
+                    self.files.append((member.path, member.size))
                     size += member.size
                 if len(self.files) >= self._most or (size > _MOST_BYTES and not can_skip):
                     return
@@ -66,8 +66,8 @@ class Verdict(NamedTuple):
     reason: str | None = None
     """For passing the archive over."""
     doubt: Doubt | None = None
-    copy: str | None = None
-    """The location of a file that is also one of its members."""
+    copies: Sequence[tuple[str, str]] = ()
+    """The location of each file that is also one of its members, and that member's path."""
 
 
 class Neighbours:
@@ -84,13 +84,13 @@ class Neighbours:
     def judge(self, archive: SourceFile) -> Verdict:
         """A damaged archive is never passed over, since what it lacks cannot be known."""
         peek, has_new = Peek(archive, self._reading), False
-        copies: list[str] = []
+        copies: list[tuple[str, str]] = []
         try:
             for member, is_clutter in peek.members(lambda member: bool(self._copy_of(member, True))):
                 if is_clutter:
                     continue
                 if copy := self._copy_of(member, compare=len(copies) < _FEW_FILES):
-                    copies.append(copy)
+                    copies.append((copy, member.path))
                 elif format_of(member.name, self._reading) and not self._is_beside(archive, member):
                     has_new = True
                 if has_new and len(peek.files) >= _FEW_FILES:  # So most archives need no long look.
@@ -104,12 +104,12 @@ class Neighbours:
             is_useless = peek.is_all and not any(format_of(path, self._reading) for path, _ in peek.files)
             return Verdict("an archive with no file of a known format" if is_useless else None)
         if has_new or peek.is_damaged:
-            return Verdict(None, copy_doubt(archive, copies[0]), copies[0])
+            return Verdict(None, copy_doubt(archive, copies[0][0]), copies)
         unsure = Doubt(
-            f"{archive.location} is not read, as its first members are unpacked, such as {copies[0]}. "
+            f"{archive.location} is not read, as its first members are unpacked, such as {copies[0][0]}. "
             "The rest were not compared; if the unpacking may have stopped early, give only the archive"
         )
-        return Verdict("an archive that is unpacked beside it", None if peek.is_all else unsure, copies[0])
+        return Verdict("an archive that is unpacked beside it", None if peek.is_all else unsure, copies)
 
     def _copy_of(self, member: Member, compare: bool) -> str | None:
         """A file of its name and size. With `compare`, it also starts with the same bytes."""

@@ -3,12 +3,12 @@
 import array
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
-from shardmill.pipelines.runtime.events import note, warn
+from shardmill.pipelines.runtime.events import HELD_OUT, REPEATS, note, warn
 from shardmill.pipelines.runtime.terminal import one_line
 from shardmill.pipelines.sources.archives.members import BrokenError, Member
 from shardmill.pipelines.sources.archives.peek import Peek
@@ -55,14 +55,42 @@ class Archive(FilePiece):
         return (Record(number, fields, place) for number, (_, fields, place) in enumerate(records))
 
 
+class _Tally:
+    """The members that one warning is about. It gets the first few, and their number."""
+
+    def __init__(self, tell: Callable[[list[str], int], None], is_limited: bool) -> None:
+        self._tell, self._is_limited = tell, is_limited
+        self._first: list[str] = []
+        self._count = self._told = 0
+
+    def add(self, member: str) -> None:
+        self._first, self._count = [*self._first, member][:3], self._count + 1
+        if self._is_limited and not self._told:  # The archive's end may never be reached.
+            self.tell()
+
+    def tell(self) -> None:
+        if self._count > self._told:
+            self._told = self._count
+            self._tell(self._first, self._count)
+
+
+def _warn_of_held_out(members: list[str], count: int) -> None:
+    warn(held_out_doubt(members, count), HELD_OUT)
+
+
+def _warn_of_no_text(causes: list[str], count: int) -> None:
+    warn(f"{plural(count, 'member')} of an archive gave no text. {causes[0]}")
+
+
 class _ArchiveReader:
     def __init__(self, archive: Archive, advance: Advance) -> None:
         self._archive, self._reading = archive, archive.reading
         self._walk = Walk(archive.file, archive.reading, advance)
-        self._choice = MemberChoice(archive.file, archive.reading, archive.split)
+        self._choice = MemberChoice(archive.file, archive.reading, archive.split, archive.is_limited)
         self._names_read = array.array("q")  # Their hashes, as there may be millions.
-        self._doubtful: list[str] = []  # the first few
-        self._doubtful_count = self._repeats_told = 0
+        self._doubtful = _Tally(_warn_of_held_out, archive.is_limited)
+        self._without_text = _Tally(_warn_of_no_text, archive.is_limited)
+        self._repeats_told = 0
         self._last_with_text: Member | None = None
         self._advice = ""
         self._is_damaged = False
@@ -91,10 +119,11 @@ class _ArchiveReader:
         if self._archive.split and not (peek.is_all or peek.is_damaged):
             warn(
                 f"the limit may end the build before it meets a dataset card (README.md) late in "
-                f"{self._archive.file.location}. If a card there sets the splits, unpack the archive"
+                f"{self._archive.file.location}. If a card there sets the splits, unpack the archive",
+                HELD_OUT,
             )
 
-    def _visit(self, path: str, member: Member, is_clutter: bool) -> Iterator[Record]:
+    def _visit(self, member: Member, is_clutter: bool) -> Iterator[Record]:
         if is_clutter:
             member.check_name()
             self._choice.check_card(member)
@@ -103,17 +132,12 @@ class _ArchiveReader:
             self._walk.passed_over.add(UNKNOWN, member.label)
             if member.size and not (self._advice or self._names_read):
                 self._advice = _advice_for(member)
-        elif reason := self._choice.reason_to_leave(path):
+        elif reason := self._choice.reason_to_leave(member.path):
             self._walk.passed_over.add(reason, member.label)
         else:
-            self._names_read.append(_name_hash(path))
-            if self._choice.is_doubtful(path):
-                self._doubtful, self._doubtful_count = (
-                    [*self._doubtful, member.location][:3],
-                    self._doubtful_count + 1,
-                )
-                if self._archive.is_limited and self._doubtful_count == 1:
-                    warn(held_out_doubt(self._doubtful, 1))
+            self._names_read.append(_name_hash(member.path))
+            if self._choice.is_doubtful(member.path):
+                self._doubtful.add(member.location)
             yield from self._records_of(member, reader)
 
     def _records_of(self, member: Member, reader: Reader) -> Iterator[Record]:
@@ -123,14 +147,18 @@ class _ArchiveReader:
         if reader is WholeText and member.size > MAX_RECORD_BYTES and not is_compressed:
             yield Record(0, TOO_LARGE, lambda: member.location)
             return
-        piece = reader(member, self._reading)
+        piece, missing = reader(member, self._reading), None
         for index, (position, fields, place) in enumerate(piece.records(lambda size: None)):
             text = text_of(fields, self._reading.column)
             if isinstance(text, str):
                 self._last_with_text = member
+            elif text.status == RecordStatus.MISSING_TEXT:
+                missing = missing or text.cause
             if is_compressed:  # The archive states only its packed size.
                 self._walk.count(_unpacked_size(text))
             yield Record(position, fields, place or functools.partial(piece.place, index, position))
+        if missing and self._last_with_text is not member:
+            self._without_text.add(f"{member.location}: {missing}")
 
     def _count_damage(self, error: BrokenError) -> Record:
         place, self._is_damaged = error.place, True
@@ -146,11 +174,12 @@ class _ArchiveReader:
                 note(f"{location}: {line}")
             for doubt in passed_over.doubts():
                 warn(f"{location}: {doubt}")
-            if self._doubtful_count > (1 if self._archive.is_limited else 0):
-                warn(held_out_doubt(self._doubtful, self._doubtful_count))
+            self._doubtful.tell()
+            if self._last_with_text:  # Or else the build says it of the whole archive.
+                self._without_text.tell()
             self._warn_of_repeats(self._names_read)
             return
-        problem = self._choice.problem() or f"{location} has no file to read"
+        problem = self._choice.problem(self._archive.is_alone) or f"{location} has no file to read"
         message = "\n".join(filter(None, [problem, *passed_over.notes(), self._advice]))
         if self._archive.is_alone:
             raise SourceError(message)
@@ -167,12 +196,13 @@ class _ArchiveReader:
         warn(
             f"{self._archive.file.location} holds {one_line(path[-300:])} more than once, as after `tar -u` "
             f"or beside a compressed copy ({plural(len(repeated), 'repeat')} in all). Every copy is read, so "
-            "documents may come twice; unpack the archive, and keep one of each"
+            "documents may come twice; unpack the archive, and keep one of each",
+            REPEATS,
         )
 
 
 def _name_hash(path: str) -> int:
-    return hash(without_compression(path))
+    return hash(tuple(map(without_compression, path.split("/"))))
 
 
 def _advice_for(member: Member) -> str:

@@ -1,26 +1,40 @@
 """Choose one split of an archive's members, as they stream past."""
 
+import collections
 import functools
+import itertools
 import posixpath
+import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+from shardmill.pipelines.runtime.events import HELD_OUT, warn
+from shardmill.pipelines.runtime.terminal import one_line
 from shardmill.pipelines.sources.archives.members import Member
+from shardmill.pipelines.sources.archives.peek import first_files
 from shardmill.pipelines.sources.archives.walk import Walk
 from shardmill.pipelines.sources.base import SourceFile
 from shardmill.pipelines.sources.folders.cards import CARD_FILES, UnusableCardError, configs_in
+from shardmill.pipelines.sources.folders.doubts import unlisted_doubt, unusable_card_doubt
 from shardmill.pipelines.sources.folders.split_names import (
     ALL,
     SUGGESTS_HELD_OUT,
     TRAIN,
     SplitPatterns,
+    compile_globs,
     is_source_tree,
     may_name_split,
     telling_part,
 )
 from shardmill.pipelines.sources.folders.splits import no_such_split, other_split
+from shardmill.pipelines.sources.formats.choose import format_of
 from shardmill.pipelines.sources.formats.piece import Reading
 from shardmill.schemas.errors import SourceError
+
+# The layouts of `push_to_hub` and `save_to_disk`, in which a split may have any name.
+_PUSHED = re.compile(r"(.*/|)data/(\w+(?:\.\w+)*)-\d{5}-of-\d{5}[^/]*")
+_SAVED = re.compile(r"(.*/|)([^/]+)/data-\d{5}-of-\d{5}\.arrow")
 
 
 @dataclass(frozen=True)
@@ -48,14 +62,16 @@ class ArchiveSplit:
 class MemberChoice:
     """For one reading of one archive."""
 
-    def __init__(self, archive: SourceFile, reading: Reading, split: ArchiveSplit | None) -> None:
-        self._archive, self._reading, self._split = archive, reading, split
+    def __init__(
+        self, archive: SourceFile, reading: Reading, split: ArchiveSplit | None, is_limited: bool
+    ) -> None:
+        self._archive, self._reading, self._split, self._is_limited = archive, reading, split, is_limited
         self._left_out: set[str] = set()
 
     def reason_to_leave(self, path: str) -> str | None:
         if not (split := self._split):
             return None
-        splits = split.patterns.splits_of(self._telling_part(path, split))
+        splits = self._splits_of(path, split)
         is_wanted = split.name in splits if splits else split.has_loose
         if is_wanted or (split.name == TRAIN and self._is_source_tree):
             return None
@@ -69,6 +85,18 @@ class MemberChoice:
         return not self._is_wrapped(path, self._split) or bool(
             SUGGESTS_HELD_OUT.search(posixpath.basename(path))
         )
+
+    def _splits_of(self, path: str, split: ArchiveSplit) -> set[str]:
+        by_name = split.patterns.splits_of(self._telling_part(path, split))
+        if (saved := _SAVED.fullmatch(path)) and by_name != {saved[2]} and saved[1] in self._saved_folders:
+            return {saved[2]}
+        if (pushed := _PUSHED.fullmatch(path)) and by_name != {pushed[2]}:
+            # As in a folder, data/part-00000-of-00016 is a split only beside one that is named for training.
+            names = self._pushed_names[pushed[1]]
+            has_train = any(split.patterns.splits_of(f"{name}.") == {TRAIN} for name in names)
+            if TRAIN in names or (has_train and not split.patterns.splits_of(path)):
+                return {pushed[2]}
+        return by_name
 
     def _telling_part(self, path: str, split: ArchiveSplit) -> str:
         path = telling_part(path, self._reading)
@@ -84,7 +112,20 @@ class MemberChoice:
             return False
         return not may_name_split(folder.removeprefix(self._top_folder))
 
-    # These two depend on members yet to come, so the archive is opened once more, for its names.
+    # These depend on members yet to come, so the archive is opened once more, for its names.
+
+    @functools.cached_property
+    def _saved_folders(self) -> set[str]:
+        paths, name = Walk(self._archive, self._reading).paths(with_clutter=True), "dataset_dict.json"
+        return {path.removesuffix(name) for path in paths if posixpath.basename(path) == name}
+
+    @functools.cached_property
+    def _pushed_names(self) -> dict[str, set[str]]:
+        """By the folder above `data/`."""
+        names = collections.defaultdict(set)
+        for found in filter(None, map(_PUSHED.fullmatch, Walk(self._archive, self._reading).paths())):
+            names[found[1]].add(found[2])
+        return names
 
     @functools.cached_property
     def _top_folder(self) -> str:
@@ -107,30 +148,58 @@ class MemberChoice:
         with member.head().open() as card:
             try:
                 configs = configs_in(member.name, card.readall())
-            except UnusableCardError:
+            except UnusableCardError as error:
+                warn(unusable_card_doubt(member.location, error), HELD_OUT)
                 return
-        if isinstance(configs, list) and not _names_suffice(configs, self._split):
+        listed = _listed(configs[0]) if configs else []
+        if len(configs) > 1 or not _names_suffice(listed, self._split):
             raise SourceError(
                 f"{member.location} is a card that sets configurations or splits, which cannot be followed "
                 f"inside an archive; unpack it, or read everything with --split {ALL}"
             )
+        if listed and self._split.name == TRAIN:
+            folder = str(configs[0].get("data_dir") or ".")
+            self._warn_of_unlisted(member, [posixpath.join(folder, glob) for _, glob in listed])
 
-    def problem(self) -> str | None:
-        """Why no member was read, if the split is why."""
+    def _warn_of_unlisted(self, card: Member, globs: list[str]) -> None:
+        prefix = card.path.removesuffix(posixpath.basename(card.name))
+        pattern = compile_globs(glob + inside for glob in globs for inside in ("", "/**"))
+        paths: Iterable[str] = Walk(self._archive, self._reading).paths()
+        if self._is_limited:  # A short build must not go through the whole archive for a warning.
+            paths = (path for path, _ in first_files(self._archive, self._reading).files)
+        unlisted = (
+            f"{self._archive.location}, member {one_line(path[-300:])}"
+            for path in paths
+            if path.startswith(prefix) and not pattern.match(path.removeprefix(prefix))
+            if format_of(path, self._reading) and not self.reason_to_leave(path)
+        )
+        if first := list(itertools.islice(unlisted, 3)):
+            warn(unlisted_doubt(first, len(first) + sum(1 for _ in unlisted)), HELD_OUT)
+
+    def problem(self, is_alone: bool) -> str | None:
+        """Why no member was read, if the split is why. Beside other files, --split is no remedy."""
         if not (self._split and self._left_out):
             return None
-        return no_such_split(self._archive.location, self._split.name, self._left_out)
+        if is_alone:
+            return no_such_split(self._archive.location, self._split.name, self._left_out)
+        return f"{self._archive.location} is left out, as it has no split {self._split.name!r}"
 
 
-def _names_suffice(configs: list[Any], split: ArchiveSplit) -> bool:
-    configs = [config for config in configs if isinstance(config, dict)]
-    for entry in _as_list(configs[0].get("data_files") if configs else []):
-        given = entry if isinstance(entry, dict) else {"split": TRAIN, "path": entry}
-        for glob in _as_list(given.get("path")):
-            by_name = split.patterns.splits_of(f"{split.prefix}{glob}".replace("*", "0")) or {TRAIN}
-            if glob and (split.name in by_name) != (split.name == given.get("split")):
-                return False
-    return len(configs) <= 1
+def _listed(config: dict[str, Any]) -> list[tuple[object, str]]:
+    """Each glob of a card's configuration, after its split."""
+    entries = (
+        entry if isinstance(entry, dict) else {"split": TRAIN, "path": entry}
+        for entry in _as_list(config.get("data_files"))
+    )
+    return [(each.get("split"), str(glob)) for each in entries for glob in _as_list(each.get("path")) if glob]
+
+
+def _names_suffice(listed: list[tuple[object, str]], split: ArchiveSplit) -> bool:
+    for given, glob in listed:
+        by_name = split.patterns.splits_of(f"{split.prefix}{glob}".replace("*", "0")) or {TRAIN}
+        if (split.name in by_name) != (split.name == given):
+            return False
+    return True
 
 
 def _as_list(value: Any) -> list[Any]:

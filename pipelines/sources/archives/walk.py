@@ -28,8 +28,8 @@ class BombError(Exception):
 
 T = TypeVar("T")
 
-Visitor = Callable[[str, Member, bool], Iterable[T]]
-"""Gets a member's path, in which inner archives count as folders, the member, and whether it is clutter."""
+Visitor = Callable[[Member, bool], Iterable[T]]
+"""Gets a member, and whether it is clutter."""
 
 
 class Walk:
@@ -47,11 +47,11 @@ class Walk:
 
     def run(self, visit: Visitor[T]) -> Iterator[T | BrokenError]:
         """What `visit` gives for each member that is no archive, and any damage. A bomb raises."""
-        return self._enter(self._archive, "", 1, visit)
+        return self._enter(self._archive, 1, visit)
 
-    def paths(self) -> Iterator[str]:
-        """Of the members that are neither archives nor clutter, as far as damage allows."""
-        found = self.run(lambda path, member, is_clutter: [] if is_clutter else [path])
+    def paths(self, with_clutter: bool = False) -> Iterator[str]:
+        """Of the members that are no archives, as far as damage allows."""
+        found = self.run(lambda member, is_clutter: [member.path] if with_clutter or not is_clutter else [])
         return (path for path in found if isinstance(path, str))
 
     def count(self, size: int) -> None:
@@ -68,12 +68,10 @@ class Walk:
         self._read_bytes += size
         self._advance(size)
 
-    def _enter(
-        self, archive: SourceFile, prefix: str, depth: int, visit: Visitor[T]
-    ) -> Iterator[T | BrokenError]:
-        if depth > MAX_DEPTH:
+    def _enter(self, archive: SourceFile, depth: int, visit: Visitor[T]) -> Iterator[T | BrokenError]:
+        if depth > MAX_DEPTH and isinstance(archive, Member):
             raise BombError(
-                f"{prefix[-300:-1]!r} is an archive inside {MAX_DEPTH} others, as in a decompression bomb; "
+                f"{archive.label!r} is an archive inside {MAX_DEPTH} others, as in a decompression bomb; "
                 "leave the archive out, or unpack it if you trust it"
             )
         try:
@@ -81,7 +79,7 @@ class Walk:
                 archive.hold()
             for member in members_of(archive, self._note_read):
                 try:
-                    yield from self._meet(member, prefix + member.name, depth, visit)
+                    yield from self._meet(member, depth, visit)
                 except BrokenError as error:
                     error.met_at = error.met_at or member
                     if error.file is not member:
@@ -92,17 +90,17 @@ class Walk:
                 raise
             yield error
 
-    def _meet(self, member: Member, path: str, depth: int, visit: Visitor[T]) -> Iterable[T | BrokenError]:
+    def _meet(self, member: Member, depth: int, visit: Visitor[T]) -> Iterable[T | BrokenError]:
         self.count(member.size + _MEMBER_BYTES)
         if kind := table_at(member.name):
             raise table_refusal(f"{member.location} is part of", kind)
         if reason := self._clutter_kind(member):
             self.passed_over.add(reason, member.label)
-            return visit(path, member, True)
+            return visit(member, True)
         is_inner = is_archive(member.head() if may_be_tar(member.name) else member, self._reading)
         if is_inner and not self._is_leaf(member):
-            return self._enter(member, f"{path}/", depth + 1, visit)
-        return visit(path, member, False)
+            return self._enter(member, depth + 1, visit)
+        return visit(member, False)
 
     def _clutter_kind(self, member: Member) -> str | None:
         if not member.is_file:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 
-from shardmill.pipelines.sources.formats.streams import DECOMPRESSORS, suffix_of
+from shardmill.pipelines.sources.formats.streams import DECOMPRESSORS, SHORT_TAR_SUFFIXES, suffix_of
 from shardmill.schemas.quantities import plural
 
 MAP_CACHE = re.compile(r"(^|/)cache-[0-9a-f]{16}\w*\.arrow$")
@@ -27,12 +27,30 @@ def held_out_doubt(names: Sequence[str], count: int) -> Doubt:
     )
 
 
+def unlisted_doubt(names: Sequence[str], count: int) -> Doubt:
+    return Doubt(
+        f"reading {plural(count, 'file')} as training data, though the dataset's card does not list the "
+        f"path: {first_few(names, count)}. Such files may hold or repeat held-out data; move them away, or "
+        "list them in the card"
+    )
+
+
+def unusable_card_doubt(card: str, why: object) -> Doubt:
+    return Doubt(
+        f"{card} cannot be used ({why}), so names give the splits, and a held-out file with an ordinary "
+        "name is read as training data. Correct the card, or give only the training files"
+    )
+
+
 def repeat_doubt(what: str) -> Doubt:
     return Doubt(f"{what}. Both are read, so documents may come twice; remove one, or name the files to read")
 
 
 def without_compression(path: str) -> str:
+    """`a.tgz` and `a.zip` give `a.tar`, as `a.tar.gz` does."""
     suffix = suffix_of(path)
+    if suffix == ".zip" or suffix in SHORT_TAR_SUFFIXES:
+        return f"{path[: -len(suffix)]}.tar"
     return path[: -len(suffix)] if suffix in DECOMPRESSORS else path
 
 

@@ -12,7 +12,7 @@ from shardmill.pipelines.sources.files import side_by_side
 from shardmill.pipelines.sources.folders import tables
 from shardmill.pipelines.sources.folders.clutter import UNKNOWN, PassedOver
 from shardmill.pipelines.sources.folders.doubts import Doubt, held_out_doubt, repeats_by_name
-from shardmill.pipelines.sources.folders.split_names import TRAIN, suggesting_held_out
+from shardmill.pipelines.sources.folders.split_names import SUGGESTS_HELD_OUT, TRAIN, suggesting_held_out
 from shardmill.pipelines.sources.folders.splits import FolderSplits, Wanted
 from shardmill.pipelines.sources.folders.tree import Tree
 from shardmill.pipelines.sources.folders.walk import FolderWalk
@@ -47,6 +47,7 @@ class Search:
         self._named: list[str] = []  # the files that were given one by one
         self._named_folders: set[str] = set()
         self._warned_of: set[str] = set()
+        self._unpacked_held_out: dict[str, str] = {}  # by location, the archive that it came from
         self._disk = LocalTree()
         self.is_archive: dict[str, bool] = {}
         """By location, for the files whose start has been read to tell."""
@@ -167,9 +168,12 @@ class Search:
         for file, verdict in self._judge(
             map(found.__getitem__, archives), dict.fromkeys(name_at, tree), has_plain
         ):
-            if verdict.reason and (has_plain or verdict.copy):
+            for copy, path in verdict.copies:
+                if SUGGESTS_HELD_OUT.search(f"{name_at[file.location]}/{path}"):
+                    self._unpacked_held_out[copy] = file.location
+            if verdict.reason and (has_plain or verdict.copies):
                 self._passed_over.add(verdict.reason, found.pop(name_at[file.location]))
-            if verdict.doubt and (has_plain or verdict.copy):
+            if verdict.doubt and (has_plain or verdict.copies):
                 self._notes.append(verdict.doubt)
         return archives & found.keys()
 
@@ -223,8 +227,9 @@ class Search:
             *self._search_notes(),
             *self._passed_over.doubts(),
             *self._held_out_among_named(shown),
+            *self._held_out_among_unpacked(),
             *repeats_by_name(shown.values()),
-            *(copy_doubt(file, verdict.copy) for file, verdict in judged if verdict.copy),
+            *(copy_doubt(file, verdict.copies[0][0]) for file, verdict in judged if verdict.copies),
         ]
 
     def _search_notes(self) -> list[str]:
@@ -240,6 +245,15 @@ class Search:
         found = [paths[path] for path in suggesting_held_out(paths)]
         doubtful = [shown[location] for location in found if location not in self._warned_of]
         return [held_out_doubt(doubtful, len(doubtful))] if doubtful and len(found) < len(paths) else []
+
+    def _held_out_among_unpacked(self) -> list[Doubt]:
+        """Unpacking `test.zip` loses the name that told of the split."""
+        doubtful = [
+            f"{copy} (unpacked from {archive})"
+            for copy, archive in self._unpacked_held_out.items()
+            if copy in self._names and copy not in self._warned_of and copy not in self.of_split
+        ]
+        return [held_out_doubt(doubtful, len(doubtful))] if doubtful and self._wanted.split == TRAIN else []
 
 
 def _full_path(location: str) -> str:

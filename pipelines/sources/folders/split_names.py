@@ -28,7 +28,10 @@ Splits = dict[str, set[str]]
 _HELD_OUT_WORDS = "val|valid|validation|dev|test|testing|eval|evaluation"
 _HELD_OUT_HINT = re.compile(rf"(?<![a-z])({_HELD_OUT_WORDS})(?![a-z])", re.IGNORECASE)
 _SUGGESTING_WORDS = f"{_HELD_OUT_WORDS}|devtest|heldout|holdout|held-out|hold-out|held_out|hold_out"
-SUGGESTS_HELD_OUT = re.compile(rf"(?<![a-z])({_SUGGESTING_WORDS})(set|data)?(?![a-z])", re.IGNORECASE)
+_NEW_WORD = r"(?-i:(?<=[a-z])(?=[A-Z])|(?=[A-Z][a-z]))"  # as in wikiTest and PTBTest
+SUGGESTS_HELD_OUT = re.compile(
+    rf"((?<![a-z])|{_NEW_WORD})({_SUGGESTING_WORDS})(set|data)?((?![a-z])|{_NEW_WORD})", re.IGNORECASE
+)
 """Enough for a warning, and never for leaving a file out."""
 _TRAIN_HINT = re.compile(r"(?<![a-z])train(ing)?(?![a-z])")
 _SHARDED_HINT = re.compile(r"data/([^/]*)-\d{5}-of-\d{5}")

@@ -6,7 +6,12 @@ from typing import Any
 
 from shardmill.pipelines.sources.folders.cards import UnusableCardError, configs_in, configure
 from shardmill.pipelines.sources.folders.clutter import PassedOver
-from shardmill.pipelines.sources.folders.doubts import held_out_doubt
+from shardmill.pipelines.sources.folders.doubts import (
+    Doubt,
+    held_out_doubt,
+    unlisted_doubt,
+    unusable_card_doubt,
+)
 from shardmill.pipelines.sources.folders.split_names import (
     ALL,
     TRAIN,
@@ -49,6 +54,7 @@ class FolderSplits:
         self._folder, self._wanted, self._reading = folder.rstrip("/"), wanted, reading
         self._cards: dict[str, Any] = {}  # by prefix, the outer ones first
         self._saved: list[str] = []
+        self._unlisted: list[str] = []  # below a card that is followed
         self.notes: list[str] = []
         self.doubtful: list[str] = []
         """The paths that a warning among `notes` is about."""
@@ -90,6 +96,8 @@ class FolderSplits:
                 passed_over.add(other_split(splits.get(path, ())), f"{self._folder}/{path}")
         if split == TRAIN:
             self.doubtful = [path for path in suggesting_held_out(paths) if path in chosen]
+            if unlisted := [f"{self._folder}/{path}" for path in self._unlisted if path in chosen]:
+                self.notes.append(unlisted_doubt(unlisted, len(unlisted)))
         if self.doubtful:
             examples = [f"{self._folder}/{path}" for path in self.doubtful[:3]]
             self.notes.append(held_out_doubt(examples, len(self.doubtful)))
@@ -101,23 +109,29 @@ class FolderSplits:
         splits = {path: {self._wanted.split} for path in paths if path.startswith(saved)}
         rest, other_configs = [path for path in paths if path not in splits], set()
         for prefix, configs in self._cards.items():
-            below = [path.removeprefix(prefix) for path in rest if path.startswith(prefix)]
+            if not (below := [path.removeprefix(prefix) for path in rest if path.startswith(prefix)]):
+                continue
+            folder = f"{self._folder}/{prefix}"
             try:
-                found = (
-                    configure(configs, below, self._wanted.config, f"{self._folder}/{prefix}")
-                    if below
-                    else None
-                )
+                found = configure(configs, below, self._wanted.config, folder)
             except UnusableCardError as error:
                 self._ignore_card(prefix, error)
                 continue
-            if found:
-                self.has_config = True
-                self.notes.append(f"The card of {self._folder}/{prefix} gives the splits of {found.name!r}")
-                by_card = self._with_bare_names({}, below) | found.splits
-                splits |= {prefix + path: each for path, each in by_card.items()}
-                other_configs |= {prefix + path for path in found.others}
-                rest = [path for path in rest if not path.startswith(prefix)]
+            self.has_config = True
+            self.notes.append(f"The card of {folder} gives the splits of {found.name!r}")
+            if found.absent:
+                self.notes.append(
+                    Doubt(
+                        f"the card of {folder} has splits that match no file to read: "
+                        f"{', '.join(found.absent)}. If their files were renamed, unpacked or compressed, "
+                        "correct the card's paths"
+                    )
+                )
+            by_card = self._with_bare_names({}, below) | found.splits
+            splits |= {prefix + path: each for path, each in by_card.items()}
+            other_configs |= {prefix + path for path in found.others}
+            self._unlisted += [prefix + path for path in below if path not in found.splits]
+            rest = [path for path in rest if not path.startswith(prefix)]
         splits |= self._by_name(rest)
         return {path: each for path, each in splits.items() if path not in other_configs}, other_configs
 
@@ -140,6 +154,4 @@ class FolderSplits:
         return splits | {path: each for path, each in bare.items() if each}
 
     def _ignore_card(self, prefix: str, error: UnusableCardError) -> None:
-        self.notes.append(
-            f"The card of {self._folder}/{prefix} is not valid, so names give the splits ({error})"
-        )
+        self.notes.append(unusable_card_doubt(f"the card of {self._folder}/{prefix}", error))

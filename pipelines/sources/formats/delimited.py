@@ -119,6 +119,7 @@ def _rows(lines: Iterator[str], header: _Header, reading: Reading, location: str
     no_text = of_text if isinstance(of_text, Skip) else None
     quoting = reading.quoting is not False if no_text else reading.quoting  # No text, no check.
     reader = RowReader(header.separator, len(header.names), header.spaced, quoting)
+    position = None
     for position, row_lines, cells, cause in reader.rows(lines, header.line + 1):
         if cause:
             for lost in range(position, position + len(row_lines)):  # An open quote swallows lines.
@@ -127,6 +128,8 @@ def _rows(lines: Iterator[str], header: _Header, reading: Reading, location: str
             yield Record(position, no_text or flaw)
         else:
             yield Record(position, {column: _value(cells, at) for column, at in cell_numbers.items()})
+    if no_text and position is None:  # No record can carry the cause.
+        warn(f"{location} gave no text: {no_text.cause}")
     if doubt := reader.doubt():
         warn(f"{location}, {doubt}")
 
@@ -140,7 +143,8 @@ def _find_cell(header: _Header, column: str) -> int | Skip:
     if isinstance(flaw := _checked("".join(header.names)), Skip):
         return flaw
     if name.status == RecordStatus.MISSING_TEXT:
-        return Skip(name.status, f"in the header (add one if the table has none), {name.cause}")
+        taken = f"line {header.line + 1} is taken for the header (add one if the table has none)"
+        return Skip(name.status, f"{taken} and is not counted as a record. In it {name.cause}")
     return name
 
 

@@ -249,6 +249,16 @@ def test_a_name_that_comes_twice_in_an_archive_gets_a_warning(stages, tmp_path, 
     assert caplog.text.count("a.tar holds a.txt more than once") == 2
 
 
+@pytest.mark.parametrize(("limit", "count"), [({}, "2 members"), ({"max_samples": 5}, "1 member")])
+def test_a_member_without_the_text_column_gets_a_warning(stages, tmp_path, out, limit, count):
+    other = b'{"content": "x"}\n'
+    members = {"a.jsonl": other + jsonl("a"), "b.jsonl": other, "c.txt": b"c\n" * 10**5, "d.jsonl": other}
+    path = write(tmp_path / "a.zip", zipped(members))
+    warning = stages.run(path, out, **limit).warnings[0]
+    assert warning.startswith(f"{count} of an archive gave no text. {path}, member b.jsonl: ")
+    assert "'content'" in warning
+
+
 def test_damage_is_counted_under_skip_and_the_other_members_are_kept(stages, tmp_path, out):
     members = {"x.tar": tar(TWO)[:SECOND], "y.zip": BROKEN["checksum.zip"][0], "z.txt": b"z"}
     manifest = stages.run(write(tmp_path / "a.tar", tar(members)), out, on_error="skip").manifest

@@ -1,5 +1,7 @@
+import gzip
 import subprocess
 import sys
+from pathlib import Path
 
 import datasets
 import pytest
@@ -22,6 +24,17 @@ def lay_out(root, paths, readme=None):
     for path, data in (files_of(paths) | ({"README.md": readme} if readme else {})).items():
         write(root / path, data)
     return root
+
+
+FORMS = ["folder", "a.zip", "a.tgz"]
+
+
+def stored(root, form, files):
+    if form != "folder":
+        return write(root / form, zipped(files) if form == "a.zip" else tar(files, "w:gz"))
+    for path, data in files.items():
+        write(root / form / path, data)
+    return root / form
 
 
 def read(path, **options):
@@ -54,7 +67,7 @@ def test_splits_are_those_of_datasets(tmp_path, name):
 
 
 @pytest.mark.parametrize("name", LAYOUTS | BEYOND_DATASETS)
-@pytest.mark.parametrize("form", ["folder", "a.zip", "a.tgz"])
+@pytest.mark.parametrize("form", FORMS)
 def test_only_files_of_another_split_are_left_out(tmp_path, name, form):
     train, test = (LAYOUTS | BEYOND_DATASETS)[name]
     members = files_of(test + train)
@@ -187,7 +200,10 @@ SHARD = "data/train-00000-of-00001.jsonl"
         ("folder", ["a.jsonl", "testset.jsonl"]),
         ("glob", ["a.jsonl", "test.jsonl"]),
         ("files", ["train/a.jsonl", "val/a.jsonl"]),
-        ("archive", [SHARD, "data/holdout-00000-of-00001.jsonl"]),
+        ("folder", ["wikiTrain.txt", "wikiTest.txt"]),
+        ("folder", ["Latest-Devices.txt", "PTBValidPart.txt"]),
+        ("archive", ["wikiTrain.txt", "wikiValid.txt"]),
+        ("archive", [SHARD, "data/holdout.jsonl"]),
         ("archive", ["train/a.jsonl", "train/x_dev.jsonl"]),
     ],
 )
@@ -265,10 +281,102 @@ def test_dataset_config_chooses_among_a_cards_configurations(tmp_path):
 
 
 @pytest.mark.parametrize("readme", [b"---\nconfigs:\n- en\n---\n", b"---\nconfigs: [\n---\n"])
-def test_names_give_the_splits_where_a_card_is_not_valid(tmp_path, readme):
-    source = LocalLineTextSource(lay_out(tmp_path, ["train.jsonl", "test.jsonl"], readme))
-    assert list(source.iter_texts()) == ["train.jsonl"]
-    assert "is not valid" in source.listing().notes[-1]
+@pytest.mark.parametrize("form", FORMS)
+def test_names_give_the_splits_where_a_card_is_not_valid(tmp_path, caplog, readme, form):
+    assert read(stored(tmp_path, form, files_of(["train.jsonl", "test.jsonl"]) | {"README.md": readme})) == [
+        "train.jsonl"
+    ]
+    [warning] = warnings_in(caplog)
+    assert "cannot be used" in warning
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_file_that_the_card_does_not_list_is_read_with_a_warning(tmp_path, caplog, form):
+    files = files_of(["d/data/test-0.jsonl", "d/data/train-0.jsonl", "outside.jsonl"]) | {
+        "d/data/train-1.zip": zipped(files_of(["inner.jsonl"])),
+        "d/README.md": card({"default": {"train": "data/train-*", "test": "data/test-*"}}),
+    }
+    assert len(read(stored(tmp_path, form, files))) == 3
+    assert not warnings_in(caplog)
+    path = stored(tmp_path, form, files | files_of(["d/raw/all.jsonl", "d/raw/test.jsonl"]))
+    assert "d/raw/all.jsonl" in read(path)
+    assert read(path, split="test") == ["d/data/test-0.jsonl", "d/raw/test.jsonl"]
+    [warning] = warnings_in(caplog)
+    assert "1 file as training data, though the dataset's card does not list" in warning
+    assert "d/raw/all.jsonl. " in warning
+
+
+def test_an_unlisted_member_gets_its_warning_under_a_limit(stages, tmp_path, out):
+    readme = card({"default": {"train": "train.jsonl"}})
+    files = {"all.jsonl": jsonl(["a"] * 10**5), "train.jsonl": jsonl("b"), "README.md": readme}
+    [warning] = stages.run(stored(tmp_path, "a.tgz", files), out, max_samples=5).warnings
+    assert f"does not list the path: {tmp_path}/a.tgz, member all.jsonl. " in warning
+
+
+def test_files_that_were_compressed_since_the_card_was_written_get_warnings(tmp_path, caplog):
+    lay_out(tmp_path, ["a.jsonl"], card({"default": {"train": "a.jsonl", "test": "b.jsonl"}}))
+    write(tmp_path / "b.jsonl.gz", gzip.compress(jsonl("b")))
+    assert read(tmp_path) == ["a.jsonl", "b"]
+    absent, unlisted = warnings_in(caplog)
+    assert "match no file to read: test. " in absent
+    assert f"{tmp_path}/b.jsonl.gz" in unlisted
+    (tmp_path / "a.jsonl").rename(tmp_path / "c.jsonl")
+    assert read(tmp_path) == ["b", "a.jsonl"]
+    assert "it lists none of the files: b.jsonl.gz, c.jsonl" in warnings_in(caplog)[2]
+
+
+@pytest.mark.parametrize("top", ["", "d/"])
+@pytest.mark.parametrize("layout", ["pushed", "saved"])
+def test_an_archive_has_the_splits_of_any_name_that_datasets_finds_unpacked(tmp_path, layout, top):
+    folder, names = tmp_path / "d", ["dev", "ood", "train", "train_extra"]
+    if layout == "saved":
+        splits = {name: datasets.Dataset.from_dict({"text": [name]}) for name in names}
+        datasets.DatasetDict(splits).save_to_disk(folder)
+        expected = datasets.load_from_disk(folder)
+    else:
+        lay_out(folder, [f"data/{name}-00000-of-00001.jsonl" for name in names])
+        expected = datasets.load_dataset(str(folder), cache_dir=str(tmp_path / "cache"))
+    files = sorted(filter(Path.is_file, folder.rglob("*")), key=lambda path: path.suffix == ".json")
+    archive = stored(
+        tmp_path, "a.tgz", {f"{top}{path.relative_to(folder)}": path.read_bytes() for path in files}
+    )
+    for name in names:
+        assert read(archive, split=name) == read(folder, split=name) == list(expected[name]["text"])
+
+
+@pytest.mark.parametrize(
+    ("names", "kept"), [(["de", "en"], ["de", "en"]), (["ood", "train_sft"], ["train_sft"])]
+)
+def test_shards_in_an_archive_are_a_split_only_beside_ones_named_for_training(tmp_path, names, kept):
+    shards = {f"data/{name}-00000-of-00001.jsonl": jsonl([name]) for name in names}
+    assert read(stored(tmp_path, "a.zip", shards)) == kept
+
+
+@pytest.mark.parametrize(("archive", "member"), [("test.zip", "y.jsonl"), ("more.zip", "test/y.jsonl")])
+def test_a_copy_of_a_held_out_member_gets_a_warning(tmp_path, caplog, archive, member):
+    write(tmp_path / "train.zip", zipped(files_of(["x.jsonl"])))
+    write(tmp_path / archive, zipped({member: jsonl(["y.jsonl"])}))
+    lay_out(tmp_path, ["x.jsonl", "y.jsonl"])
+    assert read(tmp_path) == read(tmp_path, split="all") == ["x.jsonl", "y.jsonl"]
+    [warning] = warnings_in(caplog)
+    assert f"held-out data: {tmp_path}/y.jsonl (unpacked from {tmp_path}/{archive}). " in warning
+
+
+def test_copies_whose_own_names_give_their_splits_get_no_warning(tmp_path, caplog):
+    write(tmp_path / "train_test.zip", zipped(files_of(["train.jsonl", "test.jsonl"])))
+    assert read(lay_out(tmp_path, ["train.jsonl", "test.jsonl"])) == ["train.jsonl"]
+    assert not warnings_in(caplog)
+
+
+def test_an_archive_of_another_split_beside_others_is_left_out_without_advice(stages, tmp_path, out):
+    write(tmp_path / "d/en.zip", zipped(files_of(["train.jsonl", "test.jsonl"])))
+    write(tmp_path / "d/only.zip", zipped({"inner.zip": zipped(files_of(["test.jsonl"]))}))
+    assert stages.run(tmp_path / "d", out).warnings == [
+        f"{tmp_path}/d/only.zip is left out, as it has no split 'train'\n"
+        "Passed over 1 (of the split test): inner.zip/test.jsonl",
+        "no record was read from 1 file, such as only.zip",
+    ]
+    assert read_texts(out) == ["train.jsonl"]
 
 
 def test_a_card_in_an_archive_must_agree_with_the_names(tmp_path):

@@ -1,5 +1,6 @@
 import csv
 import io
+import re
 
 import pytest
 
@@ -177,3 +178,12 @@ def test_backslash_escapes_are_named_and_not_pointed_to_no_quoting(tmp_path, cel
 def test_a_table_without_a_header_is_told_to_get_one(tmp_path):
     with pytest.raises(SourceError, match="add one if the table has none"):
         read(tmp_path, "a.csv", "1,one\n2,two\n")
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+def test_a_table_without_a_header_beside_a_good_file_gets_a_warning(stages, tmp_path, out, rows):
+    write(tmp_path / "d/a.csv", b"id,text\n1,a\n")
+    write(tmp_path / "d/b.csv", b"2,b\n" * rows)
+    built = stages.run(tmp_path / "d", out)
+    assert built.manifest.counts.skipped.get("missing_text", 0) == rows - 1
+    assert re.search(r"b\.csv.*line 1 is taken for the header .* not counted as a record", built.warnings[0])

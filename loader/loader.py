@@ -3,7 +3,7 @@
 import inspect
 import os
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -15,6 +15,10 @@ from shardmill.loader.order.weights import WeightSchedule
 from shardmill.loader.sources import Data
 from shardmill.loader.stream import ShardStream
 from shardmill.loader.workers import Workers
+
+_NO_DATASET = (
+    "In place of transformers' Trainer use shardmill.loader.ShardTrainer; in a DataLoader, use ShardDataset"
+)
 
 
 class ShardLoader(ShardStream):
@@ -59,6 +63,15 @@ class ShardLoader(ShardStream):
         super().__init__(**{name: arguments[name] for name in inspect.signature(ShardStream).parameters})
         self._device = Device(device, pin_memory)
         self._workers = Workers(self._gatherer, self.num_workers, dataloader_options)
+
+    def __len__(self) -> int:
+        try:
+            return super().__len__()
+        except TypeError as error:  # All that a plain Trainer asks of an endless loader.
+            raise TypeError(f"{error}. {_NO_DATASET}") from None
+
+    def __getitem__(self, index: object) -> NoReturn:
+        raise TypeError(f"a ShardLoader gives batches, and has no rows to index. {_NO_DATASET}")
 
     def _batches(self, steps: Iterator[Step]) -> Iterator[Batch]:
         # Without workers, the DataLoader's bookkeeping would take as long as the gathering.

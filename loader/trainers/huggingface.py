@@ -1,19 +1,26 @@
-"""A `transformers.Trainer` that trains from a `ShardLoader`, and resumes it exactly."""
+"""A `transformers.Trainer` that trains and evaluates from a `ShardLoader`, and resumes it exactly."""
 
+import inspect
+import itertools
 import json
+import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import torch
 from transformers import Trainer
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoint
 
-from shardmill.loader.batch import Batch
+from shardmill.loader.batch import IGNORE_INDEX, Batch
 from shardmill.loader.loader import ShardLoader
+from shardmill.loader.trainers.evaluation import Evaluation
+from shardmill.loader.trainers.isolation import mixes_documents
 from shardmill.schemas.errors import ConfigError, StateError
 
 STATE_FILE = "shardmill_loader.json"
+_IDS = ("source_ids", "row_ids")
 
 
 class _Steps:
@@ -22,33 +29,42 @@ class _Steps:
     Trainer would work out an epoch from its step, wrongly on new hardware.
     """
 
-    def __init__(self, loader: ShardLoader) -> None:
-        self._loader = loader
+    def __init__(self, loader: ShardLoader, prepare: Callable[[ShardLoader, Batch], Batch]) -> None:
+        self._loader, self._prepare = loader, prepare
 
     def __iter__(self) -> Iterator[Batch]:
         while True:
-            yield from self._loader
+            for batch in self._loader:
+                yield self._prepare(self._loader, batch)
 
 
 class ShardTrainer(Trainer):  # type: ignore[misc]
     """Give the loader as `train_dataset`. Its batches go to the model, and its state into checkpoints.
 
-    Training is counted in steps: `num_train_epochs` is turned into `max_steps`.
+    Training is counted in steps: `num_train_epochs` is turned into `max_steps`. A loader that is evaluated
+    gives the mean loss per token, whatever the batch size and the ranks.
     """
+
+    label_names: list[str]
+    gather_function: Callable[[Any], Any]
 
     def __init__(self, *args: Any, allow_source_change: bool = False, **options: Any) -> None:
         super().__init__(*args, **options)
-        loader, settings = self.train_dataset, self.args
-        if not isinstance(loader, ShardLoader):
-            raise ConfigError("ShardTrainer takes a ShardLoader as its train_dataset")
-        ranks = self.get_total_train_batch_size(settings) // (
-            settings.train_batch_size * settings.gradient_accumulation_steps
-        )
-        if loader.world_size != ranks:
-            raise ConfigError(
-                f"the loader is sharded for {loader.world_size} rank(s), and Trainer has {ranks} "
-                "data-parallel ones; give ShardLoader their rank and world_size"
+        self._allow_source_change = allow_source_change
+        self._evaluation: Evaluation | None = None
+        self._tested_layouts: set[bool] = set()
+        loader, settings, held_out = self.train_dataset, self.args, self.eval_dataset
+        if options.get("data_collator", args[2] if len(args) > 2 else None) is not None:
+            self._warn(
+                "data_collator is not used for a ShardLoader, which makes its own batches, but only for an "
+                "eval_dataset of another kind; to change the batches, override compute_loss"
             )
+        for each in held_out.values() if isinstance(held_out, dict) else [held_out]:
+            if isinstance(each, ShardLoader) and not self._overrides("evaluate", "get_eval_dataloader"):
+                self._check_evaluated(each)
+        if loader is None:
+            return
+        self._check(loader)
         if "epoch" in (settings.save_strategy, settings.eval_strategy, settings.logging_strategy):
             raise ConfigError(
                 'ShardTrainer counts steps, so set the save, eval and logging strategies to "steps"'
@@ -57,12 +73,14 @@ class ShardTrainer(Trainer):  # type: ignore[misc]
             steps = settings.num_train_epochs * len(loader) / settings.gradient_accumulation_steps
             settings.max_steps = max(1, math.floor(steps))
         settings.ignore_data_skip = True  # Or Trainer would skip batches on top of the loader's own resume.
-        self._allow_source_change = allow_source_change
+
+    # Training
 
     def get_train_dataloader(self) -> _Steps:
-        return _Steps(self.train_dataset)
+        return _Steps(self.train_dataset, self._prepare_batch)
 
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **options: Any) -> Any:
+        self._check(self.train_dataset)
         folder = resume_from_checkpoint
         if folder is True:
             folder = get_last_checkpoint(self.args.output_dir)
@@ -84,3 +102,161 @@ class ShardTrainer(Trainer):  # type: ignore[misc]
             folder.mkdir(parents=True, exist_ok=True)
             (folder / STATE_FILE).write_text(json.dumps(self.train_dataset.state_dict()))
         super()._save_checkpoint(model, trial)
+
+    def compute_loss(
+        self, model: Any, inputs: Batch, return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        """An override finds `source_ids` and `row_ids` in `inputs`. This keeps them from the model."""
+        inputs = {name: value for name, value in inputs.items() if name not in _IDS}
+        return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
+
+    def get_batch_samples(self, epoch_iterator: Any, num_batches: int, device: torch.device) -> Any:
+        """Trainer counts a step's targets as if the labels were unshifted, and -100 where ignored."""
+        collator = self.train_dataset.collator
+        is_usual = not collator.shift and collator.ignore_index == IGNORE_INDEX
+        if is_usual or self._label_name(self.train_dataset) != "labels":
+            return super().get_batch_samples(epoch_iterator, num_batches, device)
+        batches = list(itertools.islice(epoch_iterator, num_batches))
+        targets = (batch["labels"][:, 0 if collator.shift else 1 :] for batch in batches)
+        marks = (torch.where(each == collator.ignore_index, IGNORE_INDEX, 0) for each in targets)
+        counted = [{"labels": each, "shift_labels": each} for each in marks]
+        return batches, self._get_num_items_in_batch(counted, device)
+
+    def _get_num_items_in_batch(self, batch_samples: list[Batch], device: torch.device) -> Any:
+        if self._evaluation is not None:  # So that the loss is this batch's own mean.
+            return torch.tensor(max(1, self._evaluation.targets), device=device)
+        return super()._get_num_items_in_batch(batch_samples, device)
+
+    # Evaluation
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        data = self.eval_dataset if eval_dataset is None else eval_dataset
+        data = self.eval_dataset[data] if isinstance(data, str) else data
+        if isinstance(data, ShardLoader):
+            return self.get_test_dataloader(data)
+        return super().get_eval_dataloader(eval_dataset)
+
+    def get_test_dataloader(self, test_dataset: Any) -> Any:
+        if not isinstance(test_dataset, ShardLoader):
+            return super().get_test_dataloader(test_dataset)
+        self._check_evaluated(test_dataset)
+        return Evaluation(test_dataset, self.accelerator, self._prepare_batch)
+
+    def evaluation_loop(
+        self,
+        dataloader: Any,
+        description: str,
+        prediction_loss_only: bool | None = None,
+        ignore_keys: list[str] | None = None,
+        metric_key_prefix: str = "eval",
+    ) -> Any:
+        arguments = (dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix)
+        if not isinstance(dataloader, Evaluation):
+            return super().evaluation_loop(*arguments)
+        usual = (self.label_names, self.gather_function, self.args.average_tokens_across_devices)
+        self.label_names, self.gather_function = [self._label_name(dataloader.loader)], dataloader.gather
+        self._evaluation, self.args.average_tokens_across_devices = dataloader, False
+        try:
+            output = super().evaluation_loop(*arguments)
+        finally:
+            self._evaluation = None
+            self.label_names, self.gather_function, self.args.average_tokens_across_devices = usual
+        output.metrics[f"{metric_key_prefix}_loss"] = dataloader.mean_loss()
+        return output._replace(num_samples=dataloader.rows)
+
+    def prediction_step(self, *args: Any, **options: Any) -> Any:
+        loss, logits, labels = super().prediction_step(*args, **options)
+        if self._evaluation is not None:
+            self._evaluation.add(loss)
+        return loss, logits, labels
+
+    # What a loader's batches ask of the model
+
+    def _prepare_batch(self, loader: ShardLoader, batch: Batch) -> Batch:
+        # Not sooner, since a sharded model can be called only once Trainer has wrapped it.
+        if loader.collator.isolate_documents and loader.collator.flatten not in self._tested_layouts:
+            self._tested_layouts.add(loader.collator.flatten)
+            self._test_isolation(loader)
+        if loader.collator.shift:
+            batch[self._label_name(loader)] = batch.pop("targets")
+        return batch
+
+    def _label_name(self, loader: ShardLoader) -> str:
+        """Trainer gives `compute_loss_func` what is called labels, and keeps that from the model."""
+        if not loader.collator.shift:
+            return "labels"
+        takes_targets = "targets" in inspect.signature(self._bare_model().forward).parameters
+        return "labels" if self.compute_loss_func and not takes_targets else "targets"
+
+    def _test_isolation(self, loader: ShardLoader) -> None:
+        name, vocab_size = type(self._bare_model()).__name__, loader.reader.manifest.tokenizer.vocab_size
+        flatten = "" if loader.collator.flatten else " If its kernels need one flat row, pass flatten=True."
+        try:
+            mixes = mixes_documents(self.model, loader.collator, vocab_size, self.args.device)
+        except Exception as error:  # A user's own model may take and give anything.
+            self._warn(
+                f"could not test whether {name} keeps documents apart ({type(error).__name__}: {error}); "
+                f"check that it does, by position_ids or cu_seq_lens_q.{flatten}"
+            )
+            return
+        if mixes:
+            self._warn(
+                f"isolate_documents=True, but {name} lets documents see each other: changing one changed the "
+                "logits of the next. Use a model that docs/trainers.md lists as keeping them apart, or "
+                f"build with --packing pad, which gives each document a row.{flatten}"
+            )
+
+    def _check(self, loader: Any) -> None:
+        if not isinstance(loader, ShardLoader):
+            raise ConfigError("ShardTrainer takes a ShardLoader as its train_dataset")
+        ranks = self.get_total_train_batch_size(self.args) // (
+            self._train_batch_size * self.args.gradient_accumulation_steps
+        )
+        if loader.world_size != ranks:
+            raise ConfigError(
+                f"the loader is sharded for {loader.world_size} rank(s), and Trainer has {ranks} "
+                "data-parallel ones; give ShardLoader their rank and world_size"
+            )
+        shift, ignore_index = loader.collator.shift, loader.collator.ignore_index
+        if (shift or ignore_index != IGNORE_INDEX) and not self._user_computes_loss():
+            option = f"shift={shift!r}" if shift else f"ignore_index={ignore_index}"
+            raise ConfigError(
+                f"the loader has {option}, but {type(self._bare_model()).__name__} computes its loss from "
+                f"unshifted labels that are {IGNORE_INDEX} where ignored; leave {option} out, or compute the "
+                "loss yourself, with compute_loss_func or by overriding compute_loss"
+            )
+
+    def _check_evaluated(self, loader: ShardLoader) -> None:
+        self._check(loader)
+        if loader is self.train_dataset:
+            raise ConfigError(
+                "evaluating the training loader would move its position; make a second ShardLoader"
+            )
+        if loader.endless:
+            raise ConfigError(
+                f"the loader of {loader.reader.folder.location} never ends, so it cannot be evaluated; leave "
+                'endless=True out, and give a mixture split="validation", or give a dict of loaders'
+            )
+        if self.args.n_gpu > 1:
+            raise ConfigError(
+                f"Trainer would split each batch over {self.args.n_gpu} GPUs with DataParallel, and average "
+                "their mean losses; start it with torchrun, or choose one GPU with CUDA_VISIBLE_DEVICES"
+            )
+
+    def _user_computes_loss(self) -> bool:
+        own_model = not type(self._bare_model()).forward.__module__.startswith("transformers")
+        return bool(self.compute_loss_func) or self._overrides("compute_loss", "training_step") or own_model
+
+    def _overrides(self, *methods: str) -> bool:
+        return any(getattr(type(self), name) is not getattr(ShardTrainer, name) for name in methods)
+
+    def _bare_model(self) -> Any:
+        """Without the wrappers of DDP, FSDP, torch.compile and PEFT."""
+        model = self.model
+        for wrapped in ("_orig_mod", "module", "_orig_mod"):
+            model = getattr(model, wrapped, model)
+        return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+    def _warn(self, message: str) -> None:
+        if self.is_world_process_zero():
+            logging.getLogger("shardmill").warning(message)

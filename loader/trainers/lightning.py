@@ -10,7 +10,7 @@ from shardmill.loader.batch import Batch
 from shardmill.loader.loader import ShardLoader
 from shardmill.schemas.errors import StateError
 
-_TRAINING_ONLY = ("shuffle", "drop_last", "lanes", "endless")
+_TRAINING_ONLY = ("shuffle", "drop_last", "lanes", "endless", "weight_schedule")
 
 
 class _Feed:
@@ -47,8 +47,9 @@ class _Feed:
 class StreamingTextDataModule(LightningDataModule):
     """`data`, `batch_size` and the options are `ShardLoader`'s.
 
-    `val_data` is a dataset with a `validation` split; it may be `data` again. The loaders are made once
-    Lightning has started its processes, and take their ranks from it unless the options name them.
+    `val_data` is a dataset with a `validation` split, or a mixture of such, which gives every row once; it
+    may be `data` again. The loaders are made once Lightning has started its processes, and take their
+    ranks from it unless the options name them.
     """
 
     def __init__(

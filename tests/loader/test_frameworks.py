@@ -3,6 +3,7 @@
 import itertools
 
 import lightning
+import numpy as np
 import pytest
 import torch
 from accelerate.data_loader import prepare_data_loader
@@ -11,7 +12,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from transformers import GPT2Config, GPT2LMHeadModel, TrainingArguments
 
 from batches import global_steps, numbers, on_ranks, steps
-from shardmill.loader import ShardDataset, ShardLoader, ShardTrainer, StreamingTextDataModule
+from shardmill.loader import ShardDataset, ShardLoader, ShardReader, ShardTrainer, StreamingTextDataModule
 from shardmill.schemas import ConfigError, StateError
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -117,3 +118,43 @@ def test_lightning_resumes_from_any_step_and_validates(dataset, tmp_path, endles
     else:
         with pytest.raises(StateError, match="pass endless=True"):
             fit(tmp_path / f"step={step}.ckpt", 2)
+
+
+@pytest.mark.parametrize("endless", [True, False])
+def test_lightning_validates_on_each_row_of_a_mixture_once_and_schedules_only_training(
+    make_dataset, tmp_path, endless
+):
+    web, code = make_dataset(36, 2, first=1, val_size=7), make_dataset(36, 2, first=100, val_size=3)
+    data = {web: 9, code: 1}
+    options = {"weight_schedule": {16 * 12: {web: 1, code: 9}}, "endless": endless}
+    stored = {
+        path: numbers({"input_ids": np.stack([row["input_ids"] for row in ShardReader(path, "validation")])})
+        for path in data
+    }
+
+    def fit(val_data, checkpoint=None):
+        saving = lightning.pytorch.callbacks.ModelCheckpoint(
+            tmp_path, "{step}", every_n_train_steps=2, save_top_k=-1
+        )
+        quiet = dict.fromkeys(("logger", "enable_progress_bar", "enable_model_summary"), False)
+        trainer = lightning.Trainer(
+            accelerator="cpu",
+            max_steps=8,
+            val_check_interval=4,
+            num_sanity_val_steps=1,
+            callbacks=saving,
+            **quiet,
+        )
+        model, module = Recorder(), StreamingTextDataModule(data, 4, val_data=val_data, **options)
+        trainer.fit(model, datamodule=module, ckpt_path=checkpoint)
+        return model
+
+    whole = fit(data)
+    assert whole.trained == steps(itertools.islice(ShardLoader(data, 4, **options), 8))
+    assert whole.trained != steps(itertools.islice(ShardLoader(data, 4), 8))
+    sanity, first, second = whole.validated[:4], whole.validated[4:14], whole.validated[14:]
+    assert sanity == first[:4]
+    assert sorted(first) == sorted(second) == sorted(stored[web] + stored[code])
+    resumed = fit(code, tmp_path / "step=2.ckpt")
+    assert resumed.trained == whole.trained[2:]
+    assert resumed.validated[-3:] == stored[code]

@@ -1,6 +1,7 @@
 # make shards [DATASET=…] [OUT=…] [TOKENIZER=…] [MAX_SEQ_LEN=…] [MAX_TOKENS=…] [RUNNER=…] [ARGS=…]
 #             [PROJECT=…] [REGION=…], for Dataflow
 # make test | test-integration | lint | bench | worker
+# make gpu [PYTHON=…] [ARGS=…]
 
 PYTHON ?= python3
 BIN := .venv/bin
@@ -17,7 +18,7 @@ mentions = $(findstring $1,$(DATASET) $(OUT) $(RUNNER) $(ARGS))
 EXTRAS := $(if $(call mentions,gs://)$(call mentions,DataflowRunner),gcp) \
 	$(if $(call mentions,s3://),s3) $(if $(call mentions,DaskRunner),dask)
 
-.PHONY: shards test test-integration lint bench worker
+.PHONY: shards test test-integration lint links bench gpu worker
 
 # The default OUT is out/<DATASET>, less whatever would lead out of out/, look like a glob or hold a secret.
 shards: .venv/build.ready $(EXTRAS:%=.venv/%.ready)
@@ -38,15 +39,22 @@ test: .venv/dev.ready .venv/worker.ready
 test-integration: .venv/dev.ready .venv/worker.ready
 	$(BIN)/pytest -n 2 -m integration $(ARGS)
 
-lint: .venv/dev.ready
+lint: .venv/dev.ready links
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# The checkout, laid out as the package that it installs as.
+links:
 	@mkdir -p build/links/shardmill
 	@for name in schemas loader pipelines; do ln -sfn ../../../$$name build/links/shardmill/$$name; done
-	$(BIN)/mypy
 
 bench: .venv/build.ready
 	$(BIN)/python benchmarks/bench.py $(ARGS)
+
+# In the caller's own Python, which has the right torch for its GPU. It installs nothing, and needs no network.
+gpu: links
+	PYTHONPATH="$$PWD/build/links$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) benchmarks/gpu.py $(ARGS)
 
 # The workers' environment is the launcher's with tokenizers 1.x in front, which transformers would refuse.
 # A build takes it only for a tokenizer that nothing else makes fast, so `shards` can do without it.

@@ -1,14 +1,11 @@
-import itertools
-
 import pytest
 import torch
 from transformers import GPT2Config, GPT2LMHeadModel, LlamaConfig, LlamaForCausalLM
 
-from corpora import EOS, jsonl, make_texts, write
+from corpora import EOS, jsonl, write
 from shardmill.loader import ShardLoader
 
 IN_ORDER = {"shuffle": False, "drop_last": False}
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="the GPU path needs CUDA")
 
 
 @pytest.fixture
@@ -70,29 +67,3 @@ def test_changing_a_document_leaves_its_neighbours_logits_alone(dataset, model, 
 def test_a_batch_can_be_made_on_another_device(dataset):
     (batch,) = ShardLoader(dataset, 2, device="meta", isolate_documents=True, **IN_ORDER)
     assert {value.device.type for value in batch.values() if torch.is_tensor(value)} == {"meta"}
-
-
-@needs_cuda
-@pytest.mark.parametrize("options", [{}, {"isolate_documents": True, "shift": True, "num_workers": 2}])
-def test_gpu_batches_equal_cpu_batches_while_the_gpu_is_busy(stages, tmp_path, out, options):
-    stages.run(write(tmp_path / "a.jsonl", jsonl(make_texts(500))), out, num_shards=4)
-    busy, held = torch.rand(4096, 4096, device="cuda"), []
-    for batch in ShardLoader(out, 8, device="cuda", drop_last=False, **options):
-        busy @ busy
-        assert batch["input_ids"].is_cuda
-        held.append(
-            {name: value.clone() if torch.is_tensor(value) else value for name, value in batch.items()}
-        )
-    assert list(map(as_lists, held)) == list(map(as_lists, ShardLoader(out, 8, drop_last=False, **options)))
-
-
-@needs_cuda
-def test_the_batch_that_waits_on_the_gpu_is_not_counted(make_dataset):
-    loader = ShardLoader(make_dataset(40, 2), 4, device="cuda")
-    list(itertools.islice(loader, 3))
-    assert loader.state_dict()["position"] == 12
-
-
-@needs_cuda
-def test_pin_memory_pins_cpu_batches(dataset):
-    assert next(iter(ShardLoader(dataset, 2, pin_memory=True)))["input_ids"].is_pinned()

@@ -7,6 +7,7 @@ import sys
 from statistics import fmean
 
 import pytest
+from transformers import Trainer
 
 from corpora import ROOT
 from shardmill.loader import ShardDataset, ShardLoader, ShardReader, ShardTrainer
@@ -49,9 +50,11 @@ def test_a_dict_may_hold_loaders_and_other_datasets(ragged, tmp_path):
         "code": ShardLoader(code, 2, split="validation"),
     }
     trainer = ShardTrainer(model, settings_for(tmp_path), eval_dataset=held_out)
+    usual = Trainer(model, settings_for(tmp_path)).evaluate(held_out["rows"])["eval_loss"]
     for found in (trainer.evaluate(), trainer.evaluate(held_out)):
         assert found["eval_web_loss"] == mean_loss(model, [web])
-        assert [found["eval_rows_loss"], found["eval_code_loss"]] == [mean_loss(model, [code])] * 2
+        assert found["eval_rows_loss"] == usual
+        assert found["eval_code_loss"] == mean_loss(model, [code])
 
 
 def test_evaluating_does_not_change_the_training(ragged, tmp_path):

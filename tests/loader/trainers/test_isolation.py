@@ -82,16 +82,14 @@ def test_the_probe_leaves_generators_weights_modes_and_gradients_alone():
 
 
 @pytest.mark.parametrize(
-    ("kind", "isolates", "warnings"), [("bloom", True, 1), ("bloom", False, 0), ("llama", True, 0)]
+    ("kind", "isolates", "warnings"), [("mpt", True, 1), ("mpt", False, 0), ("llama", True, 0)]
 )
 def test_the_trainer_warns_once_of_a_model_that_mixes(ragged, tmp_path, warned, kind, isolates, warnings):
     loader = ShardLoader(ragged[0], 2, isolate_documents=isolates)
     trainer = ShardTrainer(tiny_model(kind), settings_for(tmp_path), train_dataset=loader)
     trainer.train()
     trainer.evaluate(ShardLoader(ragged[1], 2, split="validation", isolate_documents=isolates))
-    assert ["BloomForCausalLM lets documents see each other" in each for each in warned()] == [
-        True
-    ] * warnings
+    assert ["MptForCausalLM lets documents see each other" in each for each in warned()] == [True] * warnings
 
 
 def test_a_model_that_is_only_evaluated_is_tested_too(ragged, tmp_path, warned):

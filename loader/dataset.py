@@ -127,7 +127,7 @@ class _WorkerRows(Iterator[Batch]):
         return {name: rows[0] for name, rows in batch.items()}
 
     def state_dict(self) -> dict[str, Any]:
-        return self._state.model_dump(mode="json") | {"topology": self._topology}
+        return self._state.to_dict() | {"topology": self._topology}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         old = State.parse(state)

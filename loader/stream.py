@@ -121,7 +121,7 @@ class ShardStream:
     def state_dict(self) -> dict[str, Any]:
         """Where the trainer is, whatever has been fetched ahead: small, JSON, and the same on every rank."""
         cursor = self._cursor if self._is_resumed else self._settled()  # A new run's lanes go by the ranks.
-        return cursor.plan.state_at(cursor.epoch, cursor.position).model_dump(mode="json")
+        return cursor.plan.state_at(cursor.epoch, cursor.position).to_dict()
 
     def load_state_dict(self, state: Mapping[str, Any], allow_source_change: bool = False) -> None:
         """Go on from `state`. Its seed, shuffle, buffer_size and lanes replace this loader's."""

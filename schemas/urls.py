@@ -36,6 +36,12 @@ def path_of(url: str) -> str:
     return unquote(parts.path)
 
 
+def origin_of(url: str) -> tuple[str, str | None, int]:
+    """The scheme, host and port of an HTTP URL."""
+    parts = urlsplit(url)
+    return parts.scheme, parts.hostname, parts.port or (443 if parts.scheme == "https" else 80)
+
+
 def below(url: str, path: str) -> str:
     """The URL of `path` in the folder at `url`, whose query it keeps."""
     folder, mark, query = url.partition("?")

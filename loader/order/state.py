@@ -63,7 +63,7 @@ class Phase(NamedTuple):
     """Whether each lane is a run further on in the schedule than the one before. In version 1 none was."""
 
 
-class State(BaseModel, validate_by_name=True, serialize_by_alias=True):
+class State(BaseModel, populate_by_name=True):
     version: Literal[1, 2]
     split: str
     shuffle: bool
@@ -118,6 +118,10 @@ class State(BaseModel, validate_by_name=True, serialize_by_alias=True):
             state.taken = pack_counts(scheduled + unpack_counts(state.taken, state.lanes))
             state.phases = [phase._replace(start=state.position)]
         return state
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `parse` reads."""
+        return self.model_dump(mode="json", by_alias=True)
 
     def phase_at(self, position: int) -> int:
         return bisect.bisect_right(self.phases, position, key=lambda phase: phase.start) - 1

@@ -2,7 +2,8 @@
 
 Nothing in it is ever held: a file that is evicted while mapped stays readable, so no process waits for
 another to finish reading, and none can deadlock. The only locks are the kernel's, which end with their
-process.
+process. A download holds the lock of an empty `.partial` file, and writes to an `.incoming` file beside that,
+since a storage library may delete the file that it is given.
 
 Where the file system has no locks, each process downloads under a name of its own and renames that into
 place. Rows are as safe, since every file's checksum is checked as it is opened. But a download cannot be
@@ -10,7 +11,6 @@ told from a killed one except by its age, and the cache's size is kept only roug
 """
 
 import contextlib
-import fcntl
 import functools
 import hashlib
 import logging
@@ -24,7 +24,7 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
-from shardmill.schemas.io.locks import is_lock_refusal
+from shardmill.loader.store.file_locks import NoLocksError, is_locked, locked, wait_until_unlocked
 from shardmill.schemas.io.mapping import UnmappedFile, checksum_of, map_or_open, map_or_read
 from shardmill.schemas.manifest import ShardFile
 
@@ -41,10 +41,6 @@ _POLL_SECONDS = 0.05
 _SMALL_BYTES = 2**20
 
 
-class _NoLocksError(Exception):
-    """The file system refuses `flock`."""
-
-
 class _Entry(NamedTuple):
     modified: float
     path: Path
@@ -52,22 +48,6 @@ class _Entry(NamedTuple):
     """Once it is whole."""
     kind: str
     """What follows the first dot of its name."""
-
-
-@contextlib.contextmanager
-def _locked(path: Path, wait: bool = True) -> Iterator[int]:
-    with contextlib.ExitStack() as stack:
-        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
-        stack.callback(os.close, descriptor)
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-        except OSError as error:
-            if is_lock_refusal(error):
-                raise _NoLocksError(error.strerror) from None
-            raise
-        # Closing alone would leave the lock to a forked worker.
-        stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)
-        yield descriptor
 
 
 @functools.cache
@@ -90,7 +70,7 @@ class ShardCache:
         # The lock may be taken. Any other failure is raised when a file is fetched.
         with contextlib.suppress(OSError), self._noting_refusal():
             self.folder.mkdir(parents=True, exist_ok=True)
-            with _locked(self.folder / "lock", wait=False):
+            with locked(self.folder / "lock", wait=False):
                 pass
 
     def map(self, file: ShardFile, download: Callable[[Path], None]) -> pa.Buffer | UnmappedFile:
@@ -119,27 +99,33 @@ class ShardCache:
     def _noting_refusal(self) -> Iterator[None]:
         try:
             yield
-        except _NoLocksError as error:
+        except NoLocksError as error:
             self._has_locks = False
             _warn_once(self.folder, str(error))
 
     def _fetch_with_locks(self, file: ShardFile, download: Callable[[Path], None]) -> None:
         path = self._path(file)
-        partial = path.with_suffix(".partial")
+        partial, incoming = path.with_suffix(".partial"), path.with_suffix(".incoming")
         while True:
             with contextlib.ExitStack() as downloading:
-                with _locked(self.folder / "lock"):
+                with locked(self.folder / "lock"):
                     if self._touch(file):
                         return
-                    descriptor = self._reserve(partial, file.size, downloading)
+                    is_coming = is_locked(partial)
+                    descriptor = None if is_coming else self._reserve(partial, file.size, downloading)
                 if descriptor is not None:
                     downloading.callback(self._abandon, partial, descriptor)
-                    download(partial)
-                    os.fsync(descriptor)
-                    with _locked(self.folder / "lock"):
-                        partial.replace(path)
+                    download(incoming)
+                    with incoming.open("r+b") as written:
+                        os.fsync(written)
+                    with locked(self.folder / "lock"):
+                        incoming.replace(path)
+                        partial.unlink(missing_ok=True)
                     return
-            time.sleep(_POLL_SECONDS)
+            if is_coming:
+                wait_until_unlocked(partial)
+            else:
+                time.sleep(_POLL_SECONDS)
 
     def _fetch_without_locks(self, file: ShardFile, download: Callable[[Path], None]) -> None:
         path = self._path(file)
@@ -193,9 +179,9 @@ class ShardCache:
         return self.folder / f"{hashlib.sha256(file.checksum.encode()).hexdigest()[:32]}-{file.size}.shard"
 
     def _abandon(self, partial: Path, descriptor: int) -> None:
-        with _locked(self.folder / "lock"), contextlib.suppress(FileNotFoundError):
+        with locked(self.folder / "lock"), contextlib.suppress(FileNotFoundError):
             if os.path.samestat(partial.stat(), os.fstat(descriptor)):
-                partial.unlink()
+                _delete_download(partial)
 
     def _reserve(self, partial: Path, size: int, downloading: contextlib.ExitStack) -> int | None:
         """Make room, and lock `partial`. None if it is being fetched, or downloads fill the cache."""
@@ -209,7 +195,7 @@ class ShardCache:
         ):
             return None
         self._evict(entries, self.size - size)
-        return downloading.enter_context(_locked(partial))
+        return downloading.enter_context(locked(partial))
 
     def _entries(self) -> list[_Entry]:
         """The oldest first. Abandoned downloads are deleted on the way, where no lock would show them."""
@@ -221,7 +207,7 @@ class ShardCache:
                 entry = _Entry(found.stat().st_mtime, Path(found.path), int(match[1]), match[2])
                 goes_by_age = entry.kind != "shard" and not (entry.kind == "partial" and self._has_locks)
                 if goes_by_age and entry.modified < time.time() - _ABANDONED_SECONDS:
-                    entry.path.unlink()
+                    _delete_download(entry.path)
                 else:
                     entries.append(entry)
         return sorted(entries)
@@ -237,9 +223,12 @@ class ShardCache:
 
 def _delete_if_killed(partial: Path) -> bool:
     """Whether nobody held the download's lock, and so it was deleted."""
-    try:
-        with _locked(partial, wait=False):
-            partial.unlink()
-    except BlockingIOError:
+    if is_locked(partial):
         return False
+    _delete_download(partial)
     return True
+
+
+def _delete_download(partial: Path) -> None:
+    partial.with_suffix(".incoming").unlink(missing_ok=True)
+    partial.unlink(missing_ok=True)

@@ -28,7 +28,7 @@ from shardmill.pipelines.stages.recipe import Recipe
 from shardmill.pipelines.stages.stage import Stage
 from shardmill.schemas.config import DataConfig
 from shardmill.schemas.errors import BuildError, ConfigError, JobLeftRunningError
-from shardmill.schemas.io.retry import hub_token_for
+from shardmill.schemas.io.hub import hub_token_for
 from shardmill.schemas.urls import is_object_url
 
 _CONSOLE = "https://console.cloud.google.com/dataflow/jobs"

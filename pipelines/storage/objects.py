@@ -10,6 +10,7 @@ import fsspec
 
 from shardmill.pipelines.events import note
 from shardmill.schemas.errors import BuildError, ConfigError, SourceError
+from shardmill.schemas.io.answers import is_store_refusal
 from shardmill.schemas.io.retry import Retry, TransientError
 
 T = TypeVar("T")
@@ -111,7 +112,7 @@ class ObjectStore:
                 raise FileNotFoundError(f"{location} does not exist") from None
             except Exception as error:  # Each storage library has its own.
                 cause = f"{type(error).__name__}: {error}"
-                if _is_refusal(error):
+                if is_store_refusal(error) or re.search("Credentials|ProfileNotFound", type(error).__name__):
                     raise BuildError(
                         f"{location} is refused ({cause}); check your credentials, and what they may reach"
                     ) from None
@@ -121,15 +122,6 @@ class ObjectStore:
             return Retry(location, self._retries, note).run(attempt)
         except SourceError as error:
             raise BuildError(str(error).replace("cannot read", "cannot reach", 1)) from None
-
-
-def _is_refusal(error: Exception) -> bool:
-    return (
-        isinstance(error, PermissionError)
-        or re.search("Credentials|ProfileNotFound", type(error).__name__) is not None
-        or str(error).startswith("Forbidden")  # gcsfs's 403
-        or getattr(error, "code", None) == 401
-    )
 
 
 def _side_by_side(function: Callable[[Any], T], items: Sequence[Any]) -> list[T]:

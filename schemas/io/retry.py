@@ -1,36 +1,19 @@
-"""When to try a request again, how long to wait, and what to say when it is no use."""
+"""Try a read again, after a wait that grows."""
 
-import email.utils
-import logging
+import random
 import threading
-import time
 from collections.abc import Callable
 from typing import TypeVar
 
-import httpx2
-from huggingface_hub import constants, get_token
-from huggingface_hub.utils import parse_ratelimit_headers
-
 from shardmill.schemas.errors import SourceError
-from shardmill.schemas.urls import without_secrets
 
 T = TypeVar("T")
 
 _FIRST_WAIT_SECONDS = 0.25
 _LONGEST_WAIT_SECONDS = 60
 _LONGEST_TOLD_SECONDS = 3600
-
-
-def _hide_secrets(record: logging.LogRecord) -> bool:
-    if isinstance(record.args, tuple):
-        record.args = tuple(
-            without_secrets(str(each)) if isinstance(each, httpx2.URL) else each for each in record.args
-        )
-    return True
-
-
-# httpx logs each request's whole URL, with its password and its signature.
-logging.getLogger("httpx2").addFilter(_hide_secrets)
+# Not the global generator: every rank seeds that alike, and a draw from it would change the training.
+_JITTER = random.SystemRandom()
 
 
 class TransientError(Exception):
@@ -41,60 +24,27 @@ class TransientError(Exception):
         self.told_seconds = told_seconds
 
 
-def hub_token_for(url: str) -> dict[str, str]:
-    """The header that logs in, if `url` is the Hub's.
-
-    httpx drops it when a redirect leads to another origin.
-    """
-    is_hub = url.startswith(f"{constants.ENDPOINT}/") and not constants.HF_HUB_DISABLE_IMPLICIT_TOKEN
-    token = is_hub and get_token()
-    return {"Authorization": f"Bearer {token}"} if token else {}
-
-
-def refusal(response: httpx2.Response, what: str, way_out: str = "") -> str:
-    """Why the host will not give `what`, and the remedy."""
-    status, code = response.status_code, response.headers.get("X-Error-Code")
-    if code == "GatedRepo":
-        return (
-            f"{what} is gated; accept its terms on its page at the Hub, "
-            "then log in with `hf auth login` or set HF_TOKEN"
-        )
-    if status == 402:
-        return (
-            f"{what} cannot be fetched: your account's download allowance is spent (HTTP 402); "
-            "wait for it to renew, change your plan, or use a local copy"
-        )
-    if code == "RevisionNotFound":
-        return f"{what} has no such revision; check --revision"
-    usual = "check the address" if status in (404, 410) else "check the address, and your access to it"
-    return f"{what} answered HTTP {status} {response.reason_phrase}; {way_out or usual}"
-
-
-def raise_if_transient(response: httpx2.Response) -> None:
-    if response.status_code in (408, 429) or response.status_code >= 500:
-        raise TransientError(f"HTTP {response.status_code} {response.reason_phrase}", _told_seconds(response))
-
-
-def _told_seconds(response: httpx2.Response) -> float | None:
-    limit = parse_ratelimit_headers(response.headers)
-    if response.status_code == 429 and limit and not limit.remaining:  # The Hub sends it with every answer.
-        return limit.reset_in_seconds + 1  # It rounds down.
-    after = response.headers.get("Retry-After", "")
-    if after.isdecimal():
-        return int(after)
-    date = email.utils.parsedate_tz(after)
-    return email.utils.mktime_tz(date) - time.time() if date else None
+class ThrottledError(TransientError):
+    """The server is there, and has too many requests."""
 
 
 class Retry:
-    """Counts the failures in a row of one read."""
+    """Counts the failures in a row of one read.
+
+    The first `throttled_retries` answers of "too many requests" come on top of `retries`.
+    """
 
     def __init__(
-        self, location: str, retries: int, tell: Callable[[str], None], stopped: threading.Event | None = None
+        self,
+        location: str,
+        retries: int,
+        tell: Callable[[str], None],
+        stopped: threading.Event | None = None,
+        throttled_retries: int = 0,
     ) -> None:
-        self.failures = 0
+        self.failures = self._throttled = 0
         self._location, self._retries, self._tell = location, retries, tell
-        self._stopped = stopped or threading.Event()
+        self._stopped, self._throttled_retries = stopped or threading.Event(), throttled_retries
 
     def run(self, attempt: Callable[[], T]) -> T:
         """`attempt()`, again and again. One that gets somewhere before it fails should zero `failures`."""
@@ -102,31 +52,25 @@ class Retry:
             try:
                 return attempt()
             except TransientError as error:
-                self._wait(str(error), error.told_seconds)
-            except (httpx2.InvalidURL, httpx2.UnsupportedProtocol, httpx2.LocalProtocolError) as error:
-                # Their messages quote the URL or a header, and so perhaps a secret.
-                raise SourceError(
-                    f"cannot request {self._location} ({type(error).__name__}); check it"
-                ) from None
-            except httpx2.RequestError as error:
-                self._wait(f"{type(error).__name__}: {error}", None)
+                self._wait(error)
 
-    def _wait(self, cause: str, told_seconds: float | None) -> None:
+    def _wait(self, error: TransientError) -> None:
         self.failures += 1
-        if (told_seconds or 0) > _LONGEST_TOLD_SECONDS:
+        self._throttled += isinstance(error, ThrottledError)
+        told = error.told_seconds or 0
+        if told > _LONGEST_TOLD_SECONDS:
             raise SourceError(
-                f"{self._location} answered {cause}, and asks for a wait of hours; try again later"
-            )
-        if self.failures > self._retries:
+                f"{self._location} answered {error}, and asks for a wait of hours; try again later"
+            ) from None
+        if self.failures > self._retries + min(self._throttled, self._throttled_retries):
             raise SourceError(
-                f"cannot read {self._location}: {cause}, {self.failures} time(s) in a row; "
+                f"cannot read {self._location}: {error}, {self.failures} time(s) in a row; "
                 "check the address and the network, or try again later"
-            )
-        seconds = max(
-            told_seconds or 0,
-            min(_FIRST_WAIT_SECONDS * 2 ** min(self.failures - 1, 20), _LONGEST_WAIT_SECONDS),
-        )
+            ) from None
+        mean = min(_FIRST_WAIT_SECONDS * 2 ** min(self.failures - 1, 20), _LONGEST_WAIT_SECONDS)
+        # Processes that were turned away together must not all come back together.
+        seconds = max(told, mean / 2) + _JITTER.uniform(0, mean)
         if seconds >= 2:
-            self._tell(f"{self._location}: {cause}; trying again in {seconds:.0f} s")
+            self._tell(f"{self._location}: {error}; trying again in {seconds:.0f} s")
         if self._stopped.wait(seconds):
-            raise SourceError(f"reading {self._location} was stopped")
+            raise SourceError(f"reading {self._location} was stopped") from None

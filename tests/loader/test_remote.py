@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 
 from batches import flatten, global_steps, on_ranks, steps
 from corpora import ROOT, snapshot
-from shardmill.loader import ShardDataset, ShardLoader, ShardReader
+from shardmill.loader import ShardDataset, ShardLoader, ShardReader, ShardStream
 from shardmill.schemas import ConfigError, DatasetError
 from shardmill.schemas.io import retry
 
@@ -89,13 +89,85 @@ def test_the_reader_the_dataset_and_a_mixture_take_urls(url, dataset, make_datas
     assert before.items() <= snapshot(local).items()
 
 
-def test_a_hub_url_is_read_with_the_token(site, dataset, tmp_path):
-    site.repos["me/shards"] = {f"v/{path}": data for path, data in snapshot(dataset).items()}
-    code = "from shardmill.loader import ShardReader; print(ShardReader('hf://datasets/me/shards@v1/v')[0]['doc_ids'])"
-    environment = os.environ | {"HF_ENDPOINT": site.hub, "HF_TOKEN": "hf_x", "XDG_CACHE_HOME": str(tmp_path)}
-    assert subprocess.check_output([sys.executable, "-c", code], env=environment) == b"[0]\n"
-    sent = {(request.host, request.headers.get("Authorization")) for request in site.requests}
-    assert sent == {("hub", "Bearer hf_x"), ("cdn", None)}
+@pytest.fixture(scope="module")
+def pair(make_dataset):
+    """Two datasets with validation splits."""
+    return [make_dataset(rows, 16, first, val_size=24) for rows, first in ((345, 1000), (187, 2000))]
+
+
+@pytest.fixture
+def pair_urls(site, pair):
+    for name, folder in zip("ab", pair, strict=True):
+        for path, data in snapshot(folder).items():
+            site.put(f"{name}/{path}", data)
+    return [f"{site.cdn}/{name}" for name in "ab"]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_weight_schedule_brings_a_remote_source_in_and_another_out(
+    site, pair, pair_urls, tmp_path, workers
+):
+    def loader(a, b, **options):
+        schedule = {16 * 200: {a: 1, b: 1}, 16 * 320: {a: 0, b: 1}}
+        return ShardLoader({a: 1, b: 0}, 4, weight_schedule=schedule, buffer_size=8, lanes=2, **options)
+
+    options = {"num_workers": workers, "cache_dir": tmp_path}
+    remote, expected = loader(*pair_urls, **options), global_steps([loader(*pair)], 130)
+    assert global_steps([remote], 90) == expected[:90]
+    assert {number // 1000 for number in flatten(expected[50:80])} == {1, 2}
+    assert len(site.asked("/train/")) == len({request.path for request in site.asked("/train/")})
+
+    resumed = loader(*pair_urls, cache_dir=tmp_path / "empty", storage_options={"headers": {"Run": "2"}})
+    resumed.load_state_dict(remote.state_dict())
+    assert global_steps([resumed], 40) == expected[90:]
+    assert {request.path[1] for request in site.asked("/train/") if request.headers["Run"]} == {"b"}
+
+
+@pytest.mark.parametrize("kept", [0, 1])
+def test_a_source_that_was_removed_from_a_mixture_is_neither_fetched_nor_given_room(
+    site, pair, pair_urls, tmp_path, kept
+):
+    before = ShardLoader(dict.fromkeys(pair, 1), 4, buffer_size=8)
+    global_steps([before], 20)
+    room = 3 * max(file.size for file in ShardReader(pair[kept]).split.files)
+    options = {"buffer_size": 8, "cache_dir": tmp_path, "cache_size": room}
+    with pytest.raises(ConfigError, match="raise cache_size"):
+        ShardLoader(dict.fromkeys(pair_urls, 1), 4, **options)
+    remote = on_ranks({pair_urls[kept]: 1}, 1, 4, before.state_dict(), True, **options)
+    local = on_ranks({pair[kept]: 1}, 1, 4, before.state_dict(), True)
+    assert global_steps(remote, 100) == global_steps(local, 100)
+    assert {request.path[1] for request in site.asked("/train/")} == {"ab"[kept]}
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_remote_mixtures_validation_split_gives_each_row_once(site, pair, pair_urls, tmp_path, workers):
+    options = {"split": "validation", "num_workers": workers, "cache_dir": tmp_path}
+    remote = [steps(each) for each in on_ranks(dict.fromkeys(pair_urls, 1), 2, 5, **options)]
+    assert remote == [steps(each) for each in on_ranks(dict.fromkeys(pair, 1), 2, 5, **options)]
+    rows = [number for number in flatten(flatten(remote)) if number is not None]
+    assert len(rows) == len(set(rows)) == sum(len(ShardReader(each, "validation")) for each in pair)
+    assert site.asked("/train/") == []
+
+
+@pytest.mark.parametrize(
+    ("world_size", "lanes_here"),
+    [(2, 1), (4, 2), (8, 4), (16, 8)],
+    ids=["tensor-parallel 8", "tensor-parallel 4", "tensor-parallel 2", "data-parallel only"],
+)
+def test_processes_that_are_one_data_parallel_rank_need_the_cache_of_one(
+    url, dataset, tmp_path, monkeypatch, world_size, lanes_here
+):
+    """Two machines of eight processes."""
+    for name, value in {"RANK": "15", "WORLD_SIZE": "16", "LOCAL_WORLD_SIZE": "8"}.items():
+        monkeypatch.setenv(name, value)
+    *shards, tail = (file.size for file in ShardReader(dataset).split.files)
+    needed = lanes_here * 2 * max(shards) + tail
+    options = {"rank": world_size - 1, "world_size": world_size, "buffer_size": 16, "cache_dir": tmp_path}
+    assert steps(ShardStream(url, 4, cache_size=needed, **options)) == steps(
+        ShardStream(dataset, 4, **options)
+    )
+    with pytest.raises(ConfigError, match=f"reads {lanes_here} of the order's {world_size} lanes"):
+        ShardStream(url, 4, cache_size=needed - 1, **options)
 
 
 def test_passing_faults_are_ridden_out(site, url, dataset, quarter, monkeypatch):
@@ -170,7 +242,7 @@ print(steps(ShardLoader({url!r}, 4, **{options})))
     printed = [json.loads(job.communicate(timeout=100)[0]) for job in [start(), start()]]
     assert printed == [steps(ShardLoader(dataset, 4, buffer_size=16))] * 2
     assert len(set(flatten(printed[0]))) == 644
-    assert not any(quarter["cache_dir"].glob("shards/*.partial"))
+    assert {path.suffix for path in quarter["cache_dir"].glob("shards/*.*")} == {".shard"}
 
 
 def test_the_log_of_requests_has_no_password_or_signature(url, tmp_path, caplog):

@@ -4,6 +4,8 @@ import collections
 import hashlib
 import json
 import re
+import ssl
+import subprocess
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -19,20 +21,28 @@ class StandIn:
     (status, headers)  an error                   "drop"     half the body, then the connection closes
     "stall"            half the body, then silence  "no-range"  the whole file, whatever was asked
     bytes              this body instead, chunked, as a server that decompresses on the fly sends it
+
+    With `certificate`, from `make_certificate`, it speaks TLS. The CDN also answers GCS's calls for a file.
     """
 
-    def __init__(self):
+    def __init__(self, certificate=None):
         self.repos, self.files, self.requests = {}, {}, []
         self.fault = lambda request: None
+        self.file_headers = {}
         self.sent = collections.Counter()
         self.closing = threading.Event()
-        self._servers = [self._serve(host) for host in ("hub", "cdn")]
-        self.hub, self.cdn = (f"http://127.0.0.1:{server.server_port}" for server in self._servers)
+        self._servers = [self._serve(host, certificate) for host in ("hub", "cdn")]
+        scheme = "https" if certificate else "http"
+        self.hub, self.cdn = (f"{scheme}://127.0.0.1:{server.server_port}" for server in self._servers)
 
-    def _serve(self, host):
+    def _serve(self, host, certificate):
         server = ThreadingHTTPServer(
             ("127.0.0.1", 0), type("Handler", (_Handler,), {"host": host, "site": self})
         )
+        if certificate:
+            tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            tls.load_cert_chain(certificate)
+            server.socket = tls.wrap_socket(server.socket, server_side=True, do_handshake_on_connect=False)
         server.handle_error = lambda *_: None  # Clients hang up on purpose.
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
         return server
@@ -70,12 +80,21 @@ class _Handler(BaseHTTPRequestHandler):
         self.fault = self.site.fault(request)
         if isinstance(self.fault, tuple):
             self.answer(self.fault[0], b"<html>no</html>", self.fault[1])
+        elif match := re.fullmatch(r"(/download)?/storage/v1/b/([^/]+)/o/(.+)", path):
+            self.gcs_object(*match.groups())
         elif self.host == "cdn":
             self.send_file(path, self.site.files.get(path))
         else:
             self.hub(path)
 
     do_HEAD = do_GET
+
+    def gcs_object(self, is_download, bucket, name):
+        data = self.site.files.get(f"/{bucket}/{name}")
+        if is_download or data is None:
+            return self.send_file(f"/{bucket}/{name}", data)
+        entry = {"kind": "storage#object", "bucket": bucket, "name": name, "size": str(len(data))}
+        return self.answer(200, json.dumps(entry).encode())
 
     def hub(self, path):
         match = re.fullmatch(
@@ -132,7 +151,7 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_header("Transfer-Encoding", "chunked")
             self.end_headers()
             return self.wfile.write(b"%x\r\n%s\r\n0\r\n\r\n" % (len(self.fault), self.fault))
-        headers = {"ETag": etag(data)} | (headers or {})
+        headers = {"ETag": etag(data)} | self.site.file_headers | (headers or {})
         wanted = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
         status = 200
         if wanted and "no-range" not in (self.fault or ""):
@@ -156,6 +175,15 @@ class _Handler(BaseHTTPRequestHandler):
             self.close_connection = True
             if cut[0] == "stall":
                 self.site.closing.wait(30)
+
+
+def make_certificate(path):
+    """One file, with a key and a certificate for 127.0.0.1. Clients trust it through SSL_CERT_FILE."""
+    key = ["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:prime256v1", "-nodes", "-keyout", "-"]
+    names = ["-subj", "/CN=127.0.0.1", "-addext", "subjectAltName=IP:127.0.0.1"]
+    made = subprocess.run(["openssl", "req", "-x509", *key, *names], check=True, capture_output=True)
+    path.write_bytes(made.stdout)
+    return path
 
 
 def etag(data):

@@ -10,12 +10,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import httpx2
+from huggingface_hub import get_token
 
 from shardmill.pipelines.events import note
 from shardmill.pipelines.sources.base import Span
 from shardmill.pipelines.sources.remote.fetching import Fetching
+from shardmill.pipelines.sources.remote.responses import answer_of, sorting_failures
 from shardmill.schemas.errors import SourceError
-from shardmill.schemas.io.retry import Retry, TransientError, hub_token_for, raise_if_transient, refusal
+from shardmill.schemas.io.answers import raise_if_transient, refusal
+from shardmill.schemas.io.hub import hub_token_for
+from shardmill.schemas.io.retry import Retry, TransientError
 from shardmill.schemas.urls import without_secrets
 
 ENDLESS = 2**62
@@ -44,13 +48,17 @@ class Address:
             "Accept-Encoding": "identity",
             "Range": f"bytes={start}-{stop - 1 if stop < ENDLESS else ''}",
         }
-        headers |= hub_token_for(self.url)
-        with _client().stream(
-            "GET", self.url, headers=headers, timeout=self.fetching.read_timeout
-        ) as response:
-            raise_if_transient(response)
+        headers |= hub_token_for(self.url, get_token)  # httpx drops it on a redirect to another origin.
+        with (
+            sorting_failures(self.location),
+            _client().stream(
+                "GET", self.url, headers=headers, timeout=self.fetching.read_timeout
+            ) as response,
+        ):
+            answer = answer_of(response)
+            raise_if_transient(answer)
             if response.status_code not in (200, 206, 416):
-                raise SourceError(refusal(response, self.location, self.way_out))
+                raise SourceError(refusal(answer, self.location, self.way_out))
             yield response
 
 

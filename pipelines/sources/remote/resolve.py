@@ -21,9 +21,12 @@ from shardmill.pipelines.sources.folders.splits import FolderSplits, Wanted, no_
 from shardmill.pipelines.sources.formats.choose import format_of, is_named_archive, may_be_tar
 from shardmill.pipelines.sources.formats.piece import Reading
 from shardmill.pipelines.sources.remote.fetching import Fetching
+from shardmill.pipelines.sources.remote.responses import answer_of, sorting_failures
 from shardmill.pipelines.storage.library_locks import optional_locks
 from shardmill.schemas.errors import SourceError
-from shardmill.schemas.io.retry import Retry, raise_if_transient, refusal
+from shardmill.schemas.io.answers import has_left_hub, raise_if_transient, refusal
+from shardmill.schemas.io.hub import hub_endpoint
+from shardmill.schemas.io.retry import Retry
 from shardmill.schemas.urls import without_secrets
 
 T = TypeVar("T")
@@ -66,17 +69,18 @@ class _PatientClient(httpx2.Client):
 
         # Only cards and lists come this way, so a body is read at once, where a drop can be retried.
         options["stream"] = False
+        location = without_secrets(str(request.url))
 
         def attempt() -> httpx2.Response:
-            response = httpx2.Client.send(self, request, **options)
-            raise_if_transient(response)
+            with sorting_failures(location):
+                response = httpx2.Client.send(self, request, **options)
+            raise_if_transient(answer_of(response))
             return response
 
-        location = without_secrets(str(request.url))
         try:
             response = Retry(location, self._fetching.retries, note).run(attempt)
             if response.status_code == 402 or response.headers.get("X-Error-Code") == "GatedRepo":
-                raise SourceError(refusal(response, location))
+                raise SourceError(refusal(answer_of(response), location))
         except SourceError as error:
             self._failures.append(error)
             raise
@@ -87,17 +91,29 @@ class _PatientClient(httpx2.Client):
 def _ask(repo: str, revision: str | None, fetching: Fetching, question: Callable[[str], T]) -> T:
     """`question(commit)`, with every failure put in the user's terms."""
     import huggingface_hub as hub
+    from huggingface_hub import constants, utils
     from huggingface_hub.errors import HfHubHTTPError, RepositoryNotFoundError
 
     os.environ |= _QUIET
-    if hub.constants.HF_HUB_OFFLINE:
+    if constants.HF_HUB_OFFLINE:
         raise SourceError(f"{repo} is on the Hub, and HF_HUB_OFFLINE is set; unset it, or use a local copy")
     failures: list[SourceError] = []
     hub.set_client_factory(lambda: _PatientClient(fetching, failures))
-    hub.utils.disable_progress_bars()
+    utils.disable_progress_bars()
     hub.logging.set_verbosity_error()
+
+    def attempt(commit: str) -> T:
+        try:
+            return question(commit)
+        except HfHubHTTPError as error:
+            # The Hub's client asks for a redirect, and later follows it in a request of its own.
+            if has_left_hub(hub_endpoint(), str(error.response.url)):
+                raise_if_transient(answer_of(error.response)._replace(is_from_hubs_store=True))
+            raise
+
     try:
-        answer = question(str(hub.HfApi().dataset_info(repo, revision=revision).sha))
+        commit = str(hub.HfApi().dataset_info(repo, revision=revision).sha)
+        answer = Retry(f"the dataset {repo}", fetching.retries, note).run(lambda: attempt(commit))
     except SourceError:
         raise
     except Exception as error:
@@ -109,7 +125,7 @@ def _ask(repo: str, revision: str | None, fetching: Fetching, question: Callable
                 f"the short ones), log in with `hf auth login`, or write ./{repo} for a local path"
             ) from None
         if isinstance(error, HfHubHTTPError):
-            raise SourceError(refusal(error.response, f"the dataset {repo}")) from None
+            raise SourceError(refusal(answer_of(error.response), f"the dataset {repo}")) from None
         raise SourceError(f"`datasets` cannot open {repo}: {str(error).strip()[:1500]}") from None
     if failures:  # The libraries pass over some failures, and would leave the list short.
         raise failures[0]

@@ -1,0 +1,51 @@
+"""The Hugging Face Hub's address and the user's token, found where huggingface_hub finds them."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from urllib.parse import quote, unquote
+
+from shardmill.schemas.errors import ConfigError
+
+
+def hub_endpoint() -> str:
+    return (os.environ.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/")
+
+
+def is_on_hub(url: str) -> bool:
+    return url.startswith(f"{hub_endpoint()}/")
+
+
+def hub_file_url(folder: str, path: str) -> str:
+    """Of `path` in the `folder` hf://datasets/owner/name[@revision][/folder]."""
+    names = folder.removeprefix("hf://").removeprefix("datasets/").split("/")
+    repo, _, revision = "/".join(names[:2]).partition("@")
+    revision = quote(unquote(revision) or "main", safe="")  # A slash in it is written %2F.
+    return f"{hub_endpoint()}/datasets/{repo}/resolve/{revision}/{quote('/'.join([*names[2:], path]))}"
+
+
+def stored_token() -> str | None:
+    """From the environment, or else from the file that `hf auth login` writes."""
+    if token := (os.environ.get("HF_TOKEN") or os.environ.get("HUGGING_FACE_HUB_TOKEN", "")).strip():
+        return token
+    home = os.environ.get(
+        "HF_HOME", os.path.join(os.environ.get("XDG_CACHE_HOME", "~/.cache"), "huggingface")
+    )
+    path = os.path.expandvars(
+        os.path.expanduser(os.environ.get("HF_TOKEN_PATH", os.path.join(home, "token")))
+    )
+    try:
+        return Path(path).read_text().strip() or None
+    except FileNotFoundError:
+        return None
+    except OSError as error:
+        raise ConfigError(
+            f"cannot read the Hub's token from {path}: {error.strerror}; set HF_TOKEN"
+        ) from None
+
+
+def hub_token_for(url: str, find_token: Callable[[], str | None] = stored_token) -> dict[str, str]:
+    """The header that logs in, if `url` is the Hub's. It must not follow a redirect to another origin."""
+    is_disabled = os.environ.get("HF_HUB_DISABLE_IMPLICIT_TOKEN", "").upper() in ("1", "ON", "YES", "TRUE")
+    token = is_on_hub(url) and not is_disabled and find_token()
+    return {"Authorization": f"Bearer {token}"} if token else {}

@@ -1,7 +1,6 @@
-"""The Hugging Face Hub's address and the user's token, found where huggingface_hub finds them."""
+"""The Hugging Face Hub's address and the user's token, with or without huggingface_hub."""
 
 import os
-from collections.abc import Callable
 from pathlib import Path
 from urllib.parse import quote, unquote
 
@@ -24,7 +23,16 @@ def hub_file_url(folder: str, path: str) -> str:
     return f"{hub_endpoint()}/datasets/{repo}/resolve/{revision}/{quote('/'.join([*names[2:], path]))}"
 
 
-def stored_token() -> str | None:
+def _find_token() -> str | None:
+    try:
+        from huggingface_hub import get_token
+    except ImportError:
+        return _stored_token()
+    # Only the library renews the token of a login in the browser, which a long run can outlast.
+    return get_token()
+
+
+def _stored_token() -> str | None:
     """From the environment, or else from the file that `hf auth login` writes."""
     if token := (os.environ.get("HF_TOKEN") or os.environ.get("HUGGING_FACE_HUB_TOKEN", "")).strip():
         return token
@@ -44,8 +52,8 @@ def stored_token() -> str | None:
         ) from None
 
 
-def hub_token_for(url: str, find_token: Callable[[], str | None] = stored_token) -> dict[str, str]:
+def hub_token_for(url: str) -> dict[str, str]:
     """The header that logs in, if `url` is the Hub's. It must not follow a redirect to another origin."""
     is_disabled = os.environ.get("HF_HUB_DISABLE_IMPLICIT_TOKEN", "").upper() in ("1", "ON", "YES", "TRUE")
-    token = is_on_hub(url) and not is_disabled and find_token()
+    token = is_on_hub(url) and not is_disabled and _find_token()
     return {"Authorization": f"Bearer {token}"} if token else {}

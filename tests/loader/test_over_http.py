@@ -28,6 +28,7 @@ def files(make_dataset):
 def url(site, files, monkeypatch, tmp_path):
     """The dataset's on a plain host. It is on the Hub too."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setitem(sys.modules, "huggingface_hub", None)  # as on the base install
     for name in (*TOKEN_VARIABLES, "HF_HOME"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
@@ -83,12 +84,13 @@ def test_the_token_is_found_and_goes_to_the_hub_alone(site, url, tmp_path, monke
     assert sent(site) == {("hub", token and f"Bearer {token}"), ("cdn", None)}
 
 
-def test_reading_from_the_hub_imports_neither_its_library_nor_httpx():
-    code = (
-        f"import sys; from shardmill.loader import ShardStream; next(iter(ShardStream({HUB_URL!r}, 2))); "
-        "print([name for name in sys.modules if name.startswith(('huggingface_hub', 'httpx'))])"
-    )
-    assert subprocess.check_output([sys.executable, "-c", code]) == b"[]\n"
+def test_where_the_hubs_library_is_installed_an_expired_login_is_renewed(site, tmp_path):
+    write(tmp_path / "huggingface/token", b"expired")
+    login = b"[me]\nhf_token = expired\nrefresh_token = again\nexpires_at = 1\n"
+    write(tmp_path / "huggingface/stored_tokens", login)
+    code = f"from shardmill.loader import ShardReader; ShardReader({HUB_URL!r})[0]"
+    subprocess.run([sys.executable, "-c", code], check=True)
+    assert {request.headers["Authorization"] for request in site.asked("/resolve/")} == {"Bearer renewed"}
 
 
 @pytest.mark.parametrize(

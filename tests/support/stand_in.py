@@ -89,6 +89,13 @@ class _Handler(BaseHTTPRequestHandler):
 
     do_HEAD = do_GET
 
+    def do_POST(self):
+        """The Hub renews a login."""
+        self.fault = None
+        self.rfile.read(int(self.headers["Content-Length"]))
+        token = {"access_token": "renewed", "expires_in": 10**6}
+        self.answer(200 if self.path == "/oauth/token" else 404, json.dumps(token).encode())
+
     def gcs_object(self, is_download, bucket, name):
         data = self.site.files.get(f"/{bucket}/{name}")
         if is_download or data is None:
@@ -169,7 +176,7 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_header(name, str(value))
         self.end_headers()
         cut = isinstance(self.fault, str) and re.search("drop|stall", self.fault)
-        if self.command == "GET":
+        if self.command != "HEAD":
             self.wfile.write(body[: len(body) // 2] if cut else body)
         if cut:
             self.close_connection = True

@@ -10,7 +10,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import httpx2
-from huggingface_hub import get_token
 
 from shardmill.pipelines.events import note
 from shardmill.pipelines.sources.base import Span
@@ -48,7 +47,7 @@ class Address:
             "Accept-Encoding": "identity",
             "Range": f"bytes={start}-{stop - 1 if stop < ENDLESS else ''}",
         }
-        headers |= hub_token_for(self.url, get_token)  # httpx drops it on a redirect to another origin.
+        headers |= hub_token_for(self.url)  # httpx drops it on a redirect to another origin.
         with (
             sorting_failures(self.location),
             _client().stream(

@@ -7,7 +7,6 @@ import time
 import uuid
 
 import fsspec
-import gcsfs
 
 from seaweed import free_ports
 
@@ -38,6 +37,8 @@ class Folder:
 
 class Gcs:
     def __init__(self, port):
+        import gcsfs  # Not before conftest.py has set NO_GCE_CHECK, which google.auth reads on import.
+
         self._endpoint = f"http://127.0.0.1:{port}"
         self._storage = gcsfs.core.GCSFileSystem(token="anon", endpoint_url=self._endpoint)
 

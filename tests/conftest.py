@@ -4,6 +4,7 @@ import os
 import hypothesis
 import pytest
 
+import old_packages
 import refusing
 import seaweed
 import stores
@@ -39,6 +40,12 @@ def fast_python():
     if not python.exists():
         pytest.skip("run `make worker` first, as `make test` does")
     return str(python)
+
+
+@pytest.fixture(scope="session")
+def old_environment(tmp_path_factory):
+    """The folder of a training environment with transformers 4.57, and then our wheel."""
+    return old_packages.shared_environment(tmp_path_factory.getbasetemp())
 
 
 @pytest.fixture(scope="session")

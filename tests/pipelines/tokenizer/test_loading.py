@@ -4,7 +4,6 @@ import json
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 from huggingface_hub import hf_hub_download
@@ -72,7 +71,7 @@ def test_a_path_that_is_no_tokenizer_is_refused(tmp_path, name, cause):
 
 @pytest.mark.integration
 @pytest.mark.timeout(600)
-def test_the_saved_tokenizer_opens_in_transformers_4_and_5(tmp_path, family):
+def test_the_saved_tokenizer_opens_in_transformers_4_and_5(tmp_path, family, old_environment):
     names = ["bytes", SMOLLM2, T5, XLMR, family("llama3")]
     folders, expected = [], []
     for number, name in enumerate(names):
@@ -86,12 +85,7 @@ def test_the_saved_tokenizer_opens_in_transformers_4_and_5(tmp_path, family):
         "print(json.dumps([[t.encode(x, add_special_tokens=False) + [t.eos_token_id] for x in texts] "
         "for t in loaded]))"
     )
-    subprocess.run([sys.executable, "-m", "venv", tmp_path / "venv"], check=True)
-    old = Path(tmp_path, "venv/bin/python")
-    subprocess.run(
-        [old, "-m", "pip", "install", "--quiet", "--no-compile", "transformers==4.57.*"], check=True
-    )
-    for python in (old, sys.executable):
+    for python in (old_environment / "bin/python", sys.executable):
         assert (
             json.loads(subprocess.check_output([python, "-c", script, json.dumps(TEXTS), *folders]))
             == expected

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from corpora import snapshot
-from old_packages import floors
+from old_packages import floors, requirements
 from shardmill.loader import ShardLoader
 
 pytestmark = [pytest.mark.integration, pytest.mark.timeout(600)]
@@ -39,6 +39,23 @@ def test_installing_upgrades_nothing(old_environment):
         assert floors().items() <= versions["after"].items()
         assert versions["after"].keys() - versions["before"].keys() == {"shardmill"}
         assert versions["after"]["numpy"].startswith("1.26.")
+
+
+def test_the_pyarrow_that_pip_would_choose_works_with_the_oldest_numpy(run, dataset, tmp_path):
+    """For an environment that has no pyarrow yet."""
+    install = [
+        "install",
+        "--no-deps",
+        "--no-compile",
+        "--target=newest",
+        f"pyarrow{requirements()['pyarrow']}",
+    ]
+    run("-m", "pip", *install, python=sys.executable)
+    code = (
+        "import sys, pyarrow; from shardmill.loader import ShardReader; "
+        "print(pyarrow.__file__, bytes(ShardReader(sys.argv[1])[0]['input_ids'][:3].tolist()))"
+    )
+    assert run("-c", code, dataset, PYTHONPATH="newest") == f"{tmp_path}/newest/pyarrow/__init__.py b'row'\n"
 
 
 _TRAIN = """

@@ -10,6 +10,7 @@ import venv
 from importlib import metadata
 
 from filelock import FileLock
+from packaging.requirements import Requirement
 
 from corpora import ROOT
 
@@ -18,10 +19,18 @@ TRAINING = ["transformers==4.57.*", "huggingface-hub==0.34.0", "accelerate==1.10
 BORROWED = ("torch", "sympy", "mpmath", "networkx")
 
 
+def requirements():
+    """The versions of each package that the base install accepts on this Python."""
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    required = (each for each in map(Requirement, listed) if not each.marker or each.marker.evaluate())
+    return {each.name: each.specifier for each in required}
+
+
 def floors():
-    """The oldest version of each package that the base install accepts."""
-    required = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
-    return dict(each.split(">=") for each in required)
+    return {
+        name: next(bound.version for bound in bounds if bound.operator == ">=")
+        for name, bounds in requirements().items()
+    }
 
 
 def shared_environment(basetemp):

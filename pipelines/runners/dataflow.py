@@ -18,7 +18,7 @@ from shardmill.pipelines.stages.prepare import CANNOT_SEE, OpenCorpus, OpenOutpu
 from shardmill.schemas.config import DataConfig
 from shardmill.schemas.errors import ConfigError, JobLeftRunningError
 from shardmill.schemas.hashing import fingerprint_of
-from shardmill.schemas.io.retry import hub_token_for
+from shardmill.schemas.io.hub import hub_token_for
 
 _CONSOLE = "https://console.cloud.google.com/dataflow/jobs"
 _SEQUEL = "It writes the manifest itself, so this command need not wait for it"

@@ -106,7 +106,7 @@ def note(text: str) -> None:
 def warn(text: str, topic: str = OTHER) -> None:
     """About the corpus: on a build's display, or else in the log, as for `iter_texts()`."""
     if (collected := _collected.get()) is not None:
-        collected.append(str(text))
+        collected.add(str(text), topic)
     emit(Note(str(text), warning=True))
 
 

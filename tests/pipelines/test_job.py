@@ -12,7 +12,17 @@ from apache_beam.options.pipeline_options import PipelineOptions
 from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 from apache_beam.testing.util import assert_that, equal_to
 
-from corpora import build, jsonl, make_texts, read_documents, read_manifest, read_texts, run_cli, snapshot, write
+from corpora import (
+    build,
+    jsonl,
+    make_texts,
+    read_documents,
+    read_manifest,
+    read_texts,
+    run_cli,
+    snapshot,
+    write,
+)
 from shardmill.pipelines import BuildShards, WriteShards
 from shardmill.pipelines.stages import corpus, parts, reading, spool
 from shardmill.pipelines.stages import write as writing
@@ -49,7 +59,9 @@ def test_build_shards_gives_the_command_lines_bytes(tmp_path, out, settings):
     for number in range(4):
         write(tmp_path / f"in/{number}.jsonl", jsonl(make_texts(50, number)))
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
-    run_cli("build", tmp_path / "in", "--out", tmp_path / "cli", "--tokenizer=bytes", "--max-seq-len=64", *flags)
+    run_cli(
+        "build", tmp_path / "in", "--out", tmp_path / "cli", "--tokenizer=bytes", "--max-seq-len=64", *flags
+    )
     build_ids = set()
     for _ in range(2):  # The second time there is nothing to do.
         with new_pipeline("--direct_runner_bundle_repeat=1") as pipeline:
@@ -62,7 +74,10 @@ def test_build_shards_gives_the_command_lines_bytes(tmp_path, out, settings):
 
 
 def test_the_same_elements_give_the_same_bytes_in_any_order_and_bundles(tmp_path, texts, monkeypatch):
-    elements, settings = [*texts, *texts[:20], *["again"] * 30, "", "drop me"], {"num_shards": 3, "val_size": 5}
+    elements, settings = (
+        [*texts, *texts[:20], *["again"] * 30, "", "drop me"],
+        {"num_shards": 3, "val_size": 5},
+    )
     manifest = write_shards(elements, tmp_path / "first", **settings)
     stored = read_texts(tmp_path / "first") + read_texts(tmp_path / "first", "validation")
     copies = manifest["counts"]["skipped"].get("validation_copy", 0)
@@ -78,7 +93,9 @@ def test_the_same_elements_give_the_same_bytes_in_any_order_and_bundles(tmp_path
     monkeypatch.setattr(spool, "MAX_PIECE_BYTES", 9000)
     monkeypatch.setattr(parts, "PART_BYTES", 4000)
     force_merging(monkeypatch, 4)
-    as_dicts = [each if each == "drop me" else {"id": number, "text": each} for number, each in enumerate(elements)]
+    as_dicts = [
+        each if each == "drop me" else {"id": number, "text": each} for number, each in enumerate(elements)
+    ]
     write_shards(as_dicts, tmp_path / "merged", "--direct_runner_bundle_repeat=1", **settings)
     assert snapshot(tmp_path / "threads") == snapshot(tmp_path / "merged") == snapshot(tmp_path / "first")
 
@@ -111,7 +128,16 @@ def test_the_same_pipeline_again_does_nothing_and_other_elements_need_overwrite(
 
 
 def test_a_bad_element_is_named_or_counted(out):
-    elements = [{"doc": {"Body": "a"}}, beam.Row(doc={"body": "b"}), b"c", "d\ud800", {"doc": None}, None, 7, b"\xff"]
+    elements = [
+        {"doc": {"Body": "a"}},
+        beam.Row(doc={"body": "b"}),
+        b"c",
+        "d\ud800",
+        {"doc": None},
+        None,
+        7,
+        b"\xff",
+    ]
     with pytest.raises(SourceError, match="the element 7: .* not text"):
         write_shards(elements[:-1], out, text_column="doc.body")
     counts = write_shards(elements, out, text_column="doc.body", on_error="skip")["counts"]
@@ -120,7 +146,8 @@ def test_a_bad_element_is_named_or_counted(out):
 
 
 @pytest.mark.parametrize(
-    ("elements", "cause"), [([{"content": "a"}], "columns found are 'content'"), (["drop me"], "0 records read")]
+    ("elements", "cause"),
+    [([{"content": "a"}], "columns found are 'content'"), (["drop me"], "0 records read")],
 )
 def test_a_pcollection_without_text_is_an_error(out, elements, cause):
     with pytest.raises(SourceError, match=cause):
@@ -168,7 +195,11 @@ def test_ten_times_the_elements_have_the_same_peak_on_the_direct_runner(tmp_path
     peaks = []
     for count in (40, 400):
         pipeline = new_pipeline()
-        pages = pipeline | beam.Impulse() | beam.FlatMap(lambda _, n: (f"{at:9} " * 10**4 for at in range(n)), count)
+        pages = (
+            pipeline
+            | beam.Impulse()
+            | beam.FlatMap(lambda _, n: (f"{at:9} " * 10**4 for at in range(n)), count)
+        )
         pages | WriteShards(config_for(tmp_path / str(count), shard_size="500kB", max_seq_len=2048))
         tracemalloc.start()
         pipeline.run().wait_until_finish()

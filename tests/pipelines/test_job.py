@@ -103,7 +103,8 @@ def test_the_same_elements_give_the_same_bytes_in_any_order_and_bundles(tmp_path
 def test_the_order_of_elements_is_pinned(out):
     """A later release has to give these very rows."""
     manifest = write_shards(["one", "two", "two", "three", "", "four"], out)
-    assert (read_texts(out), manifest["fingerprint"]) == None
+    assert read_texts(out) == ["four", "three", "one", "two", "two"]
+    assert manifest["fingerprint"] == "b50cf7cf034ef9d284a9d41d3cc32213"
 
 
 def test_the_shuffle_spreads_the_copies_of_an_element(out, monkeypatch):
@@ -138,7 +139,7 @@ def test_a_bad_element_is_named_or_counted(out):
         7,
         b"\xff",
     ]
-    with pytest.raises(SourceError, match="the element 7: .* not text"):
+    with pytest.raises(SourceError, match=r"the element 7: .* not text"):
         write_shards(elements[:-1], out, text_column="doc.body")
     counts = write_shards(elements, out, text_column="doc.body", on_error="skip")["counts"]
     assert sorted(read_texts(out)) == ["a", "b", "c", "d\ufffd"]

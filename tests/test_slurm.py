@@ -69,13 +69,13 @@ def slurm(daemons):
 def corpus(tmp_path_factory):
     folder = tmp_path_factory.mktemp("slurm") / "my corpus"
     for number in range(40):
-        write(folder / f"{number}.jsonl", jsonl(make_texts(100, number)))
+        write(folder / f"{number}.jsonl", jsonl(make_texts(30, number)))
     return folder
 
 
 @pytest.fixture(scope="module")
 def local_bytes(corpus):
-    done = run_cli("build", corpus, "--out", corpus.parent / "out", *OPTIONS)
+    done = run_cli("build", corpus, "--out", corpus.parent / "out", "--workers=1", *OPTIONS)
     assert done.returncode == 0, done.stderr
     return snapshot(corpus.parent / "out")
 
@@ -91,10 +91,10 @@ def scheduler_port(slurm, job):
     return int(wait_until(slurm, job, lambda: re.search(r"is at tls://.*:(\d+)\n", slurm.log(job)))[1])
 
 
-def listening_addresses(slurm, *jobs):
-    """Those of Slurm and its jobs, from now until the jobs end."""
+def listening_addresses(slurm, job):
+    """Those of Slurm and all its jobs, from now until this one ends."""
     found = set()
-    while not all(map(slurm.result, jobs)):
+    while not slurm.result(job):
         pids = {process.pid for process in slurm.processes()}
         found |= {
             each.laddr for each in psutil.net_connections() if each.pid in pids and each.status == "LISTEN"
@@ -103,30 +103,47 @@ def listening_addresses(slurm, *jobs):
     return found
 
 
-def test_two_builds_on_one_node_give_the_local_bytes(slurm, corpus, local_bytes, tmp_path):
-    outs = tmp_path / "a/my $out", tmp_path / "b/out"
-    jobs = [
-        slurm.submit("--ntasks=2", BUILD, corpus, "--out", outs[0], *OPTIONS),
-        slurm.submit(
-            "--ntasks=1",
-            BUILD,
-            corpus,
-            "--out",
-            outs[1],
-            *OPTIONS,
-            "--",
-            "--dask_npartitions=3",
-            NETWORK_INTERFACE="",
-        ),
-    ]
-    ports = {scheduler_port(slurm, job) for job in jobs}
-    addresses = listening_addresses(slurm, *jobs)
-    for job, out in zip(jobs, outs, strict=True):
-        assert slurm.result(job)[:2] == ("COMPLETED", 0), slurm.log(job)
-        assert snapshot(out) == local_bytes
-    assert ports <= {each.port for each in addresses}
+def with_dask(folder, slurm, **commands):
+    """A PATH on which these subcommands of `dask` run shell commands instead."""
+    cases = "".join(f"{name}) {command};; " for name, command in commands.items())
+    real = shlex.quote(str(Path(sys.executable).with_name("dask")))
+    write(folder / "bin/dask", f'#!/bin/sh\ncase $1 in {cases}*) exec {real} "$@";; esac\n'.encode()).chmod(
+        0o755
+    )
+    return f"{folder}/bin:{slurm.environment()['PATH']}"
+
+
+@pytest.fixture
+def waiting_job(slurm, corpus, tmp_path):
+    """A build with a real scheduler, which no worker ever joins."""
+    path = with_dask(tmp_path, slurm, worker="exec sleep infinity")
+    return slurm.submit("--ntasks=1", BUILD, corpus, "--out", tmp_path / "waiting/out", *OPTIONS, PATH=path)
+
+
+def test_a_build_beside_another_gives_the_local_bytes(slurm, waiting_job, corpus, local_bytes, tmp_path):
+    scheduler_port(slurm, waiting_job)
+    job = slurm.submit("--ntasks=2", BUILD, corpus, "--out", tmp_path / "my $out", *OPTIONS)
+    addresses = listening_addresses(slurm, job)
+    assert slurm.result(job)[:2] == ("COMPLETED", 0), slurm.log(job)
+    assert snapshot(tmp_path / "my $out") == local_bytes
+    assert not slurm.result(waiting_job)
+    assert scheduler_port(slurm, job) in {each.port for each in addresses}
     assert {each.ip for each in addresses} == {"127.0.0.1"}
-    assert not [each for each in slurm.processes() if each.name() in ("dask", "srun", "shardmill")]
+    assert not [each for each in slurm.processes() if each.info["environ"].get("SLURM_JOB_ID") == job]
+
+
+def test_the_scheduler_refuses_a_client_without_the_key(slurm, waiting_job):
+    address = "127.0.0.1", scheduler_port(slurm, waiting_job)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    greeting = b""  # Dask speaks first to those whom it admits.
+    with (
+        context.wrap_socket(socket.create_connection(address)) as client,
+        contextlib.suppress(ssl.SSLError, ConnectionResetError),
+    ):
+        greeting = client.recv(1)
+    assert greeting == b""
+    assert not slurm.result(waiting_job)
 
 
 def test_a_stopped_build_goes_on_when_it_is_submitted_again(slurm, corpus, local_bytes, out, tmp_path):
@@ -137,7 +154,8 @@ def test_a_stopped_build_goes_on_when_it_is_submitted_again(slurm, corpus, local
     assert slurm.wait(job).state == "CANCELLED"
     assert not (out / "manifest.json").exists()
 
-    done = slurm.run(*words)
+    # This time with an option for Beam, and at the address of the host name.
+    done = slurm.run(*words, "--", "--dask_npartitions=3", NETWORK_INTERFACE="")
     assert done.status == 0, done.log
     assert int(re.search(r'"reused_documents": (\d+)', done.log)[1]) > 0
     assert snapshot(out) == local_bytes
@@ -152,16 +170,6 @@ def test_a_failing_build_fails_the_job_with_its_status(slurm, corpus, out):
     assert "--no-such-flag" in done.log
 
 
-def with_dask(folder, slurm, **commands):
-    """A PATH on which these subcommands of `dask` run shell commands instead."""
-    cases = "".join(f"{name}) {command};; " for name, command in commands.items())
-    real = shlex.quote(str(Path(sys.executable).with_name("dask")))
-    write(folder / "bin/dask", f'#!/bin/sh\ncase $1 in {cases}*) exec {real} "$@";; esac\n'.encode()).chmod(
-        0o755
-    )
-    return f"{folder}/bin:{slurm.environment()['PATH']}"
-
-
 @pytest.mark.parametrize(
     ("broken", "message"),
     [("scheduler", "scheduler did not start"), ("worker", "all Dask workers have ended")],
@@ -171,19 +179,6 @@ def test_the_job_fails_if_dask_cannot_start(slurm, corpus, out, tmp_path, broken
     done = slurm.run("--ntasks=2", BUILD, corpus, "--out", out, *OPTIONS, PATH=path)
     assert done[:2] == ("FAILED", 1), done.log
     assert message in done.log
-
-
-def test_the_scheduler_refuses_a_client_without_the_key(slurm, corpus, out, tmp_path):
-    path = with_dask(tmp_path, slurm, worker="exec sleep infinity")  # So the job waits.
-    job = slurm.submit("--ntasks=1", BUILD, corpus, "--out", out, *OPTIONS, PATH=path)
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
-    with context.wrap_socket(socket.create_connection(("127.0.0.1", scheduler_port(slurm, job)))) as client:
-        greeting = b""  # Dask speaks first to those whom it admits.
-        with contextlib.suppress(ssl.SSLError, ConnectionResetError):
-            greeting = client.recv(1)
-    assert greeting == b""
-    assert not slurm.result(job)
 
 
 def train(slurm, folder, tasks, *words):

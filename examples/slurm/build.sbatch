@@ -59,7 +59,7 @@ until address=$(grep -som1 'tls://[^"]*' "$scratch/scheduler.json"); do
 done
 echo "The Dask scheduler is at $address" >&2
 
-# If a worker dies, the others take over its work. Dask's memory limit would pause one for ever, so it is off.
+# If a worker dies, the others take over its work. Slurm limits memory; at its own limit Dask would only pause.
 srun --export=ALL --kill-on-bad-exit=0 --wait=0 bash -c 'run_dask "$@"' bash \
     worker "$address" --nthreads=1 --no-nanny --memory-limit=0 --death-timeout=$START_SECONDS &
 workers=$!

@@ -43,6 +43,7 @@ lint: .venv/dev.ready links
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	PYTHONPATH=build/links $(BIN)/lint-imports --no-cache
 
 # The checkout, laid out as the package that it installs as.
 links:

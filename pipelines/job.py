@@ -12,6 +12,7 @@ from apache_beam.pvalue import AsIter, AsSingleton, PBegin, PCollection
 from shardmill.pipelines.curation.steps import Steps, TakeText
 from shardmill.pipelines.execution import Job, prepare_job, stage_first_wave
 from shardmill.pipelines.stages import spool
+from shardmill.pipelines.stages.count import Tally
 from shardmill.pipelines.stages.merge import MAX_ROUNDS, most_rounds
 from shardmill.pipelines.stages.prepare import open_corpus, open_output
 from shardmill.pipelines.stages.waves import Wave
@@ -50,7 +51,7 @@ class BuildShards(beam.PTransform):
         if settings.val_size:
             corpus = corpus | "Hold out" >> HoldOut(job)  # Corpus
         tally = corpus | "Count" >> Count(job)  # Tally
-        plan = corpus | "Plan" >> PlanShards(job, AsSingleton(tally))  # Plan
+        plan = corpus | "Plan" >> PlanShards(job, AsSingleton(tally, Tally()))  # Plan
         # A graph cannot loop, so it has each round that might be needed. One that is not has no tasks.
         for number in range(job.merge_rounds):
             plan = plan | f"Merge {number + 1}" >> Merge(job)  # Plan

@@ -11,9 +11,10 @@ from apache_beam.utils.windowed_value import WindowedValue
 from shardmill.pipelines.execution import Job
 from shardmill.pipelines.stages import commit, count, hold_out, merge, pack, spool, waves, write
 from shardmill.pipelines.stages.corpus import Corpus, describe_corpus
-from shardmill.pipelines.stages.plan import Plan, make_plan
+from shardmill.pipelines.stages.plan import Plan
 from shardmill.pipelines.stages.task import Total
 from shardmill.pipelines.stages.tokenize import tokenize
+from shardmill.schemas.io.urls import is_object_url
 from shardmill.schemas.manifest import Manifest
 
 # With this many merge rounds, one worker would add up thousands of counts of every bucket.
@@ -42,8 +43,10 @@ class Sum(beam.CombineFn):
 
 
 def add_up(kind: type[Total], fanout: int | None = None) -> beam.PTransform:
-    """One total, even of no results."""
-    return "Add up" >> beam.CombineGlobally(Sum(kind)).with_fanout(fanout).with_output_types(kind)
+    """One total, or none if there are no results."""
+    return "Add up" >> beam.CombineGlobally(Sum(kind)).without_defaults().with_fanout(
+        fanout
+    ).with_output_types(kind)
 
 
 class _Stage(beam.PTransform):
@@ -73,7 +76,8 @@ class _Wave(_Stage):
 class HoldOut(_Stage):
     def expand(self, corpus: PCollection) -> PCollection:
         found = corpus | self._job.tasks(hold_out.list_searches, hold_out.find_candidates)
-        return corpus | self._job.once(hold_out.hold_out, AsSingleton(found | add_up(hold_out.Candidates)))
+        chosen = AsSingleton(found | add_up(hold_out.Candidates), hold_out.Candidates())
+        return corpus | self._job.once(hold_out.hold_out, chosen)
 
 
 @beam.typehints.with_input_types(Corpus)
@@ -88,7 +92,7 @@ class Count(_Stage):
 @beam.typehints.with_output_types(Plan)
 class PlanShards(_Stage):
     def expand(self, corpus: PCollection) -> PCollection:
-        return corpus | self._job.once(make_plan, self._total) | self._job.once(merge.resume_merging)
+        return corpus | self._job.once(merge.plan_or_resume, self._total)
 
 
 @beam.typehints.with_input_types(Plan)
@@ -119,6 +123,8 @@ class Write(_Stage):
 class Commit(_Stage):
     def expand(self, plan: PCollection) -> PCollection:
         draft = plan | self._job.once(commit.begin_commit, self._total)
+        if not is_object_url(self._job.context.output.location):  # Its renames are done.
+            return draft | self._job.once(commit.commit)
         copied = draft | self._job.tasks(commit.list_copies, commit.copy_files)
         return draft | self._job.once(commit.commit, AsIter(copied))
 
@@ -130,7 +136,7 @@ class Spool(_Stage):
     def expand(self, records: PCollection) -> PCollection:
         job = self._job
         runs = records | beam.WindowInto(GlobalWindows()) | "Write runs" >> beam.ParDo(_WriteRuns(job))
-        spooled = runs | add_up(spool.Runs) | job.each(spool.open_spool)
+        spooled = runs | beam.CombineGlobally(Sum(spool.Runs)) | job.each(spool.open_spool)
         for number in range(merge.MAX_ROUNDS):
             spooled = spooled | f"Merge {number + 1}" >> _MergeRuns(job)
         return spooled | job.once(spool.first_wave_of)

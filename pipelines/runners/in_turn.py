@@ -6,7 +6,6 @@ from typing import Protocol, TypeVar
 from shardmill.pipelines.stages import commit, count, hold_out, merge, pack, waves, write
 from shardmill.pipelines.stages.context import BuildContext
 from shardmill.pipelines.stages.corpus import describe_corpus
-from shardmill.pipelines.stages.plan import make_plan
 from shardmill.pipelines.stages.task import Result, Task, Total, Work
 from shardmill.pipelines.stages.tokenize import tokenize
 from shardmill.schemas.manifest import Manifest
@@ -28,7 +27,7 @@ def run_in_turn(context: BuildContext, wave: waves.Wave, run: RunTasks) -> Manif
         found = run("Hold out", hold_out.find_candidates, hold_out.list_searches(context, corpus))
         corpus = hold_out.hold_out(context, corpus, _add_up(hold_out.Candidates, found))
     tally = _add_up(count.Tally, run("Count", count.count, count.list_counts(context, corpus)))
-    plan = merge.resume_merging(context, make_plan(context, corpus, tally))
+    plan = merge.plan_or_resume(context, corpus, tally)
     for number in range(merge.MAX_ROUNDS):
         merged = run(f"Merge {number + 1}", merge.merge, merge.list_merges(context, plan))
         plan = merge.replace_parts(context, plan, merged)

@@ -55,7 +55,7 @@ def copy_files(context: BuildContext, moves: list[Move]) -> int:
     return len(moves)
 
 
-def commit(context: BuildContext, draft: Draft, copied: Iterable[int]) -> Manifest:
+def commit(context: BuildContext, draft: Draft, copied: Iterable[int] = ()) -> Manifest:
     output = context.output
     if not output.is_published():
         if sum(copied) != len(draft.copies):

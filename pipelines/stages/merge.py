@@ -14,10 +14,11 @@ from shardmill.pipelines.output.finished import FinishedWork
 from shardmill.pipelines.sources.base import Listing
 from shardmill.pipelines.stages import parts as part_files
 from shardmill.pipelines.stages.context import BuildContext
-from shardmill.pipelines.stages.corpus import Selection
+from shardmill.pipelines.stages.corpus import Corpus, Selection
+from shardmill.pipelines.stages.count import Tally
 from shardmill.pipelines.stages.part_list import PartList
 from shardmill.pipelines.stages.parts import Part, lay_out_copy
-from shardmill.pipelines.stages.plan import Plan
+from shardmill.pipelines.stages.plan import Plan, make_plan
 from shardmill.pipelines.storage.base import store_file
 from shardmill.schemas.io.urls import is_object_url
 from shardmill.schemas.manifest import StoredFile
@@ -148,8 +149,9 @@ def round_path(split: str, number: int) -> str:
     return f"merged/{split}-{number}.parts"
 
 
-def resume_merging(context: BuildContext, plan: Plan) -> Plan:
-    """After the last round that an earlier build finished."""
+def plan_or_resume(context: BuildContext, corpus: Corpus, tally: Tally) -> Plan:
+    """The plan, after the last round that an earlier build finished."""
+    plan = make_plan(context, corpus, tally)
     lists, rounds = dict(plan.parts), dict(plan.rounds)
     for split, number in itertools.product(plan.parts, range(1, MAX_ROUNDS + 1)):
         if found := plan.finished.find(path := round_path(split, number)):

@@ -167,7 +167,7 @@ def test_somebody_elses_file_is_never_replaced(source, out, name):
     assert [path.read_bytes() for path in out.rglob("*") if path.is_file()] == [b"{}"]
 
 
-def test_a_failure_while_publishing_leaves_no_manifest_and_no_litter(source, copy, monkeypatch):
+def test_a_failure_while_publishing_leaves_only_the_finished_shards(source, texts, copy, monkeypatch):
     replace = Path.replace
 
     def fail_on_a_shard(self, target):
@@ -175,10 +175,14 @@ def test_a_failure_while_publishing_leaves_no_manifest_and_no_litter(source, cop
             raise OSError(28, "No space left on device")
         return replace(self, target)
 
-    monkeypatch.setattr(Path, "replace", fail_on_a_shard)
-    with pytest.raises(OSError, match="No space"):
-        build(source, copy, overwrite=True)
-    assert os.listdir(copy) == []
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "replace", fail_on_a_shard)
+        with pytest.raises(OSError, match="No space"):
+            build(source, copy, overwrite=True)
+    assert {path.rsplit("/", 3)[0] for path in snapshot(copy)} == {".shardmill-building/finished"}
+    build(source, copy, overwrite=True)
+    assert json.loads((copy / "build.json").read_bytes())["reused_shards"] == 1
+    assert read_texts(copy) == texts
 
 
 def test_build_json_records_the_run(built, corpus):
@@ -193,6 +197,7 @@ def test_build_json_records_the_run(built, corpus):
         ({"data_source": "demo"}, "would ignore data_files"),
         ({"worker_python": "/bin/false"}, "no Python with shardmill"),
         ({"shard_size": 100}, "from one row"),
+        ({"runner": "NoSuchRunner"}, "there is no runner"),
         ({"beam_options": ["--no_such_option=1"]}, "no option --no_such_option"),
         ({"beam_options": ["--direct_running_mode=multi_processing"]}, "use --runner and --workers"),
     ],

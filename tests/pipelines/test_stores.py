@@ -9,6 +9,7 @@ from corpora import build, jsonl, make_texts, run_cli, snapshot, write
 from layouts import parquet
 from shardmill.loader import ShardReader
 from shardmill.pipelines import LocalLineTextSource
+from shardmill.pipelines.stages import commit
 from shardmill.schemas import BuildError, ConfigError, SourceError
 from stages import force_merging, shrink
 
@@ -74,6 +75,24 @@ def test_a_missing_or_changed_object_is_named(store):
     store.put("in/a.jsonl", FILES["a.jsonl"].replace(b"mill", b"MILL"))
     with pytest.raises(SourceError, match="changed during the build"):
         list(source.iter_texts())
+
+
+@pytest.mark.parametrize("can_copy", [True, False], ids=["regional", "zonal"])
+def test_publishing_is_shared_among_tasks_and_needs_no_copy(
+    store, stages, tmp_path, out, monkeypatch, can_copy
+):
+    def refuse(source, target):
+        raise NotImplementedError("as gcsfs does for a zonal bucket")
+
+    if not can_copy:
+        monkeypatch.setattr(fsspec.filesystem(store.url[:2], use_listings_cache=False), "cp_file", refuse)
+    sizes, copy_files = [], commit.copy_files
+    monkeypatch.setattr(commit, "FILES_PER_COPIER", 4)
+    monkeypatch.setattr(commit, "copy_files", lambda *args: sizes.append(len(args[1])) or copy_files(*args))
+    stages.run(tmp_path / "in", f"{store.url}/out", num_shards=6)
+    stages.run(tmp_path / "in", out, num_shards=6)
+    assert store.snapshot("out") == snapshot(out)
+    assert (max(sizes), sum(sizes)) == (4, len(snapshot(out)))  # With build.json, and without the manifest.
 
 
 def test_a_failed_upload_is_tried_again_and_then_reported(store, stages, tmp_path, out, monkeypatch):

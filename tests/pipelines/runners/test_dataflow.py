@@ -1,6 +1,7 @@
 """The real DataflowRunner, up to submitting. Beyond that, Beam's local engine stands in for the service."""
 
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -16,15 +17,16 @@ from apache_beam.runners.dataflow.dataflow_runner import DataflowRunner, Dataflo
 from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 
 from corpora import jsonl, make_texts, snapshot, write
-from shardmill.pipelines import SOURCE_REGISTRY, build_shards
-from shardmill.pipelines.runners import on_worker
-from shardmill.pipelines.runtime import events
+from shardmill.pipelines import SOURCE_REGISTRY, build_shards, execution
+from shardmill.pipelines.runners.dataflow_size import size_fleet
 from shardmill.pipelines.runtime.code_version import code_fingerprint
+from shardmill.pipelines.sources.base import Listing
 from shardmill.pipelines.sources.files import FileSource, piece_for
 from shardmill.pipelines.sources.formats.piece import Reading
 from shardmill.pipelines.sources.remote.fetching import DEFAULT_FETCHING
 from shardmill.pipelines.sources.remote.objects import ObjectFile
 from shardmill.schemas import BuildError, ConfigError, DataConfig
+from shardmill.schemas.config import Settings
 from shardmill.schemas.errors import JobLeftRunningError
 from shardmill.schemas.hashing import fingerprint_of
 from stages import force_merging
@@ -52,7 +54,8 @@ def no_sockets(monkeypatch):
     assert attempts == []
 
 
-def test_dataflow_accepts_the_job_for_100_000_files(no_sockets, monkeypatch, tmp_path):
+def test_dataflow_accepts_the_job_for_100_000_files(no_sockets, monkeypatch, tmp_path, caplog):
+    caplog.set_level("INFO", "shardmill")
     names = [f"{fingerprint_of(number)}.jsonl.gz" for number in range(100_000)]
     files = [ObjectFile(name, f"gs://bucket/{name}", 300_000_000, name, DEFAULT_FETCHING) for name in names]
     source = FileSource([piece_for(file, Reading()) for file in files], Reading())
@@ -83,11 +86,17 @@ def test_dataflow_accepts_the_job_for_100_000_files(no_sockets, monkeypatch, tmp
     assert options["temp_location"].startswith("gs://bucket/data/.shardmill-cache/dataflow/")
     assert graph.ByteSize() + len(job.json()) + len(str(options)) < 10**6
 
+    assert (options["num_workers"], options["dataflow_service_options"]) == (77, ["min_num_workers=77"])
+    assert "Dataflow gets 77 to 77 workers of 1 vCPU" in caplog.text
+
     steps = {step.unique_name: step for step in graph.components.transforms.values()}
-    for stage in ("Tokenize", "Hold out", "Count", "Merge 1", "Merge 2", "Write"):
-        spread = steps[f"{stage}: spread"]
+    for stage in ("Tokenize", "Hold out", "Count", "Merge 1", "Merge 2", "Write", "Commit"):
+        spread, run = (
+            next(step for name, step in steps.items() if re.fullmatch(f"BuildShards/{stage}/.*/{last}", name))
+            for last in ("Spread", "Run")
+        )
         assert spread.spec.urn == "beam:transform:reshuffle:v1"
-        assert list(steps[stage].inputs.values()) == list(spread.outputs.values())
+        assert list(run.inputs.values()) == list(spread.outputs.values())
 
     # Functions travel compressed, so the secret is looked for in what they unpack to.
     payloads = (step.spec.payload for step in steps.values() if step.spec.urn == "beam:transform:pardo:v1")
@@ -148,6 +157,27 @@ def test_a_signed_url_is_not_stored_with_a_job(site):
         launch(data_files=site.put("a.txt", b"a") + "?signature=1")
 
 
+@pytest.mark.parametrize(
+    ("size", "tasks", "limit", "given", "flags"),
+    [
+        (10**6, 1, None, {}, (1, 4, 1)),
+        (330 * 10**9, 30, None, {}, (30, 120, 30)),
+        (330 * 10**9, 1024, None, {"machine_type": "n2-standard-8"}, (5, 17, 5)),
+        (50 * 10**12, 200_000, None, {"machine_type": "custom-16-65536"}, (16, 64, 16)),
+        (50 * 10**12, 200_000, 10**10, {}, (4, 16, 4)),
+        (None, 100, None, {}, (10, 40, 10)),
+        (50 * 10**12, 200_000, None, {"max_num_workers": 9}, (9, None, 9)),
+        (10**6, 1, None, {"num_workers": 50}, (None, 50, 50)),
+        (10**6, 1, None, {"experiments": ["min_num_workers=7"]}, (7, 7, None)),
+        (10**6, 1, None, {"autoscaling_algorithm": "NONE"}, (1, 4, None)),
+    ],
+)
+def test_the_workers_follow_the_corpus_and_the_users_options_win(size, tasks, limit, given, flags):
+    fleet = size_fleet(Settings(max_tokens=limit), Listing(iter(()), size, "", [], most_tasks=tasks), given)
+    names = ("num_workers", "max_num_workers", "dataflow_service_options=min_num_workers")
+    assert fleet.flags == [f"--{name}={value}" for name, value in zip(names, flags, strict=True) if value]
+
+
 @pytest.fixture
 def service(on_gcs, monkeypatch):
     """Runs a submitted graph when it is waited for. With an `error`, the waiting raises that instead."""
@@ -175,9 +205,9 @@ def service(on_gcs, monkeypatch):
         "apache_beam.io.gcp.gcsio.GCS_INSTALLED", False
     )  # Or Beam asks Google about the bucket.
     monkeypatch.setattr(os, "environ", dict(os.environ))
-    monkeypatch.setattr(events, "listeners", list(events.listeners))
-    monkeypatch.setattr(on_worker.GcpSecret, "get_secret_bytes", lambda self: b"hf_token\n")
-    on_worker._prepare_process.cache_clear()
+    monkeypatch.setattr(execution, "_THIS_PROCESS", "a worker")
+    monkeypatch.setattr(execution.GcpSecret, "get_secret_bytes", lambda self: b"hf_token\n")
+    monkeypatch.setattr(execution, "_fetched_secrets", set())
     return service
 
 
@@ -231,8 +261,8 @@ def test_a_failed_job_is_reported_with_its_cause(service, cloud_corpus, on_gcs, 
     assert on_gcs.names("out") == []
 
 
-def test_a_limit_takes_a_job_for_each_wave(service, cloud_corpus, on_gcs, stages, tmp_path, out):
+def test_a_limit_takes_one_job_too(service, cloud_corpus, on_gcs, stages, tmp_path, out):
     stages.run(tmp_path / "in", out, max_samples=70)
     launch(**cloud_corpus, max_samples=70)
-    assert len(service.jobs) > 2
+    assert len(service.jobs) == 1
     assert on_gcs.snapshot("out") == snapshot(out)

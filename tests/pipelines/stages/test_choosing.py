@@ -2,6 +2,8 @@
 
 import gzip
 import itertools
+import threading
+from typing import NamedTuple
 
 import pytest
 from hypothesis import given, settings
@@ -9,8 +11,9 @@ from hypothesis import strategies as st
 
 from corpora import build, jsonl, make_texts, read_texts, snapshot, write
 from layouts import parquet
+from shardmill.pipelines import SOURCE_REGISTRY
 from shardmill.pipelines.sources.formats import lines
-from shardmill.pipelines.stages import corpus
+from shardmill.pipelines.stages import corpus, waves
 from shardmill.schemas import ConfigError, SourceError
 from stages import shrink
 
@@ -50,6 +53,57 @@ def test_a_limit_reads_little_more_than_it_needs(site, stages, out, monkeypatch)
     stages.run(urls, out, max_samples=520)
     read = [request for request in site.requests if request.headers["Range"] != "bytes=0-0"]
     assert 11 <= len(read) <= 14
+
+
+def waves_of(stages, monkeypatch, source, out, **options):
+    """How many tasks each has."""
+    sizes, list_tasks = [], waves.list_tasks
+    monkeypatch.setattr(
+        waves, "list_tasks", lambda *args: sizes.append(len(args[1].tasks)) or list_tasks(*args)
+    )
+    stages.run(source, out, **options)
+    return list(filter(None, sizes))
+
+
+@pytest.mark.parametrize(("max_tokens", "first_wave"), [(60_000, 6), (300, 2), (100, 1)])
+def test_a_limit_starts_on_all_cores_that_it_can_need(
+    stages, tmp_path, out, monkeypatch, max_tokens, first_wave
+):
+    for number in range(12):
+        write(tmp_path / f"in/{number:02}.jsonl.gz", gzip.compress(jsonl(make_texts(300, number, words=5))))
+    assert (
+        waves_of(stages, monkeypatch, tmp_path / "in", out, cores=6, max_tokens=max_tokens)[0] == first_wave
+    )
+
+
+def test_a_limit_is_reached_past_a_long_stretch_without_text(stages, tmp_path, out, monkeypatch):
+    write(tmp_path / "in/000.txt", b"a\n" * 999)
+    for number in range(1, 200):
+        write(tmp_path / f"in/{number:03}.txt", b"\n" * 2000 if number < 150 else b"b\n")
+    assert len(waves_of(stages, monkeypatch, tmp_path / "in", out, max_samples=1000)) < waves.MAX_WAVES
+    assert read_texts(out) == ["a"] * 999 + ["b"]
+
+
+@pytest.mark.parametrize("is_picklable", [True, False])
+def test_a_limit_goes_on_through_a_plug_ins_stretches(stages, out, monkeypatch, is_picklable):
+    class Pair(NamedTuple):
+        first: int
+
+        def iter_texts(self):
+            return map(str, (self.first, self.first + 1))
+
+    class Pairs(Pair):
+        def split(self):
+            return map(Pair, range(0, 10**18 if is_picklable else 400, 2))
+
+        def source_fingerprint(self):
+            return "pairs"
+
+    monkeypatch.setitem(
+        SOURCE_REGISTRY, "pairs", lambda config: Pairs(0 if is_picklable else threading.Lock())
+    )
+    stages.run([], out, data_source="pairs", max_samples=151)
+    assert read_texts(out) == list(map(str, range(151)))
 
 
 def test_a_bad_record_matters_only_within_the_limit(stages, tmp_path):

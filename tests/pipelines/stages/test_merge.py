@@ -1,10 +1,15 @@
+import pickle
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from corpora import build, jsonl, make_texts, snapshot, write
 from shardmill.pipelines import build_shards
+from shardmill.pipelines.runners.in_turn import run_in_turn
 from shardmill.pipelines.stages import corpus, parts
+from shardmill.pipelines.stages.part_list import PartList
+from shardmill.pipelines.stages.waves import first_wave
 from shardmill.pipelines.storage.disk import Disk
 from shardmill.schemas import DataConfig
 from stages import force_merging, shrink
@@ -50,6 +55,24 @@ def test_reads_grow_as_n_log_n_and_no_task_reads_more_parts(stages, tmp_path, mo
         assert max(reads) <= 8
         reads.clear()
     assert totals[1] < 8 * 2 * totals[0]  # Without merging, it is 64 times as many.
+
+
+def test_no_task_carries_a_list_of_parts_or_reads_more_than_128(stages, tmp_path, out, monkeypatch):
+    shrink(monkeypatch, 10**6, 1, 3000)
+    monkeypatch.setattr(corpus, "BUCKET_TOKENS", 3000)
+    force_merging(monkeypatch, 10**6)
+    context, opened = stages.prepare(write(tmp_path / "a.txt", (b"x" * 99 + b"\n") * 600), out, num_shards=20)
+    sizes = []
+
+    def run(stage, work, tasks):
+        for task in tasks:
+            sizes.append(len(pickle.dumps(task)))
+            yield work(context, task)
+
+    run_in_turn(context, first_wave(context, opened.listing.tasks, 1), run)
+    assert len(list(tmp_path.glob("out.cache/parts/*.part"))) == 600
+    assert max(sizes) < 3 * 600
+    assert max(each.length for each in corpus.group_parts(PartList("", 1, 0, 400_000))) == 128
 
 
 def test_keys_that_are_not_evenly_spread_are_still_found(stages, source, tmp_path, monkeypatch):

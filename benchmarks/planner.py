@@ -125,11 +125,15 @@ def measure(tokens: int, folder: str) -> dict[str, Any]:
     context, workers = prepare.make_context(config, output, corpus, tokenizer), MadeUpWorkers(files)
     prepare.begin_build_info(context, config, corpus, None, None)
     put_in_place = OutputFolder.put_in_place
+
+    def do_nothing(*_: Any) -> None:
+        """A `Mock` would keep its arguments, and they would count as the planner's memory."""
+
     # It plans as for an object store. No shard exists, so none is looked for, flushed or moved.
     with (
         mock.patch.object(merge, "DISK_FAN_IN", merge.OBJECT_FAN_IN),
-        mock.patch.object(OutputFolder, "first_flaw", lambda *_: None),
-        mock.patch.object(Disk, "flush", lambda *_: None),
+        mock.patch.object(OutputFolder, "first_flaw", do_nothing),
+        mock.patch.object(Disk, "flush", do_nothing),
         mock.patch.object(
             OutputFolder,
             "put_in_place",

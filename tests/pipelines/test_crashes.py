@@ -2,6 +2,7 @@
 
 import contextlib
 import gzip
+import json
 import os
 import random
 import resource
@@ -75,3 +76,28 @@ def test_a_full_disk_gives_no_dataset_and_loses_no_tokens(tmp_path):
     assert "300 documents came from the cache" in run_cli(*words, "--remove-cache").stdout
     assert len(read_texts(tmp_path / "out")) == 300
     assert sorted(os.listdir(tmp_path)) == ["in", "out"]
+
+
+# Python runs this at its start. The worker kills its launcher and itself just before it keeps a 91st shard.
+KILLER = b"""
+import itertools, os, signal, sys
+
+def watch(event, args, kept=itertools.count()):
+    if event == "os.rename" and str(args[1]).endswith(".arrow.meta") and next(kept) == 90:
+        os.kill(os.getppid(), signal.SIGKILL)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+sys.addaudithook(watch)
+"""
+
+
+def test_after_a_kill_with_nine_tenths_of_the_shards_written_the_same_command_writes_a_tenth(tmp_path):
+    source = write(tmp_path / "a.txt", b"".join(b"%063d\n" % number for number in range(1000)))
+    words = ["build", source, "--tokenizer=bytes", "--max-seq-len=64", "--workers=1", "--num-shards=100"]
+    assert run_cli(*words, "--out", tmp_path / "clean").returncode == 0
+    doomed = os.environ | {"PYTHONPATH": str(write(tmp_path / "hook/sitecustomize.py", KILLER).parent)}
+    assert run_cli(*words, "--out", tmp_path / "out", env=doomed).returncode == -signal.SIGKILL
+    assert not (tmp_path / "out/manifest.json").exists()
+
+    assert json.loads(run_cli(*words, "--out", tmp_path / "out", "--json").stdout)["reused_shards"] == 90
+    assert snapshot(tmp_path / "out") == snapshot(tmp_path / "clean")

@@ -70,7 +70,7 @@ def test_no_task_carries_a_list_of_parts_or_reads_more_than_128(stages, tmp_path
             yield work(context, task)
 
     run_in_turn(context, first_wave(context, opened.listing.tasks, 1), run)
-    assert len(list(tmp_path.glob("out.cache/parts/*.part"))) == 600
+    assert sum(path.stat().st_size > 0 for path in tmp_path.glob("out.cache/parts/*.part")) == 600
     assert max(sizes) < 3 * 600
     assert max(each.length for each in corpus.group_parts(PartList("", 1, 0, 400_000))) == 128
 

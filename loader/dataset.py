@@ -117,8 +117,8 @@ class _WorkerRows(Iterator[Batch]):
         self._state, sources, share = state, self._sources, self._share
         plan = RankPlan(state, sources.fingerprints, share.rank, share.world_size, 1, drop_last=False)
         keys = share.batches(plan.order.rows_at, state.epoch, self._steps[state.position :])
-        steps = Prefetcher(sources.readers, plan, 0, self._steps.step).steps(keys, for_one_worker=True)
-        gathered = Gatherer(sources.readers, with_segments=False).gather(steps)
+        batches = Prefetcher(sources.readers, plan, 0, self._steps.step).batch_keys(keys, for_one_worker=True)
+        gathered = Gatherer(sources.readers, with_segments=False).gather(batches)
         self._batches = Device().deliver(map(self._collator.collate, gathered))
 
     def __next__(self) -> Batch:

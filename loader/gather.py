@@ -1,6 +1,6 @@
-"""Copy each step's rows out of the shards, as they are stored.
+"""Copy each batch's rows out of the shards, as they are stored.
 
-Steps are gathered in *bundles*, which share the cost of visiting each shard.
+Batches are gathered in *bundles*, which share the cost of visiting each shard.
 """
 
 import itertools
@@ -19,11 +19,11 @@ BUNDLE_ROWS = 1024
 Indices = NDArray[np.int64]
 
 
-class Step(NamedTuple):
+class BatchKeys(NamedTuple):
     keys: list[int]
     """Of one batch's rows."""
     prefetch: Callable[[Sequence[ShardReader]], None] | None = None
-    """To be called first, in the process that gathers the step."""
+    """To be called first, in the process that gathers the batch."""
 
 
 class Rows(NamedTuple):
@@ -46,11 +46,11 @@ class _Located(NamedTuple):
     segment_ends: Indices | None
 
 
-def in_bundles(steps: Iterator[Step], most_rows: int, workers: int = 1) -> Iterator[list[Step]]:
-    """Rounds of a bundle for each worker, in which the workers take the steps in turn."""
-    for first in steps:
+def in_bundles(batches: Iterator[BatchKeys], most_rows: int, workers: int = 1) -> Iterator[list[BatchKeys]]:
+    """Rounds of a bundle for each worker, in which the workers take the batches in turn."""
+    for first in batches:
         size = 1 if first.prefetch else max(1, most_rows // max(1, len(first.keys)))
-        taken = [first, *itertools.islice(steps, size * workers - 1)]
+        taken = [first, *itertools.islice(batches, size * workers - 1)]
         yield from filter(None, (taken[worker::workers] for worker in range(workers)))
 
 
@@ -59,18 +59,18 @@ class Gatherer:
         """`readers` have one tokenizer and row length, and are numbered as in the row keys."""
         self._readers, self._with_segments, self.row_length = readers, with_segments, readers[0].max_seq_len
 
-    def gather(self, steps: Iterator[Step]) -> Iterator[Rows]:
-        return itertools.chain.from_iterable(map(self.gather_bundle, in_bundles(steps, BUNDLE_ROWS)))
+    def gather(self, batches: Iterator[BatchKeys]) -> Iterator[Rows]:
+        return itertools.chain.from_iterable(map(self.gather_bundle, in_bundles(batches, BUNDLE_ROWS)))
 
-    def gather_bundle(self, bundle: Sequence[Step]) -> Iterator[Rows]:
-        """An empty step gives one row of padding, so that a rank always has a batch."""
-        for step in bundle:
-            if step.prefetch:
-                step.prefetch(self._readers)
+    def gather_bundle(self, bundle: Sequence[BatchKeys]) -> Iterator[Rows]:
+        """An empty list of keys gives one row of padding, so that a rank always has a batch."""
+        for batch in bundle:
+            if batch.prefetch:
+                batch.prefetch(self._readers)
         manifest, length, stop = self._readers[0].manifest, self.row_length, 0
-        dtype, batches = np.dtype(manifest.dtype), [step.keys for step in bundle]
-        views, viewed, filled, ends = self._locate(np.fromiter(itertools.chain(*batches), np.int64))
-        for keys in batches:
+        dtype, key_lists = np.dtype(manifest.dtype), [batch.keys for batch in bundle]
+        views, viewed, filled, ends = self._locate(np.fromiter(itertools.chain(*key_lists), np.int64))
+        for keys in key_lists:
             start, stop = stop, stop + len(keys)
             if not keys:
                 padding = np.full((1, length), manifest.tokenizer.pad_id, dtype)

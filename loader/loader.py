@@ -9,7 +9,7 @@ import torch
 
 from shardmill.loader.batch import IGNORE_INDEX, Batch, Shift
 from shardmill.loader.device import Device
-from shardmill.loader.gather import Step
+from shardmill.loader.gather import BatchKeys
 from shardmill.loader.order.options import BUFFER_SIZE, whole_number
 from shardmill.loader.order.weights import WeightSchedule
 from shardmill.loader.sources import Data
@@ -73,7 +73,7 @@ class ShardLoader(ShardStream):
     def __getitem__(self, index: object) -> NoReturn:
         raise TypeError(f"a ShardLoader gives batches, and has no rows to index. {_NO_DATASET}")
 
-    def _batches(self, steps: Iterator[Step]) -> Iterator[Batch]:
+    def _batches(self, keys: Iterator[BatchKeys]) -> Iterator[Batch]:
         # Without workers, the DataLoader's bookkeeping would take as long as the gathering.
-        gathered = self._workers.gather(steps) if self.num_workers else self._gatherer.gather(steps)
+        gathered = self._workers.gather(keys) if self.num_workers else self._gatherer.gather(keys)
         return self._device.deliver(map(self.collator.collate, gathered))

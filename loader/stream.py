@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from shardmill.loader.batch import IGNORE_INDEX, Batch, Collator, Shift, stored_rows_per_batch
-from shardmill.loader.gather import Gatherer, Step
+from shardmill.loader.gather import BatchKeys, Gatherer
 from shardmill.loader.order.carry_over import carry_over, check_fit
 from shardmill.loader.order.cursor import Cursor
 from shardmill.loader.order.options import BUFFER_SIZE, OrderOptions, whole_number
@@ -137,12 +137,12 @@ class ShardStream:
         self._cursor, self._is_resumed, self.endless = cursor, True, cursor.endless
 
     def _fetch(self, keys: Iterator[list[int]]) -> Iterator[Batch]:
-        for batch in self._batches(self._prefetcher(self._cursor).steps(keys)):
+        for batch in self._batches(self._prefetcher(self._cursor).batch_keys(keys)):
             self._ranks.settle()  # A process group may begin at any time.
             yield batch
 
-    def _batches(self, steps: Iterator[Step]) -> Iterator[Batch]:
-        return map(self.collator.collate, self._gatherer.gather(steps))
+    def _batches(self, keys: Iterator[BatchKeys]) -> Iterator[Batch]:
+        return map(self.collator.collate, self._gatherer.gather(keys))
 
     def _settled(self) -> Cursor:
         ranks, plan = self._ranks.settle(), self._cursor.plan

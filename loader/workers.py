@@ -9,13 +9,13 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from shardmill.loader import gather
-from shardmill.loader.gather import Gatherer, Rows, Step
+from shardmill.loader.gather import BatchKeys, Gatherer, Rows
 from shardmill.schemas.errors import ConfigError
 
 # What waits in the DataLoader's queue is a copy, and not a view.
 _MESSAGE_TOKENS = 2**20
 
-Bundle = list[Step]
+Bundle = list[BatchKeys]
 
 
 class _Bundles:
@@ -70,16 +70,16 @@ class Workers:
         options = {name: value for name, value in self._options.items() if name != "generator"}
         return Workers, (self._gatherer, self._count, options)
 
-    def gather(self, steps: Iterator[Step]) -> Iterator[Rows]:
+    def gather(self, batches: Iterator[BatchKeys]) -> Iterator[Rows]:
         most_rows = min(gather.BUNDLE_ROWS, _MESSAGE_TOKENS // self._gatherer.row_length)
-        self._bundles.coming = gather.in_bundles(steps, most_rows, self._count)
-        return _in_step_order((pickle.loads(each.numpy()) for each in self._dataloader), self._count)
+        self._bundles.coming = gather.in_bundles(batches, most_rows, self._count)
+        return _in_batch_order((pickle.loads(each.numpy()) for each in self._dataloader), self._count)
 
 
-def _in_step_order(gathered: Iterator[list[Rows]], workers: int) -> Iterator[Rows]:
-    """Undoes `in_bundles`, and waits for a bundle only when its first step is due.
+def _in_batch_order(gathered: Iterator[list[Rows]], workers: int) -> Iterator[Rows]:
+    """Undoes `in_bundles`, and waits for a bundle only when its first batch is due.
 
-    A last round that has fewer bundles than workers has only one step in each.
+    A last round that has fewer bundles than workers has only one batch in each.
     """
     later = []
     for number, (first, *rest) in enumerate(gathered, 1):

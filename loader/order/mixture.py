@@ -21,7 +21,7 @@ from shardmill.loader.order.state import State, pack_counts, unpack_counts
 KEPT_PHASES = 64
 """A state holds this many changes of weights before its position, and as many after it."""
 # Reading ahead, delivering and saving are each in a phase of their own.
-_REMEMBERED_PHASES = 8
+_CACHED_PHASES = 8
 
 
 class Mixture:
@@ -32,7 +32,7 @@ class Mixture:
         self._starts = np.array([phase.start for phase in state.phases])
         self._schedules = [Schedule(phase.weights) for phase in state.phases]
         self._first_taken = unpack_counts(state.taken, state.lanes)
-        self._remembered: dict[int, NDArray[np.int64]] = {}
+        self._offsets_cache: dict[int, NDArray[np.int64]] = {}
 
     def rows_at(self, epoch: int, positions: NDArray[np.int64]) -> NDArray[np.int64]:
         """The row key at each position. There is only epoch 0."""
@@ -79,17 +79,17 @@ class Mixture:
 
     def _offsets(self, phase: int) -> NDArray[np.int64]:
         """What `taken` exceeds `_scheduled` by. At each change, every lane goes on from its next rows."""
-        starts, remembered = self._starts, self._remembered
-        known = max((each for each in remembered if each <= phase), default=0)
-        if known in remembered:
-            offsets = remembered.pop(known)
+        starts, cache = self._starts, self._offsets_cache
+        known = max((each for each in cache if each <= phase), default=0)
+        if known in cache:
+            offsets = cache.pop(known)
         else:
             offsets = self._first_taken - self._scheduled(0, starts.item(0))
-        remembered[known] = offsets
+        cache[known] = offsets
         for later in range(known + 1, phase + 1):
             start = starts.item(later)
             offsets = offsets + self._scheduled(later - 1, start) - self._scheduled(later, start)
-        remembered[phase] = offsets
-        if len(remembered) > _REMEMBERED_PHASES:
-            del remembered[next(iter(remembered))]
+        cache[phase] = offsets
+        if len(cache) > _CACHED_PHASES:
+            del cache[next(iter(cache))]
         return offsets

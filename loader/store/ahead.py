@@ -9,7 +9,7 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
-from shardmill.loader.gather import Step
+from shardmill.loader.gather import BatchKeys
 from shardmill.loader.order.plan import RankPlan
 from shardmill.loader.order.row_keys import source_and_row
 from shardmill.loader.order.state import State
@@ -48,10 +48,10 @@ class Prefetcher:
         if remote:
             self._share_out_cache(remote, plan, position)
 
-    def steps(self, batches: Iterator[list[int]], for_one_worker: bool = False) -> Iterator[Step]:
-        """Each step, with the files of its worker's later steps that the worker has not been told of."""
+    def batch_keys(self, batches: Iterator[list[int]], for_one_worker: bool = False) -> Iterator[BatchKeys]:
+        """Each batch, with the files of its worker's later batches that the worker has not been told of."""
         if not self._limits:
-            yield from map(Step, batches)
+            yield from map(BatchKeys, batches)
             return
         workers = 1 if for_one_worker else self._workers
         last = workers * self._steps_ahead
@@ -68,7 +68,7 @@ class Prefetcher:
                     if source in self._limits and last_told.get(file, -math.inf) < number + at - last:
                         files.append(file)
                     last_told[file] = number + at
-            yield Step(queue.popleft(), functools.partial(_fetch_ahead, self._limits, files, is_first))
+            yield BatchKeys(queue.popleft(), functools.partial(_fetch_ahead, self._limits, files, is_first))
 
     def _share_out_cache(self, remote: list[int], plan: RankPlan, position: int) -> None:
         state, workers, size, step = (
@@ -121,7 +121,7 @@ def _lanes_read(state: State, first: int, rows: int, stride: int) -> int:
 def _fetch_ahead(
     limits: dict[int, _Limits], files: list[tuple[int, int]], is_first: bool, readers: Sequence[ShardReader]
 ) -> None:
-    """In the worker, before it gathers a step's rows. `files` has each one's source and number."""
+    """In the worker, before it gathers a batch's rows. `files` has each one's source and number."""
     for source, (open_files, files_ahead) in limits.items() if files or is_first else ():
         reader = readers[source]
         numbers = (number for each, number in files if each == source and not reader.is_open(number))

@@ -55,7 +55,7 @@ class HubFiles:
     notes: list[str] = dataclasses.field(default_factory=list)
 
 
-class _PatientClient(httpx2.Client):
+class _RetryingClient(httpx2.Client):
     """Several of the Hub client's calls neither time out nor wait on a 429."""
 
     def __init__(self, fetching: Fetching, failures: list[SourceError]) -> None:
@@ -98,7 +98,7 @@ def _ask(repo: str, revision: str | None, fetching: Fetching, question: Callable
     if constants.HF_HUB_OFFLINE:
         raise SourceError(f"{repo} is on the Hub, and HF_HUB_OFFLINE is set; unset it, or use a local copy")
     failures: list[SourceError] = []
-    hub.set_client_factory(lambda: _PatientClient(fetching, failures))
+    hub.set_client_factory(lambda: _RetryingClient(fetching, failures))
     utils.disable_progress_bars()
     hub.logging.set_verbosity_error()
 

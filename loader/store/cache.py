@@ -25,7 +25,8 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from shardmill.loader.store.file_locks import NoLocksError, is_locked, locked, wait_until_unlocked
-from shardmill.schemas.io.mapping import UnmappedFile, checksum_of, map_or_open, map_or_read
+from shardmill.schemas.io.flaws import checksum_flaw
+from shardmill.schemas.io.mapping import UnmappedFile, map_or_open, map_or_read
 from shardmill.schemas.manifest import ShardFile
 
 # Only such names are ever deleted, so a cache_dir that holds other things is safe.
@@ -79,7 +80,7 @@ class ShardCache:
             self.fetch(file, download)
             with contextlib.suppress(FileNotFoundError):  # Evicted this very moment.
                 data = map_or_read(path) if file.size <= _SMALL_BYTES else map_or_open(path, keep_open=True)
-                if checksum_of(data) == file.checksum:
+                if not checksum_flaw(file, data):
                     return data
                 path.unlink()  # It was damaged while it lay here.
 

@@ -8,7 +8,8 @@ from typing import Any
 import pyarrow as pa
 
 from shardmill.schemas.errors import DatasetError
-from shardmill.schemas.io.mapping import UnmappedFile, checksum_of, map_or_open, map_or_read
+from shardmill.schemas.io.flaws import checksum_flaw, size_flaw
+from shardmill.schemas.io.mapping import UnmappedFile, map_or_open, map_or_read
 from shardmill.schemas.manifest import Manifest, ShardFile
 
 
@@ -39,18 +40,16 @@ class LocalFolder:
 
     def check_sizes(self, files: Sequence[ShardFile]) -> None:
         for file in files:
-            file.check_size(self._path)
+            self._check_size(file)
 
     def map(self, file: ShardFile) -> pa.Buffer | UnmappedFile:
-        self._mapped[file.path] = _signature(file.check_size(self._path))
+        self._mapped[file.path] = _signature(self._check_size(file))
         return map_or_open(self._path / file.path)
 
     def verify(self, file: ShardFile, data: pa.Buffer | UnmappedFile) -> None:
         if self._verify_checksums and self._verified.get(file.path) != self._mapped[file.path]:
-            if checksum_of(data) != file.checksum:
-                raise DatasetError(
-                    f"{self._path / file.path} does not have the manifest's checksum; copy it again"
-                )
+            if flaw := checksum_flaw(file, data):
+                raise self._damaged(file.path, flaw)
             self._verified[file.path] = self._mapped[file.path]
 
     def has_changed(self, file: ShardFile) -> bool:
@@ -68,7 +67,19 @@ class LocalFolder:
         try:
             return map_or_read(self._path / path)
         except FileNotFoundError:
-            raise DatasetError(f"{self._path / path} is missing; copy it again") from None
+            raise self._damaged(path, "is missing") from None
+
+    def _check_size(self, file: ShardFile) -> os.stat_result:
+        try:
+            status = os.stat(f"{self.location}/{file.path}")
+        except (FileNotFoundError, NotADirectoryError):
+            raise self._damaged(file.path, "is missing, but the manifest lists it") from None
+        if flaw := size_flaw(file, status.st_size):
+            raise self._damaged(file.path, flaw)
+        return status
+
+    def _damaged(self, path: str, flaw: str) -> DatasetError:
+        return DatasetError(f"{self._path / path} {flaw}; copy it again")
 
 
 def _signature(status: os.stat_result) -> tuple[int, int, int]:

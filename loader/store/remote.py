@@ -18,7 +18,8 @@ from shardmill.loader.store.cache import ShardCache
 from shardmill.loader.store.download import Store
 from shardmill.schemas.config import Size, explain
 from shardmill.schemas.errors import ConfigError, DatasetError
-from shardmill.schemas.io.mapping import UnmappedFile, checksum_of, map_or_open, map_or_read
+from shardmill.schemas.io.flaws import checksum_flaw, size_flaw
+from shardmill.schemas.io.mapping import UnmappedFile, map_or_open, map_or_read
 from shardmill.schemas.io.retry import TransientError
 from shardmill.schemas.manifest import MANIFEST_FILE, Manifest, ShardFile
 from shardmill.schemas.quantities import format_size
@@ -103,16 +104,13 @@ class RemoteFolder:
         flaws = []
 
         def check() -> None:
-            size = target.stat().st_size
-            if size != file.size:
-                flaws.append(f"has {size:,} bytes, the manifest says {file.size:,}")
-            elif checksum_of(map_or_open(target)) != file.checksum:
-                flaws.append("does not have the manifest's checksum")
-            else:
+            flaw = size_flaw(file, target.stat().st_size) or checksum_flaw(file, map_or_open(target))
+            if not flaw:
                 return
+            flaws.append(flaw)
             if len(flaws) < 3:
-                raise TransientError(f"it {flaws[-1]}")
-            raise DatasetError(f"{self.location}/{file.path} {flaws[-1]}; upload it again")
+                raise TransientError(f"it {flaw}")
+            raise DatasetError(f"{self.location}/{file.path} {flaw}; upload it again")
 
         self._store.copy(file.path, target, file.size, _SHARD_RETRIES, check)
 

@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 from shardmill.loader import Folder
 from shardmill.schemas.arrow import shard_schema
 from shardmill.schemas.errors import DatasetError
+from shardmill.schemas.io.flaws import checksum_flaw, size_flaw
 from shardmill.schemas.manifest import (
     BUILD_FILE,
     MANIFEST_FILE,
-    Checksum,
     ShardFile,
     Split,
     StoredFile,
@@ -51,14 +51,10 @@ class Dataset:
 
     def read(self, file: StoredFile) -> pa.Buffer:
         data, location = self._folder.read(file.path, file.size), f"{self.location}/{file.path}"
-        if data.size != file.size:
-            raise DatasetError(
-                f"{location} has {data.size:,} bytes, the manifest says {file.size:,}; copy it again"
-            )
-        if str(Checksum(data)) != file.checksum:
-            raise DatasetError(
-                f"{location} does not have the manifest's checksum{_true_name(data, file)}; copy it again"
-            )
+        if flaw := size_flaw(file, data.size):
+            raise DatasetError(f"{location} {flaw}; copy it again")
+        if flaw := checksum_flaw(file, data):
+            raise DatasetError(f"{location} {flaw}{_true_name(data, file)}; copy it again")
         return data
 
     def shard(self, file: ShardFile) -> Shard:

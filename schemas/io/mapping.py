@@ -65,10 +65,6 @@ class UnmappedFile:
         return str(checksum)
 
 
-def checksum_of(data: pa.Buffer | UnmappedFile) -> str:
-    return data.checksum() if isinstance(data, UnmappedFile) else str(Checksum(data))
-
-
 def map_or_open(path: Path, keep_open: bool = False) -> pa.Buffer | UnmappedFile:
     """For a file that should not be in memory all at once."""
     data = try_map(path)

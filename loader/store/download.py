@@ -7,7 +7,7 @@ from typing import Any
 
 from shardmill.loader.store.over_fsspec import copy_over_fsspec
 from shardmill.loader.store.over_http import copy_over_http
-from shardmill.schemas.errors import DatasetError, SourceError
+from shardmill.schemas.errors import DatasetError
 from shardmill.schemas.io.hub import hub_file_url
 from shardmill.schemas.io.retry import Retry
 from shardmill.schemas.io.urls import below, is_url, without_secrets
@@ -36,7 +36,7 @@ class Store:
 
         log = logging.getLogger("shardmill")
         log.info("fetching %s", location)
-        try:
-            Retry(location, retries, log.warning, throttled_retries=_THROTTLED_RETRIES).run(attempt)
-        except SourceError as error:
-            raise DatasetError(str(error)) from None
+        retry = Retry(
+            location, retries, log.warning, throttled_retries=_THROTTLED_RETRIES, failure=DatasetError
+        )
+        retry.run(attempt)

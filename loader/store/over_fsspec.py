@@ -9,7 +9,7 @@ import fsspec
 import fsspec.asyn
 
 from shardmill.schemas.errors import ConfigError, DatasetError
-from shardmill.schemas.io.answers import is_store_refusal
+from shardmill.schemas.io.answers import cause_of, is_store_refusal
 from shardmill.schemas.io.retry import ThrottledError, TransientError
 
 _LIBRARIES = {"s3": "s3fs", "gs": "gcsfs", "gcs": "gcsfs"}
@@ -51,7 +51,7 @@ def _open(protocol: str, url: str, options: dict[str, Any]) -> tuple[Any, str]:
 
 
 def _in_our_terms(error: Exception, location: str) -> Exception:
-    cause = f"{type(error).__name__}: {error}"
+    cause = cause_of(error)
     if isinstance(error, FileNotFoundError):
         return DatasetError(f"{location} does not exist; check the address, or upload it again")
     if is_store_refusal(error):

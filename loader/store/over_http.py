@@ -18,7 +18,14 @@ from pathlib import Path
 from urllib.parse import quote, unquote, urljoin, urlsplit
 
 from shardmill.schemas.errors import DatasetError
-from shardmill.schemas.io.answers import Answer, has_left_hub, raise_if_transient, refusal
+from shardmill.schemas.io.answers import (
+    Answer,
+    bad_request,
+    cause_of,
+    has_left_hub,
+    raise_if_transient,
+    refusal,
+)
 from shardmill.schemas.io.hub import hub_token_for
 from shardmill.schemas.io.retry import TransientError
 from shardmill.schemas.io.urls import is_url, origin_of
@@ -62,10 +69,9 @@ def _follow(url: str, headers: Mapping[str, str], location: str) -> tuple[http.c
             response.close()
             url = urljoin(url, quote(redirect, string.punctuation, "latin-1"))
     except (ValueError, http.client.InvalidURL) as error:
-        # Their messages quote the URL or a header, and so perhaps a secret.
-        raise DatasetError(f"cannot request {location} ({type(error).__name__}); check it") from None
+        raise DatasetError(bad_request(error, location)) from None
     except _NETWORK_ERRORS as error:
-        raise _transient(error) from None
+        raise TransientError(cause_of(error)) from None
     raise TransientError(f"more than {_MOST_REDIRECTS} redirects")
 
 
@@ -118,8 +124,4 @@ def _read(body: gzip.GzipFile | http.client.HTTPResponse) -> bytes:
     try:
         return body.read1(_BLOCK_BYTES)
     except _NETWORK_ERRORS as error:
-        raise _transient(error) from None
-
-
-def _transient(error: Exception) -> TransientError:
-    return TransientError(f"{type(error).__name__}: {error}")
+        raise TransientError(cause_of(error)) from None

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, TypeVar
 import fsspec
 
 from shardmill.pipelines.runtime.events import note
-from shardmill.schemas.errors import BuildError, ConfigError, SourceError
-from shardmill.schemas.io.answers import is_store_refusal
+from shardmill.schemas.errors import BuildError, ConfigError
+from shardmill.schemas.io.answers import cause_of, is_store_refusal
 from shardmill.schemas.io.retry import Retry, TransientError
 
 T = TypeVar("T")
@@ -129,17 +129,14 @@ class ObjectStore:
             except FileNotFoundError:
                 raise FileNotFoundError(f"{location} does not exist") from None
             except Exception as error:  # Each storage library has its own.
-                cause = f"{type(error).__name__}: {error}"
+                cause = cause_of(error)
                 if is_store_refusal(error) or re.search("Credentials|ProfileNotFound", type(error).__name__):
                     raise BuildError(
                         f"{location} is refused ({cause}); check your credentials, and what they may reach"
                     ) from None
                 raise TransientError(cause) from None
 
-        try:
-            return Retry(location, self._retries, note).run(attempt)
-        except SourceError as error:
-            raise BuildError(str(error).replace("cannot read", "cannot reach", 1)) from None
+        return Retry(location, self._retries, note, failure=BuildError, verb="reach").run(attempt)
 
 
 def _side_by_side(function: Callable[[Any], T], items: Sequence[Any]) -> list[T]:

@@ -59,6 +59,16 @@ def refusal(answer: Answer, what: str, way_out: str = "") -> str:
     return f"{what} answered HTTP {status} {answer.reason}; {way_out or usual}"
 
 
+def cause_of(error: Exception) -> str:
+    """A library's error, as part of a message of ours."""
+    return f"{type(error).__name__}: {error}"
+
+
+def bad_request(error: Exception, location: str) -> str:
+    """Why no request can be made. The error's own text is left out, since it may quote a secret."""
+    return f"cannot request {location} ({type(error).__name__}); check it"
+
+
 def is_store_refusal(error: Exception) -> bool:
     """Whether s3fs or gcsfs raised this for a 401 or a 403."""
     return (

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import httpx2
 
 from shardmill.schemas.errors import SourceError
-from shardmill.schemas.io.answers import Answer, has_left_hub
+from shardmill.schemas.io.answers import Answer, bad_request, cause_of, has_left_hub
 from shardmill.schemas.io.retry import TransientError
 from shardmill.schemas.io.urls import without_secrets
 
@@ -36,7 +36,6 @@ def sorting_failures(location: str) -> Iterator[None]:
     try:
         yield
     except (httpx2.InvalidURL, httpx2.UnsupportedProtocol, httpx2.LocalProtocolError) as error:
-        # Their messages quote the URL or a header, and so perhaps a secret.
-        raise SourceError(f"cannot request {location} ({type(error).__name__}); check it") from None
+        raise SourceError(bad_request(error, location)) from None
     except httpx2.RequestError as error:
-        raise TransientError(f"{type(error).__name__}: {error}") from None
+        raise TransientError(cause_of(error)) from None

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol, runtime_checkable
 
+from shardmill.schemas.errors import SourceError
 from shardmill.schemas.records import Record, Skip
 
 Advance = Callable[[int], None]
@@ -91,6 +92,19 @@ class RawFile(io.RawIOBase):
 
     def expect(self, spans: Sequence[Span]) -> None:
         """Say which bytes will be read, in order, so that they can be fetched ahead."""
+
+
+def position_after_seek(offset: int, whence: int, position: int, size: int) -> int:
+    """Where `seek(offset, whence)` leads from `position`."""
+    target = offset + (0, position, size)[whence]
+    if target < 0:
+        raise io.UnsupportedOperation("negative position")
+    return target
+
+
+def changed_error(location: str, when: str = "") -> SourceError:
+    """For a file that is no longer the one that was listed. `when` says when to build again."""
+    return SourceError(f"{location} changed during the build; build again {when}".rstrip())
 
 
 class Listing(NamedTuple):

@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from multiprocessing.pool import ThreadPool
 from typing import TypeVar
 
 from shardmill.pipelines.runtime.events import Note, log, warn
@@ -24,6 +23,7 @@ from shardmill.pipelines.sources.formats.choose import (
 from shardmill.pipelines.sources.formats.columns import no_text_column
 from shardmill.pipelines.sources.formats.piece import FilePiece, Reading
 from shardmill.pipelines.sources.tasks import FileTasks, count_tasks, with_size
+from shardmill.pipelines.storage.threads import map_in_threads
 from shardmill.schemas.errors import SourceError
 from shardmill.schemas.hashing import fingerprint_of
 from shardmill.schemas.quantities import format_size, plural
@@ -76,10 +76,7 @@ def pieces_for(
 
 def side_by_side(ask: Callable[[SourceFile], T], files: Sequence[SourceFile]) -> list[T]:
     """`ask` for each file, in threads where that takes requests."""
-    if not any(file.is_remote for file in files):
-        return list(map(ask, files))
-    with ThreadPool(8) as threads:  # Unlike an executor's, its threads do not outlive Ctrl-C.
-        return list(threads.imap(ask, files))
+    return map_in_threads(ask, files, 8 if any(file.is_remote for file in files) else 1)
 
 
 class FileSource:

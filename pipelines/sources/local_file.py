@@ -1,14 +1,13 @@
 """A file on this machine."""
 
 import functools
-import io
 import os
 import stat
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from shardmill.pipelines.sources.base import RawFile
+from shardmill.pipelines.sources.base import RawFile, changed_error, position_after_seek
 from shardmill.schemas.errors import SourceError
 
 
@@ -64,11 +63,8 @@ class _Open(RawFile):
         return self._position
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        position = offset + (0, self._position, self._file.size)[whence]
-        if position < 0:
-            raise io.UnsupportedOperation("negative position")
-        self._position = position
-        return position
+        self._position = position_after_seek(offset, whence, self._position, self._file.size)
+        return self._position
 
     def readinto(self, buffer: Any) -> int:
         if self._position >= self._file.size > 0:
@@ -79,9 +75,7 @@ class _Open(RawFile):
         except OSError as error:
             raise _unreadable(self._file.location, error) from None
         if version != self._file.version:
-            raise SourceError(
-                f"{self._file.location} changed during the build; build again once it is complete"
-            )
+            raise changed_error(self._file.location, "once it is complete")
         self._position += count
         self.advance(count)
         return count

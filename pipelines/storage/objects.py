@@ -3,12 +3,12 @@
 import contextlib
 import re
 from collections.abc import Callable, Iterable, Sequence
-from multiprocessing.pool import ThreadPool
 from typing import Any, NamedTuple, TypeVar
 
 import fsspec
 
 from shardmill.pipelines.runtime.events import note
+from shardmill.pipelines.storage.threads import map_in_threads
 from shardmill.schemas.errors import BuildError, ConfigError
 from shardmill.schemas.io.answers import cause_of, is_store_refusal
 from shardmill.schemas.io.retry import Retry, TransientError
@@ -140,7 +140,4 @@ class ObjectStore:
 
 
 def _side_by_side(function: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
-    if len(items) < 2:
-        return [function(item) for item in items]
-    with ThreadPool(min(_THREADS, len(items))) as threads:
-        return list(threads.imap(function, items))
+    return map_in_threads(function, items, min(_THREADS, len(items)))

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 from shardmill.pipelines.runtime.terminal import one_line
-from shardmill.pipelines.sources.base import Advance, RawFile, SourceFile
+from shardmill.pipelines.sources.base import Advance, RawFile, SourceFile, position_after_seek
 from shardmill.pipelines.sources.formats.choose import is_zip, named_format
 from shardmill.pipelines.sources.formats.columnar import Arrow
 from shardmill.pipelines.sources.formats.streams import (
@@ -116,9 +116,7 @@ class _OpenMember(RawFile):
         self._held_bytes = held.seek(0, os.SEEK_END)
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        position = offset + (0, self._position, self._member.size)[whence]
-        if position < 0:
-            raise io.UnsupportedOperation("negative position")
+        position = position_after_seek(offset, whence, self._position, self._member.size)
         if position != self._position and self._held_bytes < self._member.size:
             raise SourceError(
                 f"{self._member.location} has {format_size(self._member.size)}, and its format cannot be "

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 import httpx2
 
 from shardmill.pipelines.runtime.events import note
-from shardmill.pipelines.sources.base import Span
+from shardmill.pipelines.sources.base import Span, changed_error
 from shardmill.pipelines.sources.remote.fetching import Fetching
 from shardmill.pipelines.sources.remote.responses import answer_of, sorting_failures
 from shardmill.schemas.errors import SourceError
@@ -186,4 +186,4 @@ class Download:
                 "It has changed, or is being decompressed on the way; build again, or download it first"
             )
         if version and self._version and version != self._version:
-            raise SourceError(f"{location} changed during the build; build again")
+            raise changed_error(location)

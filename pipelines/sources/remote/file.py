@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import io
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -10,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol, Self
 
 from shardmill.pipelines.runtime.events import note
-from shardmill.pipelines.sources.base import RawFile, SourceFile, Span
+from shardmill.pipelines.sources.base import RawFile, SourceFile, Span, position_after_seek
 from shardmill.pipelines.sources.formats.streams import compression_of
 from shardmill.pipelines.sources.remote.download import (
     ENDLESS,
@@ -134,11 +133,7 @@ class OpenRemoteFile(RawFile):
             raise SourceError(
                 f"{self._file.location} comes without a length, which its format needs; download it"
             )
-        self._position = (
-            offset + {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._end}[whence]
-        )
-        if self._position < 0:
-            raise io.UnsupportedOperation("negative position")
+        self._position = position_after_seek(offset, whence, self._position, self._end)
         return self._position
 
     def readinto(self, buffer: Any) -> int:

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Self
 
-from shardmill.pipelines.sources.base import RawFile, Span
+from shardmill.pipelines.sources.base import RawFile, Span, changed_error
 from shardmill.pipelines.sources.remote.download import Block
 from shardmill.pipelines.sources.remote.fetching import Fetching
 from shardmill.pipelines.sources.remote.file import OpenRemoteFile
@@ -49,9 +49,9 @@ class ObjectFile:
 
     def read(self, start: int, stop: int) -> Block:
         try:
-            data = ObjectStore(self.location, self.fetching.retries).read_span(self.location, start, stop)
+            data = self._store.read_span(self.location, start, stop)
         except FileNotFoundError:
-            raise self._changed() from None
+            raise changed_error(self.location) from None
         if len(data) != stop - start:
             raise SourceError(
                 f"{self.location} gave {len(data):,} bytes, not the {stop - start:,} asked for. It has "
@@ -59,15 +59,13 @@ class ObjectFile:
             )
         return start, data
 
-    def _refuse_change(self) -> None:
-        if ObjectStore(self.location, self.fetching.retries).describe(self.location) != (
-            self.size,
-            self.version,
-        ):
-            raise self._changed()
+    @property
+    def _store(self) -> ObjectStore:
+        return ObjectStore(self.location, self.fetching.retries)
 
-    def _changed(self) -> SourceError:
-        return SourceError(f"{self.location} changed during the build; build again")
+    def _refuse_change(self) -> None:
+        if self._store.describe(self.location) != (self.size, self.version):
+            raise changed_error(self.location)
 
 
 class _Download:

@@ -1,6 +1,7 @@
 """The Hugging Face Hub's address and the user's token, with or without huggingface_hub."""
 
 import os
+import posixpath
 from pathlib import Path
 from urllib.parse import quote, unquote
 
@@ -15,12 +16,24 @@ def is_on_hub(url: str) -> bool:
     return url.startswith(f"{hub_endpoint()}/")
 
 
+def split_repo(name: str) -> tuple[str, str]:
+    """`owner/name[/path]` as the repository, and the path in it or nothing."""
+    names = name.split("/")
+    return "/".join(names[:2]), "/".join(names[2:])
+
+
+def parse_hub_url(url: str) -> tuple[str, str, str]:
+    """The repository, revision and path of `[hf://][datasets/]owner/name[@revision][/path]`, as written."""
+    pinned, path = split_repo(url.removeprefix("hf://").removeprefix("datasets/"))
+    repo, _, revision = pinned.partition("@")
+    return repo, revision, path
+
+
 def hub_file_url(folder: str, path: str) -> str:
-    """Of `path` in the `folder` hf://datasets/owner/name[@revision][/folder]."""
-    names = folder.removeprefix("hf://").removeprefix("datasets/").split("/")
-    repo, _, revision = "/".join(names[:2]).partition("@")
+    """Of `path` in the `folder` at an hf:// URL."""
+    repo, revision, inner = parse_hub_url(folder)
     revision = quote(unquote(revision) or "main", safe="")  # A slash in it is written %2F.
-    return f"{hub_endpoint()}/datasets/{repo}/resolve/{revision}/{quote('/'.join([*names[2:], path]))}"
+    return f"{hub_endpoint()}/datasets/{repo}/resolve/{revision}/{quote(posixpath.join(inner, path))}"
 
 
 def _find_token() -> str | None:

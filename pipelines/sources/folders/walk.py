@@ -13,7 +13,7 @@ from shardmill.pipelines.sources.folders.doubts import MAP_CACHE
 from shardmill.pipelines.sources.folders.split_names import ALL
 from shardmill.pipelines.sources.folders.splits import FolderSplits
 from shardmill.pipelines.sources.folders.tree import Tree
-from shardmill.pipelines.sources.formats.choose import format_of, is_named_archive, may_be_tar
+from shardmill.pipelines.sources.formats.choose import may_be_readable
 from shardmill.pipelines.sources.formats.piece import Reading
 from shardmill.schemas.errors import SourceError
 from shardmill.schemas.manifest import MANIFEST_FILE, SOURCES_FILE
@@ -80,7 +80,7 @@ class FolderWalk:
                 self._passed_over.add(CACHE, location)
             elif name in dead or (live is not None and name not in live):
                 self._passed_over.add(_NOT_LIVE, location)
-            elif format_of(name, self._reading) or is_named_archive(name) or may_be_tar(name):
+            elif may_be_readable(name, self._reading):
                 yield place.prefix + name, location
             else:
                 self._passed_over.add(UNKNOWN, location)

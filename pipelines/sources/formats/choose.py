@@ -92,6 +92,11 @@ def may_be_tar(name: str) -> bool:
     return name.lower().endswith(_COMPRESSIONS) and not _WORD_SUFFIX.search(name.rpartition(".")[0])
 
 
+def may_be_readable(name: str, reading: Reading) -> bool:
+    """Whether the name gives a format, or may be an archive's."""
+    return bool(format_of(name, reading)) or is_named_archive(name) or may_be_tar(name)
+
+
 def is_archive(file: SourceFile, reading: Reading) -> bool:
     """It reads the file's start if the name leaves that open."""
     if not may_be_tar(file.name):

@@ -20,6 +20,7 @@ from shardmill.pipelines.sources.remote.file import RemoteFile
 from shardmill.pipelines.sources.remote.redpajama import redpajama_files
 from shardmill.pipelines.sources.remote.resolve import HubFiles, list_files
 from shardmill.pipelines.sources.remote.through_datasets import DatasetsPiece
+from shardmill.schemas.io.hub import split_repo
 from shardmill.schemas.presets import REDPAJAMA, THEPILE_PRESET, find_preset, resolve_preset
 
 # `datasets` finds only the Pile's training files.
@@ -59,9 +60,8 @@ class HFStreamTextSource(FileSource):
             files, notes = redpajama_files(dataset_config or "", dataset_split, revision, fetching)
             super().__init__([piece_for(file, reading) for file in files], reading, notes, REDPAJAMA)
             return
-        names = dataset_name.split("/")
-        repo = "/".join(names[:2])
-        pattern = "/".join(names[2:]) or _UNLISTED_SPLITS.get((repo, dataset_split))
+        repo, inner = split_repo(dataset_name)
+        pattern = inner or _UNLISTED_SPLITS.get((repo, dataset_split))
         listed = run_in_subprocess(
             list_files, repo, dataset_config, dataset_split, pattern, revision, fetching, reading
         )

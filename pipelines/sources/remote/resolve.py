@@ -4,12 +4,13 @@ This runs in a throw-away process, because it changes the Hub client and `datase
 """
 
 import dataclasses
+import functools
 import os
 import posixpath
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import httpx2
 
@@ -18,7 +19,7 @@ from shardmill.pipelines.sources.folders.cards import CARD_FILES
 from shardmill.pipelines.sources.folders.clutter import PassedOver, clutter_kind
 from shardmill.pipelines.sources.folders.split_names import ALL, TRAIN, compile_globs
 from shardmill.pipelines.sources.folders.splits import FolderSplits, Wanted, no_such_split
-from shardmill.pipelines.sources.formats.choose import format_of, is_named_archive, may_be_tar
+from shardmill.pipelines.sources.formats.choose import may_be_readable
 from shardmill.pipelines.sources.formats.piece import Reading
 from shardmill.pipelines.sources.remote.fetching import Fetching
 from shardmill.pipelines.sources.remote.responses import answer_of, sorting_failures
@@ -40,12 +41,20 @@ _QUIET = {
 _DESCRIPTIVE = {"name", "version", "data_dir", "data_files", "description", "features"}
 
 
+class HubFile(NamedTuple):
+    path: str
+    """In the repository."""
+    url: str
+    size: int
+    git_hash: str
+    """It outlasts commits to other files."""
+
+
 @dataclass(frozen=True)
 class HubFiles:
     commit: str
     config: str
-    files: list[tuple[str, str, int, str]]
-    """Each one's path in the repository, URL, size and git hash, which outlasts commits to other files."""
+    files: list[HubFile]
     beside: list[str]
     """Other files in their folders that no split of this configuration has."""
     builder: str
@@ -145,7 +154,6 @@ def list_files(
 
     def question(commit: str) -> HubFiles:
         import datasets
-        import huggingface_hub as hub
 
         data_files = {split: pattern} if pattern else None
         try:
@@ -173,23 +181,13 @@ def list_files(
             )
         paths = list(dict.fromkeys(url.partition(f"@{commit}/")[2] for url in splits[split]))
         folders = {posixpath.dirname(path) for path in paths}
-        entries = hub.HfApi().list_repo_tree(
-            repo,
-            posixpath.commonpath(folders),
-            recursive=len(folders) > 1,
-            revision=commit,
-            repo_type="dataset",
-        )
-        sizes = {
-            entry.path: (entry.size, entry.blob_id) for entry in entries if isinstance(entry, hub.RepoFile)
-        }
-        files = [
-            (path, hub.hf_hub_url(repo, path, repo_type="dataset", revision=commit), *sizes[path])
-            for path in paths
-        ]
+        entries = _list_folder(repo, commit, posixpath.commonpath(folders), recursive=len(folders) > 1)
+        files = [entries[path] for path in paths]
         used = {url.partition(f"@{commit}/")[2] for urls in splits.values() for url in urls}
         beside = [
-            path for path in sizes if path not in used and posixpath.dirname(path) in folders and not pattern
+            path
+            for path in entries
+            if path not in used and posixpath.dirname(path) in folders and not pattern
         ]
         usual = builder.BUILDER_CONFIG_CLASS()
         options = {
@@ -203,19 +201,32 @@ def list_files(
     return _ask(repo, revision, fetching, question)
 
 
+def _list_folder(repo: str, commit: str, folder: str | None, recursive: bool) -> dict[str, HubFile]:
+    """By their paths in the repository."""
+    import huggingface_hub as hub
+
+    entries = hub.HfApi().list_repo_tree(
+        repo, folder, recursive=recursive, revision=commit, repo_type="dataset"
+    )
+    url_of = functools.partial(hub.hf_hub_url, repo, repo_type="dataset", revision=commit)
+    return {
+        entry.path: HubFile(entry.path, url_of(entry.path), entry.size, entry.blob_id)
+        for entry in entries
+        if isinstance(entry, hub.RepoFile)
+    }
+
+
 def _without_builder(
     repo: str, commit: str, wanted: Wanted, pattern: str | None, reading: Reading
 ) -> HubFiles:
     """Files that only we read, such as .tgz and those that --format is for, chosen as in a folder."""
     import huggingface_hub as hub
 
-    tree = hub.HfApi().list_repo_tree(repo, recursive=True, revision=commit, repo_type="dataset")
-    entries = {entry.path: entry for entry in tree if isinstance(entry, hub.RepoFile)}
+    entries = _list_folder(repo, commit, None, recursive=True)
     paths = [
         path
         for path in sorted(filter(compile_globs([pattern or "**"]).match, entries))
-        if not any(clutter_kind(name, reading) for name in path.split("/"))
-        and (is_named_archive(path) or may_be_tar(path) or format_of(path, reading))
+        if not any(clutter_kind(name, reading) for name in path.split("/")) and may_be_readable(path, reading)
     ]
     if not paths:
         raise SourceError(
@@ -233,15 +244,7 @@ def _without_builder(
             raise SourceError(f"{repo} has no configurations; leave out --dataset-config")
         if wanted.split not in (TRAIN, ALL) and not splits.of_split:
             raise SourceError(no_such_split(repo, wanted.split, [TRAIN]))
-    files = [
-        (
-            path,
-            hub.hf_hub_url(repo, path, repo_type="dataset", revision=commit),
-            entries[path].size,
-            entries[path].blob_id,
-        )
-        for path in paths
-    ]
+    files = [entries[path] for path in paths]
     return HubFiles(
         commit, wanted.config or "default", files, [], "", {}, [*passed_over.notes(), *splits.notes]
     )

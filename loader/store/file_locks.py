@@ -1,4 +1,9 @@
-"""Locks on files, which end with the process that took them, even if it has forked."""
+"""Locks on files, which end with the process that took them, even if it has forked.
+
+The builder uses filelock, but the cache needs what filelock 4.7 lacks: a shared `flock`, so that a process
+that only looks at a download's lock, or waits for it, is not taken by the others for the one that downloads.
+Its `ReadWriteLock` is an SQLite database instead, and each download would need one.
+"""
 
 import contextlib
 import fcntl

@@ -1,4 +1,8 @@
-"""What searching needs of a disk or an object store."""
+"""What searching needs of a disk or an object store.
+
+One walk serves both. `LocalTree` asks the disk as it goes, and knows links; `ObjectTree` answers from a
+single listing, since each question would be a request.
+"""
 
 from typing import Protocol
 

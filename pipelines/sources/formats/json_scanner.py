@@ -1,4 +1,9 @@
-"""Cut a stream of JSON into values, holding one or two at a time."""
+"""Cut a stream of JSON into values, holding one or two at a time.
+
+ijson 3.6 cannot stand in. It gives up on the rest of a file at one NaN, which Python writes, or at one byte
+that is not UTF-8, even in a column that is not read. Its C backend silently turns a lone surrogate into "?".
+Here each value keeps its own bytes, and so is judged by itself, as a line of JSON Lines is.
+"""
 
 import codecs
 import io

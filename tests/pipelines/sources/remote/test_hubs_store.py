@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from corpora import jsonl
-from shardmill.pipelines.runtime.pool import run_apart
+from shardmill.pipelines.runtime.pool import run_in_subprocess
 from shardmill.pipelines.sources.remote.download import Address, Download
 from shardmill.pipelines.sources.remote.fetching import DEFAULT_FETCHING
 from shardmill.pipelines.sources.remote.resolve import read_text
@@ -46,7 +46,7 @@ def test_a_403_past_the_hub_is_tried_again_with_a_fresh_redirect(site, url, capl
 @pytest.mark.integration
 def test_so_is_one_that_the_hubs_own_client_meets(site, url):
     refuse_once(site, "cdn")
-    assert run_apart(read_text, "me/data", "a.jsonl", None, DEFAULT_FETCHING) == DATA.decode()
+    assert run_in_subprocess(read_text, "me/data", "a.jsonl", None, DEFAULT_FETCHING) == DATA.decode()
     assert [request.host for request in site.asked("a.jsonl")] == ["hub", "cdn"] * 2
 
 

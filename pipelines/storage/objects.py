@@ -3,14 +3,14 @@
 import contextlib
 import re
 from collections.abc import Callable, Iterable, Sequence
-from multiprocessing.pool import ThreadPool
 from typing import Any, NamedTuple, TypeVar
 
 import fsspec
 
 from shardmill.pipelines.runtime.events import note
-from shardmill.schemas.errors import BuildError, ConfigError, SourceError
-from shardmill.schemas.io.answers import is_store_refusal
+from shardmill.pipelines.storage.threads import map_in_threads
+from shardmill.schemas.errors import BuildError, ConfigError
+from shardmill.schemas.io.answers import cause_of, is_store_refusal
 from shardmill.schemas.io.retry import Retry, TransientError
 
 T = TypeVar("T")
@@ -129,21 +129,15 @@ class ObjectStore:
             except FileNotFoundError:
                 raise FileNotFoundError(f"{location} does not exist") from None
             except Exception as error:  # Each storage library has its own.
-                cause = f"{type(error).__name__}: {error}"
+                cause = cause_of(error)
                 if is_store_refusal(error) or re.search("Credentials|ProfileNotFound", type(error).__name__):
                     raise BuildError(
                         f"{location} is refused ({cause}); check your credentials, and what they may reach"
                     ) from None
                 raise TransientError(cause) from None
 
-        try:
-            return Retry(location, self._retries, note).run(attempt)
-        except SourceError as error:
-            raise BuildError(str(error).replace("cannot read", "cannot reach", 1)) from None
+        return Retry(location, self._retries, note, failure=BuildError, verb="reach").run(attempt)
 
 
 def _side_by_side(function: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
-    if len(items) < 2:
-        return [function(item) for item in items]
-    with ThreadPool(min(_THREADS, len(items))) as threads:
-        return list(threads.imap(function, items))
+    return map_in_threads(function, items, min(_THREADS, len(items)))

@@ -26,7 +26,6 @@ from shardmill.pipelines.storage.base import storage_for
 from shardmill.pipelines.tokenizer import obtain_tokenizer
 from shardmill.schemas.config import DataConfig
 from shardmill.schemas.errors import BuildError, ConfigError
-from shardmill.schemas.manifest import Manifest
 
 State = TypeVar("State")
 
@@ -107,9 +106,6 @@ class Job:
     def each(self, function: Callable[[BuildContext, State], Iterable[Any]]) -> beam.PTransform:
         (element_type,) = typing.get_args(result_type(function))
         return function.__name__ >> beam.FlatMap(self._bound(function)).with_output_types(element_type)
-
-    def leave_as_built(self) -> Manifest:
-        return prepare.leave_as_built(self.context)
 
     def _bound(self, function: Callable[..., Any]) -> Callable[..., Any]:
         def call(element: Any, *side_inputs: Any) -> Any:

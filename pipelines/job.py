@@ -14,7 +14,7 @@ from shardmill.pipelines.execution import Job, prepare_job, stage_first_wave
 from shardmill.pipelines.stages import spool
 from shardmill.pipelines.stages.count import Tally
 from shardmill.pipelines.stages.merge import MAX_ROUNDS, most_rounds
-from shardmill.pipelines.stages.prepare import open_corpus, open_output
+from shardmill.pipelines.stages.prepare import conclude, open_corpus, open_output
 from shardmill.pipelines.stages.waves import Wave
 from shardmill.pipelines.transforms import (
     Commit,
@@ -29,7 +29,6 @@ from shardmill.pipelines.transforms import (
 )
 from shardmill.schemas.config import DataConfig
 from shardmill.schemas.errors import ConfigError
-from shardmill.schemas.manifest import Manifest
 
 
 class BuildShards(beam.PTransform):
@@ -80,9 +79,7 @@ class BuildShards(beam.PTransform):
     def _finish(self, job: Job, committed: PCollection) -> PCollection:
         """The manifest, also where there was nothing to commit."""
         once = committed.pipeline | "Once" >> beam.Impulse()
-        return once | "Manifest" >> beam.Map(
-            lambda _, committed: next(iter(committed), None) or job.leave_as_built(), AsIter(committed)
-        ).with_output_types(Manifest)
+        return once | job.once(conclude, AsIter(committed))
 
 
 class WriteShards(BuildShards):

@@ -47,20 +47,6 @@ class StoredFile(BaseModel):
     size: NonNegativeInt
     checksum: str
 
-    def check_size(self, folder: Path) -> os.stat_result:
-        """Raise unless the file is in `folder` with the listed size."""
-        try:
-            status = os.stat(f"{folder}/{self.path}")
-        except (FileNotFoundError, NotADirectoryError):
-            raise DatasetError(
-                f"{folder / self.path} is missing, but the manifest lists it; copy it again"
-            ) from None
-        if (size := status.st_size) != self.size:
-            raise DatasetError(
-                f"{folder / self.path} has {size:,} bytes, the manifest says {self.size:,}; copy it again"
-            )
-        return status
-
 
 class ShardFile(StoredFile):
     rows: PositiveInt

@@ -6,6 +6,7 @@ import re
 from typing import Any
 
 from shardmill.schemas.errors import ConfigError
+from shardmill.schemas.io.hub import parse_hub_url
 from shardmill.schemas.presets import find_preset, list_presets
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
@@ -24,7 +25,7 @@ def source_fields(datasets: list[str]) -> dict[str, Any]:
 
 def _named_corpus(name: str, alone: bool) -> dict[str, Any] | None:
     if name.startswith("hf://"):
-        return _hub_fields(name.removeprefix("hf://").removeprefix("datasets/").strip("/"))
+        return _hub_fields(name)
     is_preset = name == "demo" or find_preset(name) is not None
     is_hub_id = alone and bool(_HUB_ID.fullmatch(name)) and not _DATA_FILE.fullmatch(name)
     if os.path.lexists(name):
@@ -51,10 +52,12 @@ def _named_corpus(name: str, alone: bool) -> dict[str, Any] | None:
 
 
 def _hub_fields(name: str) -> dict[str, Any]:
-    """`name` is a preset's, or `owner/dataset[@revision][/path]`."""
+    """`name` is a preset's, or `[hf://]owner/dataset[@revision][/path]`."""
     fields: dict[str, Any] = {"data_source": "hf"}
-    if pinned := re.fullmatch(r"([^@/]+(?:/[^@/]+)?)@([^/]+)(.*)", name):
-        name, fields["revision"] = pinned[1] + pinned[3], pinned[2]
+    repo, revision, path = parse_hub_url(name)
+    name = f"{repo}/{path}".strip("/")
+    if revision:
+        fields["revision"] = revision
     preset = find_preset(name)
     # A full id names no configuration. The source takes the preset's if none is given elsewhere.
     if preset is None or name.casefold() == preset.dataset_name.casefold():

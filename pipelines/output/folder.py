@@ -18,6 +18,7 @@ from shardmill.pipelines.output.finished import FinishedWork
 from shardmill.pipelines.output.workspace import Workspace
 from shardmill.pipelines.storage.base import Storage
 from shardmill.schemas.errors import BuildError, DatasetError
+from shardmill.schemas.io.flaws import size_flaw
 from shardmill.schemas.io.urls import is_object_url
 from shardmill.schemas.manifest import (
     BUILD_FILE,
@@ -102,8 +103,8 @@ class OutputFolder:
         for file in files:
             if file.path not in present:
                 return f"{folder}/{file.path} is missing"
-            if present[file.path] != file.size:
-                return f"{folder}/{file.path} has {present[file.path]:,} bytes, not {file.size:,}"
+            if flaw := size_flaw(file, present[file.path]):
+                return f"{folder}/{file.path} {flaw}"
         return None
 
     def edited_card(self) -> bytes | None:

@@ -213,6 +213,9 @@ class Workspace:
         self.storage.delete_folder(self.folder)
 
     def prune(self) -> None:
+        """Remove the folders in which nothing is left."""
+        for plan in self.finished_folders():
+            self.storage.prune([*(f"{plan}/{name}" for name in self.storage.folders(plan)), plan])
         self.storage.prune([self._finished, self._root])
 
     def finished_folder(self, plan_key: str) -> str:

@@ -12,8 +12,8 @@ from pydantic import BaseModel, Field
 from shardmill.pipelines.output.locations import CACHE_NAME
 from shardmill.pipelines.runtime.events import KeptWarnings
 from shardmill.pipelines.storage.base import Chunk, Storage, storage_for
+from shardmill.pipelines.storage.checked import has_checksum, read_checked, write_checked
 from shardmill.schemas.hashing import fingerprint_of
-from shardmill.schemas.manifest import Checksum
 
 CACHE_VERSION = 4
 """Raise it with any change to a part's layout, or to the records or ids that an input gives."""
@@ -84,25 +84,15 @@ class TokenCache:
 
     def find(self, key: str, first: int) -> PartMeta | None:
         """The part that starts at this record, unless it is absent or damaged."""
-        try:
-            checksum, _, data = self._storage.read(self._meta_location(key, first)).partition(b"\n")
-            if checksum != str(Checksum(data, f"{key}-{first}".encode())).encode():
-                return None
-            meta = PartMeta.model_validate_json(data)
-            part = self._storage.read(self.part_location(key, meta))
-        except FileNotFoundError:
+        if not (data := read_checked(self._meta_location(key, first))):
             return None
-        return meta if str(Checksum(part)) == meta.checksum else None
+        meta = PartMeta.model_validate_json(data)
+        return meta if has_checksum(self.part_location(key, meta), meta.checksum) else None
 
     def store(self, key: str, meta: PartMeta, part: Sequence[Chunk]) -> None:
-        data = meta.model_dump_json().encode()
-        checksum = Checksum(data, f"{key}-{meta.first}".encode())
         # What a power cut tears fails its checksum, so nothing needs to wait for the disk.
-        for location, chunks in (
-            (self.part_location(key, meta), part),
-            (self._meta_location(key, meta.first), [f"{checksum}\n".encode(), data]),
-        ):
-            self._storage.write(location, chunks, staging=self._staging)
+        self._storage.write(self.part_location(key, meta), part, staging=self._staging)
+        write_checked(self._meta_location(key, meta.first), meta.model_dump_json().encode(), self._staging)
 
     def remove(self, keys: Iterable[str]) -> None:
         folder = f"{self.location}/parts"

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 
 from shardmill.pipelines.output.finished import FinishedWork
 from shardmill.pipelines.output.folder import Move
-from shardmill.pipelines.runtime.events import warn
 from shardmill.pipelines.stages.context import BuildContext
 from shardmill.pipelines.stages.describe import describe
 from shardmill.pipelines.stages.plan import Plan
@@ -66,8 +65,6 @@ def commit(context: BuildContext, draft: Draft, copied: Iterable[int] = ()) -> M
     manifest, info = output.manifest(), output.build_info()
     if not manifest or info.get("build_id") != context.workspace.build_id:
         raise BuildError(f"the job has ended, but a newer build has taken {output.location} over")
-    for warning in info["warnings"]:
-        warn(warning)
     if context.workspace.has_ticket():  # Or else a newer build of the same plan may be using it.
         draft.finished.discard()
     context.cache.remove(draft.spent_cache_keys)

@@ -4,6 +4,7 @@ import datetime
 import json
 import platform
 import uuid
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from importlib.metadata import version
 from typing import NamedTuple
@@ -12,7 +13,7 @@ from shardmill.pipelines.curation.steps import steps_for
 from shardmill.pipelines.output.folder import OutputFolder
 from shardmill.pipelines.output.locations import cache_location, output_location
 from shardmill.pipelines.output.workspace import Workspace
-from shardmill.pipelines.runtime.events import Note, emit
+from shardmill.pipelines.runtime.events import Note, emit, warn
 from shardmill.pipelines.sources.base import Listing, TextSource
 from shardmill.pipelines.sources.files import FileSource
 from shardmill.pipelines.sources.folders.doubts import Doubt
@@ -139,12 +140,17 @@ def is_built(
     return True
 
 
-def leave_as_built(context: BuildContext) -> Manifest:
-    context.output.remove_litter()
-    context.output.clean_up()
-    if manifest := context.output.manifest():
-        return manifest
-    raise BuildError(f"the dataset in {context.output.location} was removed during the build; build again")
+def conclude(context: BuildContext, _: bytes, committed: Iterable[Manifest]) -> Manifest:
+    """What the launcher does after a job, for a pipeline that has none."""
+    output = context.output
+    if not (manifest := next(iter(committed), None)):
+        output.remove_litter()
+        output.clean_up()
+        if not (manifest := output.manifest()):
+            raise BuildError(f"the dataset in {output.location} was removed during the build; build again")
+    for warning in output.build_info().get("warnings", []):
+        warn(warning)
+    return manifest
 
 
 def begin_build_info(

@@ -133,7 +133,7 @@ def test_a_bad_element_is_named_or_counted(out):
         {"doc": {"Body": "a"}},
         beam.Row(doc={"body": "b"}),
         b"c",
-        "d\ud800",
+        beam.Row(doc={"body": "d\ud800"}),  # Beam cannot encode it as a plain string.
         {"doc": None},
         None,
         7,

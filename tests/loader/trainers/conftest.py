@@ -1,4 +1,5 @@
 import random
+import threading
 
 import pytest
 
@@ -21,5 +22,6 @@ def ragged(stages, tmp_path_factory):
 
 @pytest.fixture
 def warned(caplog):
-    """`warned()` is shardmill's warnings so far."""
-    return lambda: [record.getMessage() for record in caplog.records if record.name == "shardmill"]
+    """`warned()` is shardmill's warnings so far. An earlier test's download may still be giving its own."""
+    own = ("shardmill", threading.get_ident())
+    return lambda: [record.getMessage() for record in caplog.records if (record.name, record.thread) == own]

@@ -1,7 +1,7 @@
 """A build on Beam's job service, with SDK workers in processes of their own, as on Dataflow.
 
 `fn_api.py BIN WORKERS WORD…` runs `shardmill WORD…` that way. BIN is that of the workers' environment. Beam
-opens unauthenticated ports on every interface, so `run` puts it all in a network namespace with only loopback.
+opens unauthenticated ports on every interface, so `run` puts it all in a network namespace of its own.
 """
 
 import contextlib
@@ -55,7 +55,7 @@ os.execv(sys.executable, [sys.executable, "-m", "apache_beam.runners.worker.sdk_
 
 
 def make_environment(folder):
-    """With what the staged wheel requires, since the namespace has no package index, but without shardmill."""
+    """With what the staged wheel requires, since the namespace has no package index. Without shardmill."""
     from shardmill.pipelines.runners.wheel import build_wheel
 
     with zipfile.ZipFile(build_wheel(folder, {"worker"})) as wheel:

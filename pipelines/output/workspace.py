@@ -233,7 +233,8 @@ class Workspace:
         return FinishedWork(own, is_resumed=own in found)
 
     def remove_finished_if_alone(self) -> None:
-        if not self._builds() - {self}:
+        # By tickets, since some stores go on listing a folder that has been emptied.
+        if not any(other.has_ticket() for other in self._builds() - {self}):
             self.storage.delete_folder(self._finished)
 
     def journal(self) -> set[str]:

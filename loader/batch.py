@@ -50,6 +50,8 @@ class Collator:
             raise ConfigError("shift needs rows of at least two tokens")
         if isinstance(self.ignore_index, bool) or not isinstance(self.ignore_index, numbers.Integral):
             raise ConfigError(f"ignore_index must be a whole number, not {self.ignore_index!r}")
+        if not -(2**63) <= self.ignore_index < 2**63:
+            raise ConfigError(f"ignore_index must fit in an int64, and {self.ignore_index} does not")
         if self.flatten and not self.isolate_documents:
             raise ConfigError(
                 "flatten=True would let the rows see each other; pass isolate_documents=True too"

@@ -1,6 +1,7 @@
 """`ShardDataset`: rows for anybody's `DataLoader`."""
 
 import inspect
+import multiprocessing
 import os
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -19,6 +20,10 @@ from shardmill.loader.ranks import ALONE, LazyRanks, Ranks
 from shardmill.loader.sources import Sources
 from shardmill.loader.store.ahead import Prefetcher
 from shardmill.schemas.errors import ConfigError, StateError
+
+
+def _shared_number() -> torch.Tensor:
+    return torch.zeros((), dtype=torch.int64, device="cpu").share_memory_()  # type: ignore[no-untyped-call,no-any-return]
 
 
 class ShardDataset(IterableDataset[Batch]):
@@ -57,7 +62,8 @@ class ShardDataset(IterableDataset[Batch]):
         self._collator = Collator(self.reader.max_seq_len, shift=shift, ignore_index=ignore_index)
         self._slice(self._ranks.known() or ALONE)
         # In shared memory, so that `set_epoch` reaches persistent workers.
-        self._epoch = torch.zeros((), dtype=torch.int64, device="cpu").share_memory_()  # type: ignore[no-untyped-call]
+        self._epoch = _shared_number()
+        self._lone_worker = _shared_number()  # The pid of one that found no ranks, and so reads every row.
 
     def __getstate__(self) -> dict[str, Any]:
         self._refuse_second_sharding()  # A spawned worker cannot see who started it.
@@ -65,18 +71,23 @@ class ShardDataset(IterableDataset[Batch]):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
-        self._epoch.share_memory_()  # A plain copy's tensor is private. A worker's is shared already.
+        for number in (self._epoch, self._lone_worker):
+            number.share_memory_()  # A plain copy's tensor is private. A worker's is shared already.
 
     def __len__(self) -> int:
+        self._refuse_early_workers()
         return len(self._slice(self._ranks.settle()))
 
     def set_epoch(self, epoch: int) -> None:
+        self._refuse_early_workers()
         self._epoch.fill_(whole_number("epoch", epoch, 0))
 
     def __iter__(self) -> Iterator[Batch]:
         self._refuse_second_sharding()
         worker = get_worker_info()
         number, workers = (worker.id, worker.num_workers) if worker else (0, 1)
+        if worker and not self._ranks.known():
+            self._lone_worker.fill_(os.getpid())
         share = self._slice(self._ranks.settle())
         state = self._options.new_state(self._sources.identities, [], 1, share.world_size * workers)
         state.epoch = int(self._epoch)
@@ -90,6 +101,15 @@ class ShardDataset(IterableDataset[Batch]):
                 f"{rows:,} rows are too few for {ranks.world_size} ranks; pass drop_last=False, or add data"
             )
         return RankSlice(*ranks, 1, 0, stop)
+
+    def _refuse_early_workers(self) -> None:
+        """A worker never learns of a process group that starts after it has."""
+        is_running = int(self._lone_worker) in (child.pid for child in multiprocessing.active_children())
+        if is_running and (self._ranks.known() or ALONE).world_size > 1:
+            raise ConfigError(
+                "this dataset's workers started before the process group, so every rank would get every "
+                "row; start the group first, or pass rank= and world_size="
+            )
 
     def _refuse_second_sharding(self) -> None:
         """accelerate shards whatever it prepares without telling it, so only the stack shows that."""

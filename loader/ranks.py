@@ -56,8 +56,8 @@ class LazyRanks:
         if group and self._used and group != self._used:
             raise ConfigError(
                 f"the loader was already used as {self._used}, but the process group makes this {group}, so "
-                "ranks would get the same rows; start the group before you iterate or ask for len(), rank or "
-                "state_dict(), or pass rank= and world_size="
+                "ranks would get the same rows; start the group before you iterate or use len(), rank, "
+                "skip() or state_dict(), or pass rank= and world_size="
             )
         self._used, self._are_final = self.known() or _by_default(), group is not None
         return self._used

@@ -1,5 +1,6 @@
 """From a training step to its rows, by the loader's own arithmetic, so that no earlier step is replayed."""
 
+import logging
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -89,6 +90,12 @@ def trace_step(
         raise StateError(
             f"that step has rows of a dataset that has since left the mixture ({gone.fingerprint}, of "
             f"{gone.rows:,} rows); name it too"
+        )
+    if epoch < saved.epoch:
+        logging.getLogger("shardmill").warning(
+            f"That step is in epoch {epoch}, and the state does not say how that epoch's steps were cut. "
+            "These rows are right unless it was resumed with another world_size * batch_size; in that case, "
+            "trace from a state that was saved in it"
         )
     return TracedStep(
         rows, saved.split, None if saved.phases else epoch, batch_rows * pieces, saved.lanes, drop_last

@@ -143,6 +143,7 @@ class RankPlan:
         if steps > most:
             raise StateError(
                 f"the state reaches back {most:,} step(s) of {self._step_rows:,} rows, not {steps:,}; check "
-                "the world size and the batch size, or use an earlier state"
+                "the world size and the batch size. It knows nothing from before its oldest weights, so "
+                "you may need an earlier state"
             )
         return place

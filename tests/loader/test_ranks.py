@@ -35,10 +35,14 @@ def train(rank, data, folder, passed):
     resumed.load_state_dict(ShardLoader(data, 4, rank=0, world_size=2).state_dict())
     running = iter(used)
     next(running)
+    workers = {"num_workers": 1, "persistent_workers": True, "multiprocessing_context": "fork"}
+    peeked = DataLoader(ShardDataset(data), 4, **workers)
+    next(iter(peeked))
     dist.init_process_group("gloo", f"file://{folder}/group", rank=rank, world_size=2)
     found = {name: rows(loader) for name, loader in (early | {"given": given, "resumed": resumed}).items()}
     found["dataset"] = rows(DataLoader(dataset, 4))
     found["errors"] = [error_of(call) for call in (running.__next__, used.__iter__, used.state_dict)]
+    found["peeked"] = error_of(lambda: peeked.dataset.set_epoch(1))
     with open(f"{folder}/{rank}.json", "w") as file:
         json.dump(found, file)
     dist.destroy_process_group()
@@ -81,6 +85,10 @@ def test_a_loader_can_be_passed_to_spawn(dataset, tasks):
     assert [found["passed"] for found in tasks] == [
         rows(ShardLoader(dataset, 4, rank=rank, world_size=2)) for rank in range(2)
     ]
+
+
+def test_a_datasets_workers_that_are_older_than_the_group_are_an_error(tasks):
+    assert ["workers started before the process group" in task["peeked"] for task in tasks] == [True, True]
 
 
 def test_a_group_that_contradicts_what_was_used_is_an_error(tasks):

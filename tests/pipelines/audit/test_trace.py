@@ -106,13 +106,14 @@ def test_a_later_state_traces_every_step_back_across_changes_of_weights(command,
         command("trace", *datasets, *words, "--step=-16")
 
 
-def test_a_lone_datasets_state_traces_back_across_epochs(command, datasets, tmp_path):
+def test_a_lone_datasets_state_traces_back_across_epochs(command, datasets, tmp_path, caplog):
     loader = ShardLoader(datasets[0], 5)
     delivered = batches(loader, 2 * len(loader) + 3)
     words = [datasets[0], "--state", write(tmp_path / "s.json", json.dumps(loader.state_dict()).encode())]
     for step in (-1, -3, -4, -len(delivered)):
         traced = command("trace", *words, "--world-size=1", "--step", step, "--json")
         check(traced.values["rows"], [delivered[step]])
+    assert "resumed with another world_size * batch_size" in caplog.text
 
 
 def test_a_far_step_needs_no_replay(command, datasets):

@@ -53,6 +53,22 @@ os.environ |= {
 os.execv(sys.executable, [sys.executable, "-m", "apache_beam.runners.worker.sdk_worker_main"])
 """
 
+# Beam's job service has no option for the number of workers, and would use one.
+JOB_SERVICE = """
+import sys
+from apache_beam.runners.portability import local_job_service_main
+from apache_beam.runners.portability.fn_api_runner import FnApiRunner
+
+workers, run_stages = int(sys.argv.pop(1)), FnApiRunner.run_stages
+
+def on_several(self, *arguments):
+    self._num_workers = workers
+    return run_stages(self, *arguments)
+
+FnApiRunner.run_stages = on_several
+local_job_service_main.run(sys.argv)
+"""
+
 
 def make_environment(folder):
     """With what the staged wheel requires, since the namespace has no package index. Without shardmill."""
@@ -88,12 +104,7 @@ def main(environment, workers, *words):
         boot.write_text(f"#!{python}{BOOT}")
         boot.chmod(0o755)
         bare = {"cwd": home, "env": {"PATH": environment, "HOME": home}, "stdout": sys.stderr}
-        service = [
-            python,
-            "-m",
-            "apache_beam.runners.portability.local_job_service_main",
-            f"--port={JOB_PORT}",
-        ]
+        service = [python, "-c", JOB_SERVICE, workers, f"--port={JOB_PORT}"]
         pool = [python, "-m", "apache_beam.runners.worker.worker_pool_main", f"--service_port={POOL_PORT}"]
         started = {
             JOB_PORT: subprocess.Popen([*service, f"--staging_dir={home}/staged"], **bare),
@@ -105,7 +116,6 @@ def main(environment, workers, *words):
             f"--job_endpoint=localhost:{JOB_PORT}",
             "--environment_type=EXTERNAL",
             f"--environment_config=localhost:{POOL_PORT}",
-            f"--direct_num_workers={workers}",
         ]
         command = [Path(sys.executable).with_name("shardmill"), *words, "--runner=PortableRunner", "--"]
         return subprocess.run([*command, *options], env=os.environ | {"HF_HUB_OFFLINE": "1"}).returncode

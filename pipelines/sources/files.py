@@ -20,7 +20,7 @@ from shardmill.pipelines.sources.formats.choose import (
     may_be_tar,
     named_format,
 )
-from shardmill.pipelines.sources.formats.columns import no_text_column
+from shardmill.schemas.columns import no_text_column
 from shardmill.pipelines.sources.formats.piece import FilePiece, Reading
 from shardmill.pipelines.sources.tasks import FileTasks, count_tasks, with_size
 from shardmill.pipelines.storage.threads import map_in_threads

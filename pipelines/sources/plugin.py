@@ -9,8 +9,8 @@ from typing import Any
 import cloudpickle
 
 from shardmill.pipelines.sources.base import Advance, Listing, Task, TextSource
-from shardmill.pipelines.sources.formats.columns import only_text
-from shardmill.pipelines.sources.user_code import code_fingerprint_of
+from shardmill.schemas.columns import only_text
+from shardmill.pipelines.runtime.user_code import code_fingerprint_of
 from shardmill.schemas.errors import SourceError
 from shardmill.schemas.manifest import Checksum
 from shardmill.schemas.records import Record, numbered, text_of

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from shardmill.pipelines.output.finished import FinishedWork
 from shardmill.pipelines.runtime.code_version import code_fingerprint
-from shardmill.pipelines.sources.formats.columns import no_text_column
+from shardmill.schemas.columns import no_text_column
 from shardmill.pipelines.stages.context import BuildContext
 from shardmill.pipelines.stages.corpus import Corpus
 from shardmill.pipelines.stages.count import Tally

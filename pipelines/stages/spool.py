@@ -17,7 +17,7 @@ import numpy as np
 import xxhash
 
 from shardmill.pipelines.sources.base import Advance, Listing
-from shardmill.pipelines.sources.formats.columns import fields_in, only_text
+from shardmill.schemas.columns import fields_in, only_text
 from shardmill.pipelines.stages.already_built import inputs_fingerprint, require_same
 from shardmill.pipelines.stages.buckets import find_parts
 from shardmill.pipelines.stages.context import BuildContext

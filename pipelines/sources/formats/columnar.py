@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from shardmill.pipelines.sources.base import Advance, RawFile, Span
-from shardmill.pipelines.sources.formats.columns import find_path
+from shardmill.schemas.columns import find_path
 from shardmill.pipelines.sources.formats.piece import FilePiece
 from shardmill.pipelines.sources.formats.streams import open_content, raise_if_out_of_memory
 from shardmill.schemas.records import Fields, Record, RecordStatus, Skip, decode, not_text, numbered

@@ -9,7 +9,7 @@ from typing import ClassVar, NamedTuple
 
 from shardmill.pipelines.runtime.events import note, warn
 from shardmill.pipelines.sources.base import Advance
-from shardmill.pipelines.sources.formats.columns import find_column
+from shardmill.schemas.columns import find_column
 from shardmill.pipelines.sources.formats.lines import read_lines, with_line_feeds
 from shardmill.pipelines.sources.formats.piece import FilePiece, Reading
 from shardmill.pipelines.sources.formats.quotes import RowReader

@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 
 from shardmill.pipelines.runtime.events import warn
-from shardmill.pipelines.sources.formats.columns import (
+from shardmill.schemas.columns import (
     AS_RECORDS,
     fields_in,
     find_column,

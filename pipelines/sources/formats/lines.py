@@ -6,7 +6,7 @@ import io
 from collections.abc import Callable, Iterator
 
 from shardmill.pipelines.sources.base import Advance
-from shardmill.pipelines.sources.formats.columns import only_text
+from shardmill.schemas.columns import only_text
 from shardmill.pipelines.sources.formats.piece import FilePiece
 from shardmill.pipelines.sources.formats.streams import BUFFER_BYTES, compression_of, open_content, refuse_tar
 from shardmill.schemas.records import MAX_RECORD_BYTES, TOO_LARGE, Fields, Record, Skip, decode

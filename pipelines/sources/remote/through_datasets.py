@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from shardmill.pipelines.sources.base import Advance
-from shardmill.pipelines.sources.formats.columns import fields_in
+from shardmill.schemas.columns import fields_in
 from shardmill.pipelines.sources.formats.piece import FilePiece
 from shardmill.pipelines.sources.formats.streams import BUFFER_BYTES
 from shardmill.pipelines.sources.remote.file import OpenRemoteFile, RemoteFile

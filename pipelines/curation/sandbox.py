@@ -1,0 +1,115 @@
+"""Jinja's sandbox, changed where it would give a wrong answer in silence.
+
+In plain Jinja `"3" == 3` is false, `"n/a" | float` is 0.0, `"False"` is true, and null is printed as `None`.
+A CSV file has only text, so each of those would keep or drop the wrong records.
+"""
+
+import datetime
+import functools
+import numbers
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import jinja2
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+TEXT_REMEDY = (
+    "Every value of a CSV or TSV file is text: convert it, as in `score | float >= 3`, or compare it with "
+    'text, as in `label == "1"`'
+)
+_OPERATORS: dict[str, Callable[[Any, Any], bool]] = {
+    "eq": operator.eq,
+    "ne": operator.ne,
+    "lt": operator.lt,
+    "lteq": operator.le,
+    "gt": operator.gt,
+    "gteq": operator.ge,
+    "in": lambda item, items: item in items,
+    "notin": lambda item, items: item not in items,
+}
+
+
+class UnlikeValuesError(ValueError):
+    """Its message has the remedy."""
+
+
+class _Null(jinja2.StrictUndefined):
+    def __bool__(self) -> bool:  # type: ignore[override]
+        return False
+
+
+NULL = _Null("a value is missing or null")
+"""Stands for both, since Parquet makes null of what JSON leaves out."""
+
+
+def _is_null(value: object) -> bool:
+    return value is None or value is NULL
+
+
+def _compare(left: Any, name: str, right: Any) -> bool:
+    if name in ("in", "notin"):
+        if isinstance(right, list | tuple) and right and left not in right:
+            causes = [_mismatch(left, item) for item in right]
+            if all(causes):
+                raise UnlikeValuesError(causes[0])
+    elif type(left) is not type(right):
+        if _is_null(left) or _is_null(right):
+            if name in ("eq", "ne") and (left is None or right is None):
+                return _OPERATORS[name](_is_null(left), _is_null(right))
+            raise jinja2.UndefinedError("a value is missing or null")
+        if cause := _mismatch(left, right):
+            raise UnlikeValuesError(cause)
+    return _OPERATORS[name](left, right)
+
+
+def _mismatch(left: object, right: object) -> str | None:
+    text, other = (left, right) if isinstance(left, str) else (right, left)
+    if isinstance(text, str) and isinstance(other, numbers.Number):
+        return f"the text {text!r:.40} is compared with the number {other}. {TEXT_REMEDY}"
+    if isinstance(text, str) and isinstance(other, datetime.date):
+        return f'the text {text!r:.40} is compared with a date; convert that, as in `date | string >= "2024"`'
+    return None
+
+
+def _truth(value: object) -> object:
+    if isinstance(value, str) and value.lower() in ("false", "0"):
+        raise UnlikeValuesError(
+            f'the text {value!r} would count as true. Compare it with text, as in `flag | lower == "true"`'
+        )
+    return value
+
+
+def _to_float(value: Any, default: float | None = None) -> float:
+    try:
+        return float(value)
+    except (TypeError, ValueError, jinja2.UndefinedError):
+        if default is not None:
+            return default
+        if _is_null(value) or not str(value).strip():
+            raise jinja2.UndefinedError("a number is missing") from None
+        raise UnlikeValuesError(
+            f"{value!r:.40} is no number. To take such values for 0, write `| float(0)` or `| int(0)`"
+        ) from None
+
+
+def _to_int(value: Any, default: int | None = None, base: int = 10) -> int:
+    try:
+        return int(value, base) if isinstance(value, str) else int(value)
+    except (TypeError, ValueError, jinja2.UndefinedError):
+        return int(_to_float(value, default))
+
+
+def _printed(value: object) -> object:
+    return NULL if value is None else value
+
+
+SANDBOX = ImmutableSandboxedEnvironment(
+    undefined=jinja2.StrictUndefined, keep_trailing_newline=True, finalize=_printed
+)
+SANDBOX.globals.clear()  # `range` and `namespace` are also the names of columns.
+del SANDBOX.filters["random"]  # A record must give the same text every time.
+SANDBOX.filters |= {"compare": _compare, "truth": _truth, "float": _to_float, "int": _to_int}
+SANDBOX.tests["none"] = _is_null
+for _test, _name in {"eq": "eq", "==": "eq", "equalto": "eq", "ne": "ne", "!=": "ne", "in": "in"}.items():
+    SANDBOX.tests[_test] = functools.partial(lambda name, left, right: _compare(left, name, right), _name)

@@ -73,9 +73,11 @@ def _dry_run(config: DataConfig, output: OpenOutput, corpus: OpenCorpus, runner:
     """Ours or Beam's. Neither touches the output or the cache."""
     with tempfile.TemporaryDirectory() as folder:
         tokenizer = run_in_subprocess(obtain_tokenizer, config, folder)
-        context = prepare.make_context(config, output, corpus, tokenizer)
+        context = prepare.make_context(config, output, corpus, tokenizer, folder)
         if config.dry_run:
             runner.announce(context, corpus)
+            if config.dedup != "none":
+                note("A sample cannot show the duplicates, so the estimates include them.")
             return {"forecast": make_forecast(context, corpus.listing, folder)}
         runner.run(context, corpus)
         return {}

@@ -1,14 +1,13 @@
 """What the job's transforms share: the build's context, and how a task is executed."""
 
 import contextlib
-import hashlib
 import os
 import pickle
 import typing
 import uuid
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
 
 import apache_beam as beam
 from apache_beam.metrics import Metrics
@@ -18,14 +17,16 @@ from shardmill.pipelines.output.folder import OutputFolder
 from shardmill.pipelines.runtime import events
 from shardmill.pipelines.runtime.code_version import code_fingerprint, require_same_code
 from shardmill.pipelines.runtime.pool import ONE_THREAD, available_cores, run_in_subprocess
+from shardmill.pipelines.sources.base import Listing
 from shardmill.pipelines.stages import prepare
 from shardmill.pipelines.stages.context import BuildContext
+from shardmill.pipelines.stages.merge import most_rounds
 from shardmill.pipelines.stages.task import Result, Task, Work, run_task
 from shardmill.pipelines.stages.waves import Wave, first_wave
-from shardmill.pipelines.storage.base import storage_for
+from shardmill.pipelines.storage.staged import StagedInput
 from shardmill.pipelines.tokenizer import obtain_tokenizer
 from shardmill.schemas.config import DataConfig
-from shardmill.schemas.errors import BuildError, ConfigError
+from shardmill.schemas.errors import ConfigError
 
 State = TypeVar("State")
 
@@ -92,6 +93,10 @@ class Job:
     is_built: bool = False
     is_stored: bool = False
     """Whether a service keeps the graph, so that it must be small and hold no secret."""
+    source_bytes: int | None = None
+
+    def sized_for(self, listing: Listing) -> "Job":
+        return replace(self, merge_rounds=most_rounds(self.context, listing), source_bytes=listing.size)
 
     def tasks(
         self, list_tasks: Callable[[BuildContext, State], Iterable[Task]], work: Work[Task, Result]
@@ -115,19 +120,6 @@ class Job:
         return call
 
 
-class StagedInput(NamedTuple):
-    """The first wave, where it waits in storage."""
-
-    location: str
-    sha256: str
-
-    def read(self) -> bytes:
-        data = storage_for(self.location).read(self.location)
-        if hashlib.sha256(data).hexdigest() != self.sha256:
-            raise BuildError(f"{self.location} is not what the launcher wrote; run the command again")
-        return data
-
-
 def stage_first_wave(job: Job, corpus: prepare.OpenCorpus, is_dry_run: bool = False) -> beam.PTransform:
     """A transform that gives it. A long list of tasks goes through storage, unless it may hold a secret."""
     context = job.context
@@ -136,7 +128,7 @@ def stage_first_wave(job: Job, corpus: prepare.OpenCorpus, is_dry_run: bool = Fa
     if job.is_stored:
         corpus.require_no_signed_url()
     if len(pickled) > _MOST_EMBEDDED_BYTES and (job.is_stored or not corpus.may_hold_secrets):
-        data = StagedInput(f"{context.workspace.scratch}/first-wave", hashlib.sha256(pickled).hexdigest())
+        data = StagedInput.of(f"{context.workspace.scratch}/first-wave", [pickled])
         if not is_dry_run:
             context.workspace.storage.write(data.location, [pickled])
     load = beam.Map(lambda _: pickle.loads(data if isinstance(data, bytes) else data.read()))

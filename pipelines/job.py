@@ -11,15 +11,17 @@ from apache_beam.pvalue import AsIter, AsSingleton, PBegin, PCollection
 
 from shardmill.pipelines.curation.steps import Steps, TakeText
 from shardmill.pipelines.execution import Job, prepare_job, stage_first_wave
-from shardmill.pipelines.stages import spool
+from shardmill.pipelines.stages import dropped, hold_out, spool
 from shardmill.pipelines.stages.count import Tally
-from shardmill.pipelines.stages.merge import MAX_ROUNDS, most_rounds
+from shardmill.pipelines.stages.merge import MAX_ROUNDS
 from shardmill.pipelines.stages.prepare import conclude, open_corpus, open_output
 from shardmill.pipelines.stages.waves import Wave
 from shardmill.pipelines.transforms import (
     Commit,
     Count,
+    Deduplicate,
     HoldOut,
+    ListDropped,
     Merge,
     Pack,
     PlanShards,
@@ -47,7 +49,11 @@ class BuildShards(beam.PTransform):
         settings = job.context.settings
 
         corpus = first_wave | "Tokenize" >> Tokenize(job)  # Corpus
-        if settings.val_size:
+        if settings.dedup != "none":
+            corpus = corpus | "Deduplicate" >> Deduplicate(job)  # Corpus
+        if dropped.may_drop(job.context):
+            corpus = corpus | "List dropped" >> ListDropped(job)  # Corpus
+        if hold_out.is_wanted(settings):
             corpus = corpus | "Hold out" >> HoldOut(job)  # Corpus
         tally = corpus | "Count" >> Count(job)  # Tally
         plan = corpus | "Plan" >> PlanShards(job, AsSingleton(tally, Tally()))  # Plan
@@ -73,7 +79,7 @@ class BuildShards(beam.PTransform):
                 return job, begin | "Nothing to do" >> beam.Impulse() | beam.FlatMap(
                     lambda _: []
                 ).with_output_types(Wave)
-            job = dataclasses.replace(job, merge_rounds=most_rounds(job.context, corpus.listing))
+            job = job.sized_for(corpus.listing)
             return job, begin | "Start" >> stage_first_wave(job, corpus)
 
     def _finish(self, job: Job, committed: PCollection) -> PCollection:
@@ -100,9 +106,10 @@ class WriteShards(BuildShards):
             )
         output = open_output(self._config)
         with prepare_job(records.pipeline, self._config, output, spool.corpus_of(self._config)) as job:
-            first_wave = records | "Spool" >> Spool(job)
-            # The steps have been taken, and the spool holds only texts.
-            context = dataclasses.replace(job.context, steps=Steps([TakeText(spool.TEXT_COLUMN)]))
+            first_wave = records | "Spool" >> Spool(job, self._config.text_column)
+            # The spool holds only texts, which have passed every step but decontamination.
+            steps = Steps([TakeText(spool.TEXT_COLUMN)], benchmarks=job.context.steps.benchmarks)
+            context = dataclasses.replace(job.context, steps=steps)
             return dataclasses.replace(job, context=context, merge_rounds=MAX_ROUNDS), first_wave
 
 

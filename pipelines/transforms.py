@@ -9,8 +9,9 @@ from apache_beam.transforms.window import GlobalWindows
 from apache_beam.utils.windowed_value import WindowedValue
 
 from shardmill.pipelines.execution import Job
-from shardmill.pipelines.stages import commit, count, hold_out, merge, pack, spool, waves, write
+from shardmill.pipelines.stages import commit, count, dropped, hold_out, merge, pack, spool, waves, write
 from shardmill.pipelines.stages.corpus import Corpus, describe_corpus
+from shardmill.pipelines.stages.dedup import drop, rounds, sign
 from shardmill.pipelines.stages.plan import Plan
 from shardmill.pipelines.stages.task import Total
 from shardmill.pipelines.stages.tokenize import tokenize
@@ -69,6 +70,34 @@ class _Wave(_Stage):
     def expand(self, wave: PCollection) -> PCollection:
         tokenized = wave | self._job.tasks(waves.list_tasks, tokenize)
         return wave | self._job.once(waves.next_wave, AsIter(tokenized))
+
+
+@beam.typehints.with_input_types(Corpus)
+@beam.typehints.with_output_types(Corpus)
+class Deduplicate(_Stage):
+    def expand(self, corpus: PCollection) -> PCollection:
+        job = self._job
+        signed = corpus | job.tasks(sign.list_signers, sign.sign)
+        matches = corpus | job.once(rounds.first_matches, AsIter(signed))
+        for number in range(rounds.count_rounds(job.context, job.source_bytes, job.merge_rounds)):
+            matches = matches | f"Round {number + 1}" >> _Round(job)
+        matches = matches | job.once(rounds.finish)
+        revised = matches | job.tasks(drop.list_drops, drop.drop)
+        return matches | job.once(drop.use_revised, AsIter(revised))
+
+
+class _Round(_Stage):
+    def expand(self, matches: PCollection) -> PCollection:
+        runs = matches | self._job.tasks(rounds.list_round, rounds.run_round)
+        return matches | self._job.once(rounds.end_round, AsIter(runs))
+
+
+@beam.typehints.with_input_types(Corpus)
+@beam.typehints.with_output_types(Corpus)
+class ListDropped(_Stage):
+    def expand(self, corpus: PCollection) -> PCollection:
+        lists = corpus | self._job.tasks(dropped.list_ranges, dropped.write_list)
+        return corpus | self._job.once(dropped.add_examples, AsIter(lists))
 
 
 @beam.typehints.with_input_types(Corpus)
@@ -133,9 +162,14 @@ class Commit(_Stage):
 class Spool(_Stage):
     """From the user's elements to tasks that read them in an order of their own."""
 
+    def __init__(self, job: Job, text_column: str) -> None:
+        super().__init__(job)
+        self._text_column = text_column
+
     def expand(self, records: PCollection) -> PCollection:
         job = self._job
-        runs = records | beam.WindowInto(GlobalWindows()) | "Write runs" >> beam.ParDo(_WriteRuns(job))
+        writing = beam.ParDo(_WriteRuns(job, self._text_column))
+        runs = records | beam.WindowInto(GlobalWindows()) | "Write runs" >> writing
         spooled = runs | beam.CombineGlobally(Sum(spool.Runs)) | job.each(spool.open_spool)
         for number in range(merge.MAX_ROUNDS):
             spooled = spooled | f"Merge {number + 1}" >> _MergeRuns(job)
@@ -151,12 +185,12 @@ class _MergeRuns(_Stage):
 class _WriteRuns(beam.DoFn):
     """Only the runs that a finished bundle names are ever read, so a bundle may fail or run twice."""
 
-    def __init__(self, job: Job) -> None:
-        self._job = job
+    def __init__(self, job: Job, text_column: str) -> None:
+        self._job, self._text_column = job, text_column
 
     def start_bundle(self) -> None:
         self._job.executor.prepare_process()
-        self._writer = spool.RunWriter(self._job.context)
+        self._writer = spool.RunWriter(self._job.context, self._text_column)
 
     def process(self, element: Any) -> None:
         self._writer.add(element)

@@ -1,4 +1,4 @@
-"""The Arrow schemas of a shard and of sources.arrow."""
+"""The Arrow schemas of a shard, of sources.arrow, and of the lists of dropped records."""
 
 from typing import Any
 
@@ -8,6 +8,15 @@ from numpy.typing import NDArray
 from shardmill.schemas.manifest import FORMAT_VERSION
 
 SOURCES_SCHEMA = pa.schema([("file", pa.string()), ("first_doc_id", pa.uint64()), ("records", pa.uint64())])
+DROPPED_SCHEMA = pa.schema(
+    [
+        ("doc_id", pa.uint64()),
+        ("reason", pa.string()),
+        ("kept_doc_id", pa.uint64()),
+        ("benchmark_file", pa.string()),
+        ("benchmark_record", pa.uint64()),
+    ]
+)
 
 
 def shard_schema(dtype: str, max_seq_len: int, fingerprint: str, path: str) -> pa.Schema:

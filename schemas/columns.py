@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TypeVar
 
 from shardmill.schemas.errors import SourceError
-from shardmill.schemas.records import Fields, RecordStatus, Skip
+from shardmill.schemas.records import WHOLE_RECORD, Fields, RecordStatus, Skip
 
 T = TypeVar("T")
 
@@ -15,7 +15,7 @@ def find_column(names: Collection[str], wanted: str) -> str | Skip:
     """`wanted` among `names`: as spelt, or else in another letter case."""
     if wanted in names:
         return wanted
-    matches = [name for name in names if name.strip().casefold() == wanted.casefold()]
+    matches = [name for name in names if str(name).strip().casefold() == wanted.casefold()]
     if len(matches) == 1:
         return matches[0]
     if matches:
@@ -26,7 +26,7 @@ def find_column(names: Collection[str], wanted: str) -> str | Skip:
 
 
 def missing_column(names: Collection[str], wanted: str) -> Skip:
-    found = ", ".join(repr(name[:40]) for name in list(names)[:30]) or "none"
+    found = ", ".join(repr(str(name)[:40]) for name in list(names)[:30]) or "none"
     return Skip(RecordStatus.MISSING_TEXT, f"there is no column {wanted!r}; the columns found are {found}")
 
 
@@ -62,19 +62,29 @@ def fields_in(record: object, columns: Sequence[str]) -> Fields | Skip:
         )
     fields: Fields = {}
     for column in columns:
-        found = find_path(record, column, lambda value: value if isinstance(value, dict) else {})
-        fields[column] = found if isinstance(found, Skip) else found[1]
+        if column == WHOLE_RECORD:
+            fields[column] = record
+        elif column in record:
+            fields[column] = record[column]
+        else:
+            found = find_path(record, column, lambda value: value if isinstance(value, dict) else {})
+            fields[column] = found if isinstance(found, Skip) else found[1]
     if _is_whole_column(fields[columns[0]], record):
         cause = f"{columns[0]!r} holds a whole column, as pandas' to_json() writes by default; {AS_RECORDS}"
         fields[columns[0]] = Skip(RecordStatus.NOT_TEXT, cause)
     return fields
 
 
-def only_text(text: object, columns: Sequence[str]) -> Fields:
-    """The fields of a record that is nothing but its text. The first column is the text's."""
-    if len(columns) == 1:
-        return {columns[0]: text}
-    return {columns[0]: text} | {column: missing_column(columns[:1], column) for column in columns[1:]}
+def only_text(text: object, text_column: str, columns: Sequence[str]) -> Fields | Skip:
+    """The fields of a record that is nothing but its text."""
+    if len(columns) == 1 and columns[0] == text_column:
+        return {text_column: text}
+    return text if isinstance(text, Skip) else fields_in({text_column: text}, columns)
+
+
+def is_missing(value: object) -> bool:
+    """Whether a field says that its record has no such column."""
+    return isinstance(value, Skip) and value.status == RecordStatus.MISSING_TEXT
 
 
 def _is_whole_column(value: object, record: dict[str, object]) -> bool:

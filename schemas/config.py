@@ -3,7 +3,7 @@
 import codecs
 import difflib
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -38,7 +38,7 @@ def _path_as_text(value: object) -> object:
 
 
 def _one_or_many(value: object) -> object:
-    return [value] if isinstance(value, str | os.PathLike) else value
+    return [value] if isinstance(value, str | os.PathLike) or callable(value) else value
 
 
 def _text_encoding(name: str) -> str:
@@ -52,6 +52,7 @@ def _text_encoding(name: str) -> str:
 Location = Annotated[str, BeforeValidator(_path_as_text), Field(min_length=1)]
 Size = Annotated[int, BeforeValidator(parse_size), Field(gt=0)]
 Count = Annotated[int, BeforeValidator(parse_count), Field(ge=0, lt=2**63)]
+OneOrMany = BeforeValidator(_one_or_many)
 
 
 class Settings(BaseModel):
@@ -85,6 +86,10 @@ class Settings(BaseModel):
     """Take only the first documents that fit in this many tokens, such as 10B."""
     val_size: Annotated[Count, Field(le=10_000_000)] = 0
     """Documents to hold out as a validation split."""
+    val_fraction: float = Field(default=0.0, ge=0, lt=1)
+    """The share of documents to hold out, by a hash of their text, such as 0.001."""
+    dedup: Literal["none", "exact", "near"] = "none"
+    """Of equal, or also nearly equal, documents keep only the first."""
     on_error: Literal["fail", "skip"] = "fail"
     """Whether a bad record stops the build, or is counted and passed over."""
 
@@ -100,7 +105,7 @@ class DataConfig(Settings):
 
     data_source: str | None = None
     """The kind of source: local, hf, demo or a plug-in's. By default DATASET tells."""
-    data_files: Annotated[list[Location], BeforeValidator(_one_or_many), Flag(None)] = []
+    data_files: Annotated[list[Location], OneOrMany, Flag(None)] = []
     """Files, folders, globs and URLs."""
     dataset_name: Annotated[str | None, Flag(None)] = None
     """A dataset's id on the Hugging Face Hub, or a preset's name."""
@@ -122,6 +127,17 @@ class DataConfig(Settings):
     """The encoding of text, JSON and CSV files."""
     text_unit: Literal["line", "file"] = "line"
     """What one document is in a text file."""
+
+    transform: Annotated[list[str | Callable[[dict[str, Any]], Any]], OneOrMany] = []
+    """A function from a record's dict to a dict, or to None to drop it. Repeatable."""
+    where: Annotated[list[str], OneOrMany] = []
+    """Keep a record if this Jinja expression is true: 'score >= 3 and meta.language == "en"'. Repeatable."""
+    template: str | None = Field(default=None, min_length=1)
+    r"""The document's text, as a Jinja template: '{{ title }}\n\n{{ body }}'."""
+    fraction: float | None = Field(default=None, gt=0, le=1)
+    """Keep this share of the documents, by a hash of their text, such as 0.1."""
+    decontaminate: Annotated[list[Location], OneOrMany] = []
+    """Drop documents that overlap this benchmark: a file, folder, URL or Hub dataset. Repeatable."""
 
     tokenizer_type: Annotated[Literal["hf", "bytes"], Flag(None)] = "hf"
     """hf loads `tokenizer_path`; bytes is the built-in tokenizer."""
@@ -171,8 +187,9 @@ class DataConfig(Settings):
 
     @model_validator(mode="after")
     def _refuse_two_sizes(self) -> Self:
-        if self.num_shards and self.shard_size:
-            raise ValueError("num_shards and shard_size decide the same thing; give one of them")
+        for one, other in (("num_shards", "shard_size"), ("val_size", "val_fraction")):
+            if getattr(self, one) and getattr(self, other):
+                raise ValueError(f"{one} and {other} decide the same thing; give one of them")
         return self
 
     @classmethod

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
@@ -16,6 +17,8 @@ MANIFEST_FILE = "manifest.json"
 BUILD_FILE = "build.json"
 SOURCES_FILE = "sources.arrow"
 TOKENIZER_FOLDER = "tokenizer"
+DROPPED_FOLDER = "dropped"
+EXAMPLES_FILE = f"{DROPPED_FOLDER}/examples.json"
 ELEMENTS = "pcollection"
 """The source's kind, and the name of its one file, in a dataset that `WriteShards` built."""
 
@@ -151,6 +154,15 @@ class BadRecord(BaseModel):
     reason: str
 
 
+class RecipeStep(BaseModel):
+    step: str
+    """The name of its flag, such as `where`."""
+    value: str
+    """As given to the step's flag, but without folders."""
+    fingerprint: str | None = None
+    """Of a transform's code, or of a benchmark's strings."""
+
+
 class Manifest(BaseModel):
     format_version: Literal[1]
     fingerprint: str
@@ -161,6 +173,10 @@ class Manifest(BaseModel):
     counts: Counts
     bad_records: list[BadRecord] = []
     """The first of those that `on_error="skip"` passed over."""
+    recipe: list[RecipeStep] = []
+    """The steps that the records passed, in order. `settings` has the limits, `dedup` and validation."""
+    dropped: list[StoredFile] = []
+    """The lists of duplicate and contaminated records, in order, and then examples of them."""
     splits: dict[str, Split]
 
     @classmethod
@@ -196,10 +212,15 @@ class Manifest(BaseModel):
             raise DatasetError(f"{location} has no split {name!r}; it has {', '.join(self.splits)}")
         return self.splits[name]
 
+    def recipe_flags(self) -> list[str]:
+        """The flags that cleaned the corpus, in the order in which they acted."""
+        flags = [f"--{each.step} {shlex.quote(each.value)}" for each in self.recipe]
+        return flags + [f"--dedup {self.settings.dedup}"] * (self.settings.dedup != "none")
+
     def files(self) -> list[StoredFile]:
         """Every file of the dataset, but for the manifest and build.json."""
         shards = [file for split in self.splits.values() for file in split.files]
-        return [*shards, self.source.index, *self.tokenizer.files]
+        return [*shards, self.source.index, *self.tokenizer.files, *self.dropped]
 
 
 def seal_of(manifest: str | bytes) -> str:

@@ -11,7 +11,7 @@ MAX_RECORD_BYTES = 2**30
 
 
 class RecordStatus(enum.IntEnum):
-    """What became of a record. The names, in lower case, are the keys of the manifest's `skipped`."""
+    """What became of a record."""
 
     STORED = 0
     EMPTY = 1
@@ -25,6 +25,19 @@ class RecordStatus(enum.IntEnum):
     VALIDATION = 9
     VALIDATION_COPY = 10
     PAST_LIMIT = 11
+    TRANSFORM = 12
+    TRANSFORM_ERROR = 13
+    WHERE = 14
+    WHERE_ERROR = 15
+    FRACTION = 16
+    CONTAMINATED = 17
+    DUPLICATE = 18
+    NEAR_DUPLICATE = 19
+
+    @property
+    def reason(self) -> str:
+        """Its key in the manifest's `skipped`."""
+        return self.name.lower().removesuffix("_error")
 
 
 ERRORS = (
@@ -33,8 +46,12 @@ ERRORS = (
     RecordStatus.BAD_ENCODING,
     RecordStatus.TOO_LARGE,
     RecordStatus.DAMAGED_FILE,
+    RecordStatus.TRANSFORM_ERROR,
+    RecordStatus.WHERE_ERROR,
 )
 """These stop a build, unless it has --on-error skip."""
+LISTED = (RecordStatus.CONTAMINATED, RecordStatus.DUPLICATE, RecordStatus.NEAR_DUPLICATE)
+"""A dataset lists each of these records, with its cause."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +60,8 @@ class Skip:
 
     status: RecordStatus
     cause: str = ""
+    step: str = ""
+    """The flag that dropped it, if one did."""
 
     @property
     def is_error(self) -> bool:
@@ -60,6 +79,9 @@ BAD_ENCODING = Skip(
 
 Fields = dict[str, object]
 """A value for each column that was asked for. Where the record has none to give, it is a `Skip`."""
+
+WHOLE_RECORD = "\0record"
+"""Asked for as a column, it gives a dict of all the record's columns."""
 
 
 class Record(NamedTuple):

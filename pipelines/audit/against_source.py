@@ -5,6 +5,7 @@ import itertools
 import operator
 import os
 import tempfile
+import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -13,14 +14,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardmill.pipelines.audit.dataset import Dataset
+from shardmill.pipelines.audit.dropped import listed_among
 from shardmill.pipelines.audit.verify import Problem, SampledSegment
-from shardmill.pipelines.curation.steps import steps_for
+from shardmill.pipelines.curation.steps import StepStats, steps_for
 from shardmill.pipelines.sources.base import Piece, describe_skip
 from shardmill.pipelines.sources.registry import build_text_source, listing_of
 from shardmill.pipelines.stages.reading import SURROGATE
 from shardmill.pipelines.tokenizer import load_frozen, reference_ids
 from shardmill.schemas.config import DataConfig
-from shardmill.schemas.errors import SourceError
+from shardmill.schemas.errors import ConfigError, SourceError
 from shardmill.schemas.hashing import derive_key
 from shardmill.schemas.manifest import TOKENIZER_FOLDER
 from shardmill.schemas.permute import permute
@@ -47,7 +49,7 @@ class Sample:
     def __init__(self, dataset: Dataset, config: DataConfig, size: int, seed: int) -> None:
         """`config` names the corpus."""
         self._dataset, self.doc_ids = dataset, _draw(dataset, size, seed)
-        self._config = config
+        self._config = _with_recipe(config, dataset)
         try:
             self._source = build_text_source(self._config)
         except SourceError as error:
@@ -66,7 +68,9 @@ class Sample:
         stored: dict[int, list[int]] = collections.defaultdict(list)
         for doc_id, offset, ids in sorted(segments):
             stored[doc_id] += ids if offset == len(stored[doc_id]) else [-1]
-        texts, refusals = self._read(set(map(sources.locate, stored)))
+        with tempfile.TemporaryDirectory() as folder:
+            texts, refusals = self._read(set(map(sources.locate, stored)), folder)
+        listed = listed_among(self._dataset, self.doc_ids)
         for file, (_, cause) in refusals.items():
             advice = "The build did not pass over this record, so it may have stored it wrongly"
             yield Problem(file, f"{cause}. {advice}; build again with --overwrite")
@@ -77,6 +81,11 @@ class Sample:
                 continue  # From there on, the build may have numbered the records differently.
             if (file, record) not in texts:
                 yield Problem(file, f"{file}, record {record} is not in the corpus")
+            elif doc_id in listed:
+                self.compared += 1
+                if doc_id in stored or not self._ids(tokenizer, texts[file, record]):
+                    how = "is stored" if doc_id in stored else "gives no document"
+                    yield Problem(file, f"{file}, record {record} {how}, but is listed as {listed[doc_id]}")
             elif doc_id in stored or "validation_copy" not in manifest.counts.skipped:
                 self.compared += 1
                 expected, actual = self._ids(tokenizer, texts[file, record]), stored.get(doc_id, [])
@@ -89,7 +98,7 @@ class Sample:
                     )
 
     def _read(
-        self, stored: set[tuple[str, int]]
+        self, stored: set[tuple[str, int]], folder: str
     ) -> tuple[dict[tuple[str, int], str | Skip], dict[str, tuple[int, str]]]:
         """The drawn records, and of each file the first that is refused now and was not then, and why."""
         skipped = self._dataset.manifest.counts.skipped
@@ -97,21 +106,23 @@ class Sample:
         for file, record in map(self._dataset.sources.locate, self.doc_ids.tolist()):
             wanted[file].add(record)
         listing = listing_of(self._source, self._config)
-        pieces, steps = (
-            itertools.chain.from_iterable(listing.tasks),
-            steps_for(self._config, listing.text_column),
-        )
+        pieces, stats = itertools.chain.from_iterable(listing.tasks), StepStats()
+        steps, recipe = steps_for(self._config, listing.text_column, folder)
+        if any(each not in self._dataset.manifest.recipe for each in recipe):
+            warnings.warn("a transform's code is not what it was during the build", stacklevel=1)
         texts: dict[tuple[str, int], str | Skip] = {}
         refusals: dict[str, tuple[int, str]] = {}
         for file, of_file in itertools.groupby(pieces, lambda piece: piece.name):
             numbers = wanted.pop(file, set())
             records = itertools.islice(_records(of_file, steps.columns), max(numbers, default=0))
             for number, (piece, index, read) in enumerate(records, 1):
-                text = steps.document_of(read.fields)
+                if recipe and number not in numbers:  # A user's function may be slow.
+                    continue
+                text = steps.document_of(read.fields, stats)
                 if (
                     isinstance(text, Skip)
                     and text.is_error
-                    and (text.status.name.lower() not in skipped or (file, number) in stored)
+                    and (text.status.reason not in skipped or (file, number) in stored)
                 ):
                     refusals[file] = number, describe_skip(text, piece, index, read)
                     break
@@ -131,6 +142,20 @@ class Sample:
         eos_id = identity.eos_id if settings.eos_token else tokenizer.eos_token_id
         ids = [tokenizer.bos_token_id] * bool(settings.bos) + encoded.ids.tolist() + [eos_id] * settings.eos
         return list(ids[: settings.max_seq_len] if settings.packing == "pad" else ids)
+
+
+def _with_recipe(config: DataConfig, dataset: Dataset) -> DataConfig:
+    """With the steps that the manifest gives. It only names the transforms, so `config` has to have them."""
+    values = collections.defaultdict(list)
+    for each in dataset.manifest.recipe:
+        values[each.step].append(each.value)
+    if len(config.transform) != len(values["transform"]):
+        raise ConfigError(
+            f"the build's transforms were {', '.join(values['transform']) or 'none'}; give --config with "
+            "the corpus, and with `transform:` naming each as FILE.py:NAME"
+        )
+    single = {name: next(iter(values[name]), None) for name in ("template", "fraction")}
+    return DataConfig.model_validate(dict(config) | single | {"where": values["where"]})
 
 
 def _records(pieces: Iterable[Piece], columns: list[str]) -> Iterator[tuple[Piece, int, Record]]:
@@ -153,6 +178,7 @@ def corpus_settings(dataset: Dataset) -> dict[str, Any]:
     if not (info := dataset.build_info()):
         return {}
     values = {name: value for name, value in info.get("config", {}).items() if name in _READING}
+    values["transform"] = list(filter(None, info.get("config", {}).get("transform", [])))
     return values | {"data_files": info.get("locations", []), "revision": info.get("revision")}
 
 

@@ -68,16 +68,16 @@ class Decoder:
         for special_id, run in itertools.groupby(ids, lambda each: each if each in self._special else None):
             tokens = list(run)
             if special_id is None:
-                spans.append(Span(self._text(tokens), None))
+                spans.append(Span(self.text(tokens), None))
             else:
-                spans += [Span(self._text([special_id]), special_id)] * len(tokens)
+                spans += [Span(self.text([special_id]), special_id)] * len(tokens)
         manifest = self._dataset.manifest
         first = bool(manifest.settings.bos and not offset)
         stop = len(ids) - (manifest.settings.eos and ids[-1] == manifest.tokenizer.eos_id)
         place = self._dataset.sources.locate(doc_id)
-        return Segment(doc_id, *place, offset, len(ids), self._text(ids[first:stop]), spans)
+        return Segment(doc_id, *place, offset, len(ids), self.text(ids[first:stop]), spans)
 
-    def _text(self, ids: list[int]) -> str:
+    def text(self, ids: list[int]) -> str:
         return str(self._tokenizer.decode(ids, skip_special_tokens=False))
 
 

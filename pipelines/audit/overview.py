@@ -1,6 +1,7 @@
 """A dataset at a glance, from its manifest alone."""
 
 import json
+from collections.abc import Iterator
 from typing import Any
 
 from shardmill.schemas.manifest import Manifest, Split
@@ -8,11 +9,18 @@ from shardmill.schemas.quantities import format_size, plural
 
 MarkerTokens = tuple[str | None, str | None]
 """How BOS and EOS are spelt."""
+# The reasons that are not here, such as a malformed record, come first.
+_FUNNEL = [
+    *("transform", "where", "missing_text", "not_text", "empty", "fraction", "contaminated", "no_tokens"),
+    *("duplicate", "near_duplicate", "validation_copy"),
+]
 
 
 def overview(manifest: Manifest, tokens: MarkerTokens) -> dict[str, Any]:
     """The manifest without its lists of files."""
-    values = manifest.model_dump(exclude={"splits": {"__all__": {"files"}}, "tokenizer": {"files"}})
+    values = manifest.model_dump(
+        exclude={"splits": {"__all__": {"files"}}, "tokenizer": {"files"}, "dropped": True}
+    )
     values["tokenizer"] |= {"bos_token": tokens[0], "eos_token": tokens[1]}
     return values
 
@@ -45,6 +53,7 @@ def facts(manifest: Manifest, tokens: MarkerTokens) -> dict[str, str]:
         else "encoded as ordinary text",
         "a row": f"{settings.max_seq_len:,} tokens, packed by {settings.packing}; pad is {tokenizer.pad_id}",
         "order": f"shuffled with seed {settings.seed}" if settings.shuffle else "the corpus's",
+        **({"recipe": " ".join(manifest.recipe_flags())} if manifest.recipe_flags() else {}),
         "size": format_size(sum(file.size for file in manifest.files())),
         "fingerprint": manifest.fingerprint,
     }
@@ -61,7 +70,9 @@ def count_lines(manifest: Manifest) -> list[str]:
             f"truncated: {plural(counts.truncated_documents, 'document')} lost "
             f"{plural(counts.truncated_tokens, 'token')}, {share:.1%} of all"
         )
-    if counts.skipped:
+    if manifest.recipe_flags():
+        lines += _funnel_lines(manifest)
+    elif counts.skipped:
         reasons = (f"{count:,} {reason.replace('_', ' ')}" for reason, count in counts.skipped.items())
         lines.append(f"skipped: {', '.join(reasons)}")
     lines += [f"  {bad.file}, record {bad.record}: {bad.reason}" for bad in manifest.bad_records[:3]]
@@ -73,6 +84,28 @@ def count_lines(manifest: Manifest) -> list[str]:
         documents = plural(counts.with_special_tokens, "document")
         lines.append(f"in {documents}, the spelling of a special token became that token")
     return lines
+
+
+def funnel(manifest: Manifest) -> Iterator[tuple[str, int, int]]:
+    """Each reason for which records were left out, in the order of the steps: how many, and how many remain."""
+    skipped, left = manifest.counts.skipped, manifest.counts.records
+    for reason in sorted(skipped, key=lambda reason: _FUNNEL.index(reason) if reason in _FUNNEL else -1):
+        left -= skipped[reason]
+        yield reason.replace("_", " "), skipped[reason], left
+
+
+def _funnel_lines(manifest: Manifest) -> list[str]:
+    counts, width = manifest.counts, len(f"-{manifest.counts.records:,}")
+    lines = [
+        f"{counts.records:>{width},} records read",
+        *(
+            f"{-count:>{width},} {reason:<15} {left / counts.records:6.1%} left"
+            for reason, count, left in funnel(manifest)
+        ),
+        f"{counts.documents:>{width},} documents stored, as {plural(counts.tokens, 'token')}",
+    ]
+    hint = ["`shardmill inspect --dropped` shows examples"] * bool(manifest.dropped)
+    return ["from records to tokens:", *(f"  {line}" for line in lines + hint)]
 
 
 def _shards(split: Split, max_seq_len: int) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from shardmill.pipelines.audit.dataset import Dataset
 from shardmill.pipelines.audit.decode import Decoder, Row, Segment
-from shardmill.pipelines.audit.overview import facts
+from shardmill.pipelines.audit.overview import facts, funnel
 from shardmill.pipelines.runtime.terminal import printable
 from shardmill.schemas.manifest import Manifest, Split, length_edges
 from shardmill.schemas.quantities import format_size, plural
@@ -49,6 +49,10 @@ def report_page(dataset: Dataset) -> str:
             _table(None, facts(manifest, dataset.marker_tokens).items()),
             "<h2>Where every record and token went</h2>",
             _accounts(manifest),
+            *(
+                ["<h2>From records read to tokens stored</h2>", _funnel(manifest)]
+                * bool(manifest.recipe_flags())
+            ),
             "<h2>Documents' lengths against a row's</h2>",
             _length_chart(manifest),
             "<h2>Padding and cuts</h2>",
@@ -101,6 +105,13 @@ def _accounts(manifest: Manifest) -> str:
         (f"Skipped: {reason.replace('_', ' ')}", count, "", "") for reason, count in counts.skipped.items()
     ]
     return _table(("", "Records", "Tokens", "Share of tokens"), rows)
+
+
+def _funnel(manifest: Manifest) -> str:
+    records, tokens = manifest.counts.records, plural(manifest.counts.tokens, "token")
+    stages: list[tuple[str, int | str, int]] = [("Read", "", records), *funnel(manifest)]
+    stages.append((f"Stored, as {tokens}", "", manifest.counts.documents))
+    return _table(("", "Dropped", "Left", "Share"), [(*each, f"{each[2] / records:.1%}") for each in stages])
 
 
 def _length_chart(manifest: Manifest) -> str:

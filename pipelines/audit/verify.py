@@ -10,9 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardmill.pipelines.audit.dataset import Dataset
+from shardmill.pipelines.audit.dropped import count_reasons, lists_of
 from shardmill.schemas.arrow import count_segments
 from shardmill.schemas.errors import DatasetError
-from shardmill.schemas.manifest import MANIFEST_FILE, Manifest, ShardFile, StoredFile
+from shardmill.schemas.manifest import DROPPED_FOLDER, MANIFEST_FILE, Manifest, ShardFile, StoredFile
+from shardmill.schemas.records import LISTED
 from shardmill.schemas.shard import Shard
 
 
@@ -38,12 +40,14 @@ class Scan:
 
 def scan_dataset(dataset: Dataset, workers: int, wanted: NDArray[np.uint64]) -> Scan:
     """`wanted` are documents whose tokens are to be kept."""
-    manifest, whole = dataset.manifest, Scan()
+    manifest, whole, lists = dataset.manifest, Scan(), lists_of(dataset.manifest)
 
     def scan(file: StoredFile) -> Scan:
         try:
             if isinstance(file, ShardFile):
                 return _scan_shard(manifest, dataset.shard(file), file.path, wanted)
+            if file in lists:
+                return Scan(counts=count_reasons(dataset, file))
             dataset.read(file)
             return Scan()
         except (DatasetError, OSError) as error:
@@ -126,6 +130,9 @@ def _sums(
         yield f"splits.{name}.padding", split.padding, room - split.tokens, "its rows and tokens leave"
         for count, actual in found[name].items() if name not in bad else ():
             yield f"splits.{name}.{count}", getattr(split, count), actual, "the shards hold"
+    for reason in (status.reason for status in LISTED if DROPPED_FOLDER not in bad):
+        listed = found[DROPPED_FOLDER][reason]
+        yield f"counts.skipped.{reason}", counts.skipped.get(reason, 0), listed, f"{DROPPED_FOLDER}/ lists"
     if lengths := [each for split in splits for each in split.lengths]:
         lost = sum(each.tokens for each in lengths) - counts.tokens
         yield "counts.truncated_tokens", counts.truncated_tokens, lost, "the documents' lengths leave"

@@ -5,6 +5,7 @@ import enum
 import importlib.util
 import json
 import os
+import shutil
 from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -50,7 +51,10 @@ def verify(
         typer.Argument(metavar="DATASET", help="With --source: the corpus, if it has moved."),
     ] = None,
     source: Annotated[
-        bool, typer.Option("--source", help="Also tokenize a sample of the corpus again.")
+        bool,
+        typer.Option(
+            "--source", help="Also tokenize a sample of the corpus again. This runs the build's transforms."
+        ),
     ] = False,
     config: Annotated[
         str | None, typer.Option(metavar="FILE.yaml", help="With --source: the build's settings.")
@@ -117,14 +121,29 @@ def inspect(
         int | None, typer.Option(metavar="N", help="Show this stored row, from 0, as text.")
     ] = None,
     split: SplitName = "train",
+    dropped: Annotated[
+        bool, typer.Option("--dropped", help="Show some dropped documents beside their causes.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Show a dataset at a glance, or one row with its boundaries, special tokens and padding."""
+    """Show a dataset at a glance, one row with its boundaries, or what was dropped."""
     from shardmill.pipelines.audit.decode import Decoder, row_lines
     from shardmill.pipelines.audit.overview import count_lines, facts, overview
 
     dataset = _open(folder)
     dataset.split(split)
+    if dropped:
+        from shardmill.pipelines.audit.dropped import example_lines, read_examples
+
+        if row is not None:
+            raise ConfigError("--dropped shows no row; leave out --row")
+        examples = read_examples(dataset)
+        values = {
+            "skipped": dataset.manifest.counts.skipped,
+            "examples": list(map(dataclasses.asdict, examples)),
+        }
+        _print(as_json, values, example_lines(dataset.manifest, examples, shutil.get_terminal_size().columns))
+        return
     if row is None:
         lines = [
             *(f"{name}: {fact}" for name, fact in facts(dataset.manifest, dataset.marker_tokens).items()),

@@ -1,12 +1,14 @@
 """Derive `shardmill build`'s options from `DataConfig`, and turn their values back into one."""
 
 import inspect
+import shlex
+import warnings
 from typing import Annotated, Any, Literal, get_args, get_origin
 
 import typer
 from pydantic import ValidationError
 
-from shardmill.pipelines.cli.dataset_names import source_fields
+from shardmill.pipelines.sources.names import source_fields
 from shardmill.schemas.config import DataConfig, Settings, explain
 from shardmill.schemas.errors import ConfigError
 
@@ -20,10 +22,24 @@ _METAVARS = {
     "shard_size": "SIZE",
     "block_size": "SIZE",
     "read_timeout": "SECONDS",
+    "transform": "FILE.py:NAME",
+    "where": "EXPR",
+    "template": "TEXT",
+    "fraction": "F",
+    "val_fraction": "F",
+    "decontaminate": "PATH",
 }
-_SHAPING_PANEL, _OTHER_PANEL = "Documents, rows and shards", "Input and running"
+_CLEANING = ("transform", "where", "template", "fraction", "decontaminate", "dedup")
+# The last --text-column wins, but whoever gives two wants both.
+_REPEATABLE = ("transform", "where", "decontaminate", "text_column")
 # A flag also undoes the field that would contradict it in a configuration file.
-_RIVALS = {"num_shards": "shard_size", "shard_size": "num_shards", "tokenizer_path": "tokenizer_type"}
+_RIVALS = {
+    "num_shards": "shard_size",
+    "shard_size": "num_shards",
+    "val_size": "val_fraction",
+    "val_fraction": "val_size",
+    "tokenizer_path": "tokenizer_type",
+}
 
 
 def config_options() -> list[inspect.Parameter]:
@@ -37,14 +53,21 @@ def config_options() -> list[inspect.Parameter]:
             f"{flag}/--no-{flag[2:]}" if is_switch else flag,
             help=field.description,
             metavar=None if is_switch else _metavar(name, field.annotation),
-            show_default=field.default is not None and default,
-            rich_help_panel=_SHAPING_PANEL if name in Settings.model_fields else _OTHER_PANEL,
+            show_default=field.default not in (None, []) and default,
+            rich_help_panel=_panel(name),
         )
-        annotation = Annotated[bool | None, option] if is_switch else Annotated[str | None, option]
+        kind: Any = bool if is_switch else list[str] if name in _REPEATABLE else str
+        annotation = Annotated[kind | None, option]
         parameters.append(
             inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
         )
     return parameters
+
+
+def _panel(name: str) -> str:
+    if name in _CLEANING:
+        return "Cleaning"
+    return "Documents, rows and shards" if name in Settings.model_fields else "Input and running"
 
 
 def _metavar(name: str, annotation: object) -> str:
@@ -68,6 +91,15 @@ def make_config(
         else dict(defaults or {})
     )
     given = {name: value for name, value in options.items() if value is not None}
+    if columns := given.get("text_column"):
+        given["text_column"] = columns[-1]
+        if len(set(columns)) > 1:
+            template = r"\n\n".join(f"{{{{ {column} }}}}" for column in columns)
+            warnings.warn(
+                f"only the last --text-column, {columns[-1]}, is read. To join columns, use "
+                f"--template {shlex.quote(template)}",
+                stacklevel=1,
+            )
     if datasets:
         values = _with_datasets(values, datasets, given.get("data_source") or values.get("data_source"))
     for name in given.keys() & _RIVALS.keys():

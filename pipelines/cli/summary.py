@@ -56,12 +56,21 @@ def _forecast_text(forecast: Forecast) -> str:
     dataset, cache, peak = map(format_size, sizes)
     lines += [
         "Estimates, from a sample, for an empty cache:",
+        *_filter_lines(forecast),
         f"  {plural(estimate.documents, 'document')}, {plural(estimate.tokens, 'token')}",
         f"  {plural(estimate.shards, 'shard')}, after {plural(estimate.merge_rounds, 'merge round')}",
         f"  storage: {dataset} of shards, {cache} of cache, {peak} in all at the peak",
         f"  requests to storage: {plural(estimate.reads, 'read')}, {plural(estimate.writes, 'write')}",
     ]
     return "\n".join(lines)
+
+
+def _filter_lines(forecast: Forecast) -> list[str]:
+    records, drops = forecast.sampled_records, forecast.dropped_by_step
+    kept = (
+        f"  the filters keep {1 - sum(drops.values()) / records:.1%} of {plural(records, 'sampled record')}"
+    )
+    return [kept, *(f"    {step} drops {n / records:.1%}" for step, n in drops.items())] if drops else []
 
 
 def summary_json(result: BuildResult) -> str:

@@ -15,7 +15,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from shardmill.pipelines.curation.words import Hashes, Words, extend, split_words, words_in_groups
-from shardmill.pipelines.storage.arrow import batch_chunks
+from shardmill.pipelines.storage.arrow import batch_chunks, numbers_array, strings_array
 from shardmill.pipelines.storage.staged import StagedInput
 from shardmill.schemas.shard import array_view
 
@@ -50,13 +50,18 @@ class Benchmarks:
     def store(cls, strings: list[BenchmarkString], folder: str) -> "Benchmarks":
         index, first_words = _make_index([each.text for each in strings])
         files, records, texts = zip(*strings, strict=True)
-        columns = [files, records, pa.array(texts, pa.large_string()), first_words]
+        numbers = [numbers_array(each) for each in (np.array(records, np.uint64), first_words)]
+        columns = [strings_array(files), numbers[0], strings_array(texts), numbers[1]]
         table = pa.record_batch(columns, names=[*BenchmarkString._fields, "first_word"])
         return cls(
             StagedInput.store(f"{folder}/benchmarks.index", [each.view(np.uint8).data for each in index]),
             len(index.grams),
             StagedInput.store(f"{folder}/benchmarks.arrow", batch_chunks(table)),
         )
+
+    @property
+    def fingerprint(self) -> str:
+        return f"--decontaminate {self.index.checksum}"
 
     def overlaps(self, words: Words) -> Iterator[tuple[int, int, int]]:
         """Each contaminated text, its first word that starts a shared stretch, and the benchmarks' word."""
@@ -75,7 +80,9 @@ class Benchmarks:
         ours, theirs = map(np.concatenate, zip(*found, strict=True))
         order = np.lexsort((theirs, ours))
         texts, firsts = np.unique(words.text_of(ours[order]), return_index=True)
-        yield from zip(texts.tolist(), ours[order[firsts]].tolist(), theirs[order[firsts]].tolist(), strict=True)
+        yield from zip(
+            texts.tolist(), ours[order[firsts]].tolist(), theirs[order[firsts]].tolist(), strict=True
+        )
 
     def places(self, words: NDArray[np.int64]) -> pa.RecordBatch:
         """The `file` and the `record` of each of these words."""
@@ -87,7 +94,8 @@ class Benchmarks:
 
     def _strings_of(self, words: NDArray[np.int64], columns: list[str]) -> pa.RecordBatch:
         strings = _open_strings(self.strings)
-        return strings.select(columns).take(array_view(strings["first_word"]).searchsorted(words, "right") - 1)
+        numbers = array_view(strings["first_word"]).searchsorted(words, "right") - 1
+        return strings.select(columns).take(numbers_array(numbers))
 
 
 def _make_index(texts: list[str]) -> tuple[_Index, NDArray[np.int64]]:
@@ -104,7 +112,9 @@ def _make_index(texts: list[str]) -> tuple[_Index, NDArray[np.int64]]:
     del found
     grams, firsts = np.unique(grams, return_index=True)
     size = _filter_bytes(len(grams))
-    return _Index(grams, starts[firsts], _bits(openings, size), _bits(grams, size)), np.concatenate(first_words)
+    return _Index(grams, starts[firsts], _bits(openings, size), _bits(grams, size)), np.concatenate(
+        first_words
+    )
 
 
 def _grams_to_find(words: Words) -> tuple[NDArray[np.intp], Hashes, Hashes]:
@@ -115,7 +125,9 @@ def _grams_to_find(words: Words) -> tuple[NDArray[np.intp], Hashes, Hashes]:
     starts = np.flatnonzero((room >= MOST_WORDS) | (is_whole_text & (room >= FEWEST_WORDS)))
     grams = openings = words.grams(FEWEST_WORDS)[starts]
     for size in range(FEWEST_WORDS, MOST_WORDS):
-        grams = np.where(room[starts] > size, extend(grams, words.hashes.take(starts + size, mode="clip")), grams)
+        grams = np.where(
+            room[starts] > size, extend(grams, words.hashes.take(starts + size, mode="clip")), grams
+        )
     return starts, grams, openings
 
 

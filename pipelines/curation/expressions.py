@@ -90,7 +90,9 @@ def _compile(tree: nodes.Template, is_condition: bool) -> Compiled:
     tree.set_lineno(1).set_environment(SANDBOX)
     # Inside an `if`, Jinja would look for a filter or a test only when a record gets there.
     for each in tree.find_all((nodes.Filter, nodes.Test)):
-        kind, known = ("filter", SANDBOX.filters) if isinstance(each, nodes.Filter) else ("test", SANDBOX.tests)
+        kind, known = (
+            ("filter", SANDBOX.filters) if isinstance(each, nodes.Filter) else ("test", SANDBOX.tests)
+        )
         if each.name not in known:  # type: ignore[attr-defined]
             raise _refusal(f"there is no {kind} {each.name!r}")  # type: ignore[attr-defined]
     if tree.find((nodes.Include, nodes.Import, nodes.FromImport, nodes.Extends)):
@@ -123,10 +125,13 @@ class _Columns(NodeTransformer):
 
     def _column(self, node: nodes.Node | None) -> str | None:
         match node:
-            case nodes.Getitem(node=nodes.Name(name=name), arg=nodes.Const(value=str(key))) if name == _RECORD:
+            case nodes.Getitem(node=nodes.Name(name=name), arg=nodes.Const(value=str(key))) if (
+                name == _RECORD
+            ):
                 return key if _RECORD in self._free else None
-            case nodes.Getitem(node=parent, arg=nodes.Const(value=str(key))) | nodes.Getattr(
-                node=parent, attr=key
+            case (
+                nodes.Getitem(node=parent, arg=nodes.Const(value=str(key)))
+                | nodes.Getattr(node=parent, attr=key)
             ):
                 return (outer := self._column(parent)) and f"{outer}.{key}"
             case nodes.Name(name=name) if name in self._free - self._assigned:

@@ -6,6 +6,7 @@ A CSV file has only text, so each of those would keep or drop the wrong records.
 
 import datetime
 import functools
+import json
 import numbers
 import operator
 from collections.abc import Callable
@@ -110,6 +111,7 @@ SANDBOX = ImmutableSandboxedEnvironment(
 SANDBOX.globals.clear()  # `range` and `namespace` are also the names of columns.
 del SANDBOX.filters["random"]  # A record must give the same text every time.
 SANDBOX.filters |= {"compare": _compare, "truth": _truth, "float": _to_float, "int": _to_int}
+SANDBOX.filters["from_json"] = lambda text: json.loads(str(text))
 SANDBOX.tests["none"] = _is_null
 for _test, _name in {"eq": "eq", "==": "eq", "equalto": "eq", "ne": "ne", "!=": "ne", "in": "in"}.items():
     SANDBOX.tests[_test] = functools.partial(lambda name, left, right: _compare(left, name, right), _name)

@@ -7,9 +7,13 @@ from typing import Protocol, cast
 
 from pydantic import BaseModel
 
+from shardmill.pipelines.curation.benchmarks import Benchmarks
+from shardmill.schemas.columns import is_missing
 from shardmill.schemas.config import DataConfig
 from shardmill.schemas.manifest import RecipeStep
 from shardmill.schemas.records import Fields, RecordStatus, Skip, text_of
+
+CONTAMINATED = Skip(RecordStatus.CONTAMINATED, step="--decontaminate")
 
 
 class Step(Protocol):
@@ -69,10 +73,15 @@ class StepStats(BaseModel):
         """For each that no record has, which columns there are."""
         return [cause for column, cause in self.lacking.items() if column not in self.found]
 
+    def describe_drops(self) -> str:
+        """A line for each step, after a line break."""
+        causes = {step: f", as in: {cause}" for step, cause in self.causes.items()}
+        return "".join(f"\n  {step} dropped {n:,}{causes.get(step, '')}" for step, n in self.dropped.items())
+
     def look_for(self, columns: Sequence[str], fields: Fields) -> None:
         for column in columns:
-            if isinstance(value := fields[column], Skip) and value.status == RecordStatus.MISSING_TEXT:
-                self.lacking.setdefault(column, value.cause)
+            if is_missing(fields[column]):
+                self.lacking.setdefault(column, cast(Skip, fields[column]).cause)
             else:
                 self.found.add(column)
 
@@ -93,6 +102,8 @@ class Steps:
     """It comes first, and is given whole records. The other steps read the columns of what it returns."""
     named_columns: Sequence[str] = ()
     """Those that the user's expressions name."""
+    benchmarks: Benchmarks | None = None
+    """They come last, and are looked for in a whole batch of documents at once."""
 
     @functools.cached_property
     def columns(self) -> list[str]:
@@ -101,7 +112,7 @@ class Steps:
 
     @property
     def fingerprints(self) -> list[str]:
-        return [step.fingerprint for step in (self.transforms, *self.steps) if step]
+        return [step.fingerprint for step in (self.transforms, *self.steps, self.benchmarks) if step]
 
     def document_of(self, fields: Fields | Skip, stats: StepStats) -> str | Skip:
         if self.transforms and not isinstance(fields, Skip):

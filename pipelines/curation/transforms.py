@@ -64,7 +64,9 @@ class Transforms:
             if record is None:
                 return Skip(RecordStatus.TRANSFORM, step=name)
             if not isinstance(record, dict):
-                cause = f"{name} returned a {type(record).__name__}; return a dict, or None to drop the record"
+                cause = (
+                    f"{name} returned a {type(record).__name__}; return a dict, or None to drop the record"
+                )
                 return Skip(RecordStatus.TRANSFORM_ERROR, cause, name)
         return fields_in(record, self.then)
 
@@ -98,7 +100,9 @@ def _cannot_load(name: str, error: BaseException) -> BuildError:
 def _describe(error: BaseException) -> str:
     """With the last line that is not ours."""
     ours = (os.path.dirname(__file__), os.path.dirname(importlib.__file__), "<")
-    frames = [each for each in traceback.extract_tb(error.__traceback__) if not each.filename.startswith(ours)]
+    frames = [
+        each for each in traceback.extract_tb(error.__traceback__) if not each.filename.startswith(ours)
+    ]
     place = f" ({os.path.basename(frames[-1].filename)}, line {frames[-1].lineno})" if frames else ""
     return f"{type(error).__name__}: {error!s:.300}{place}"
 
@@ -130,7 +134,9 @@ def pack_transforms(
 ) -> Transforms:
     """They are stored at `location` if they are too large to travel with each task."""
     modules: Modules = {}
-    each = [_pack_named(one, modules) if isinstance(one, str) else _pack_callable(one, modules) for one in given]
+    each = [
+        _pack_named(one, modules) if isinstance(one, str) else _pack_callable(one, modules) for one in given
+    ]
     # No path and no bytecode, so that the manifest is the same on any machine.
     sources = fingerprint_of({name: str(Checksum(module.source)) for name, module in modules.items()})
     recipe = [
@@ -155,7 +161,11 @@ def _pack_named(given: str, modules: Modules) -> _Packed:
         except OSError as error:
             raise ConfigError(f"--transform {given}: cannot read {path}: {error.strerror}") from None
         # Its own name might be a library's, or that of another transform's file.
-        module, folders, where = f"transform_{fingerprint_of(file.source.hex())}", [str(path.parent)], path.name
+        module, folders, where = (
+            f"transform_{fingerprint_of(file.source.hex())}",
+            [str(path.parent)],
+            path.name,
+        )
         modules[module] = file
         user_modules.add_with_imports(modules, user_modules.imports_of(file, ""), folders)
     else:

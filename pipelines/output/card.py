@@ -19,7 +19,7 @@ packed by `{settings.packing}`. A document is `{form}`. The tokenizer is in `tok
 | Split | Documents | Tokens | Rows | Shards |
 |---|---|---|---|---|
 {splits}
-
+{recipe}
 A segment is the part of a document that lies in one row.
 
 | Column | Meaning |
@@ -44,13 +44,12 @@ def make_card(manifest: Manifest) -> bytes:
         f"| {name} | {split.documents:,} | {split.tokens:,} | {split.rows:,} | {split.num_shards:,} |"
         for name, split in manifest.splits.items()
     )
-    name = printable(manifest.tokenizer.name)
     body = _BODY.format(
         header=yaml.safe_dump(header, sort_keys=False),
         documents=manifest.counts.documents,
         tokens=manifest.counts.tokens,
-        # Markdown and HTML both leave a character reference alone.
-        tokenizer="".join(char if char.isalnum() or char in "/-." else f"&#{ord(char)};" for char in name),
+        tokenizer=_as_text(manifest.tokenizer.name),
+        recipe=_recipe(manifest),
         settings=manifest.settings,
         form=manifest.settings.document_form,
         splits="\n".join(rows),
@@ -58,6 +57,24 @@ def make_card(manifest: Manifest) -> bytes:
         fingerprint=manifest.fingerprint,
     )
     return _sealed(body.encode())
+
+
+def _as_text(text: str) -> str:
+    """Markdown and HTML both leave a character reference alone."""
+    return "".join(char if char.isalnum() or char in "/-." else f"&#{ord(char)};" for char in printable(text))
+
+
+def _recipe(manifest: Manifest) -> str:
+    if not (flags := manifest.recipe_flags()):
+        return ""
+    # Every line of an indented block is text.
+    block = "".join(f"    {line}\n" for flag in flags for line in printable(flag).splitlines())
+    drops = ", ".join(f"{count:,} `{reason}`" for reason, count in manifest.counts.skipped.items())
+    lists = " `dropped/` lists each duplicate and contaminated record." * bool(manifest.dropped)
+    return (
+        f"\n{manifest.counts.records:,} records were read, and passed these steps in order:\n\n{block}\n"
+        f"Left out: {drops or 'none'}.{lists}\n"
+    )
 
 
 def _data_files(manifest: Manifest) -> list[dict[str, object]]:

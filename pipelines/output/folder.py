@@ -22,6 +22,7 @@ from shardmill.schemas.io.flaws import size_flaw
 from shardmill.schemas.io.urls import is_object_url
 from shardmill.schemas.manifest import (
     BUILD_FILE,
+    DROPPED_FOLDER,
     MANIFEST_FILE,
     SOURCES_FILE,
     TOKENIZER_FOLDER,
@@ -31,7 +32,7 @@ from shardmill.schemas.manifest import (
 )
 
 _TOP_FILES = (BUILD_FILE, SOURCES_FILE)
-_FOLDERS = ("train", "validation", TOKENIZER_FOLDER)
+_FOLDERS = ("train", "validation", TOKENIZER_FOLDER, DROPPED_FOLDER)
 _RESERVED = (*_TOP_FILES, "tokenizer/tokenizer*.json", "*/shard-*-of-*.arrow", "*/tail.arrow")
 
 

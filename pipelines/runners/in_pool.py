@@ -18,7 +18,6 @@ from shardmill.pipelines.job import LaunchedBuild
 from shardmill.pipelines.runners.options import parse_beam_options
 from shardmill.pipelines.runtime.pool import Pool
 from shardmill.pipelines.stages.context import BuildContext
-from shardmill.pipelines.stages.merge import most_rounds
 from shardmill.pipelines.stages.prepare import OpenCorpus
 from shardmill.pipelines.stages.task import Result, Task, Work, run_task
 from shardmill.schemas.errors import ConfigError
@@ -39,7 +38,7 @@ def make_pipeline(
 ) -> beam.Pipeline:
     executor = InPool()
     executor.pool.acquire(lambda: pool)
-    job = Job(context, executor, most_rounds(context, corpus.listing), cores=size)
+    job = Job(context, executor, cores=size).sized_for(corpus.listing)
     # The DirectRunner's Python engine, by name: plain `DirectRunner` would try to download Prism.
     pipeline = beam.Pipeline(FnApiRunner(), PipelineOptions(flags, pipeline_type_check=False))
     pipeline | LaunchedBuild(job, stage_first_wave(job, corpus))

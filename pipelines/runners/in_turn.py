@@ -3,9 +3,10 @@
 from collections.abc import Iterable
 from typing import Protocol, TypeVar
 
-from shardmill.pipelines.stages import commit, count, hold_out, merge, pack, waves, write
+from shardmill.pipelines.stages import commit, count, dropped, hold_out, merge, pack, waves, write
 from shardmill.pipelines.stages.context import BuildContext
-from shardmill.pipelines.stages.corpus import describe_corpus
+from shardmill.pipelines.stages.corpus import Corpus, describe_corpus
+from shardmill.pipelines.stages.dedup import drop, rounds, sign
 from shardmill.pipelines.stages.task import Result, Task, Total, Work
 from shardmill.pipelines.stages.tokenize import tokenize
 from shardmill.schemas.manifest import Manifest
@@ -23,7 +24,12 @@ def run_in_turn(context: BuildContext, wave: waves.Wave, run: RunTasks) -> Manif
         wave = waves.next_wave(context, wave, run("Tokenize", tokenize, waves.list_tasks(context, wave)))
     corpus = describe_corpus(context, wave)
     del wave
-    if context.settings.val_size:
+    if context.settings.dedup != "none":
+        corpus = _deduplicate(context, corpus, run)
+    if dropped.may_drop(context):
+        lists = run("List dropped", dropped.write_list, dropped.list_ranges(context, corpus))
+        corpus = dropped.add_examples(context, corpus, lists)
+    if hold_out.is_wanted(context.settings):
         found = run("Hold out", hold_out.find_candidates, hold_out.list_searches(context, corpus))
         corpus = hold_out.hold_out(context, corpus, _add_up(hold_out.Candidates, found))
     tally = _add_up(count.Tally, run("Count", count.count, count.list_counts(context, corpus)))
@@ -36,6 +42,17 @@ def run_in_turn(context: BuildContext, wave: waves.Wave, run: RunTasks) -> Manif
     written = _add_up(write.Written, run("Write", write.write, write.list_writers(context, plan)))
     draft = commit.begin_commit(context, plan, written)
     return commit.commit(context, draft, run("Commit", commit.copy_files, commit.list_copies(context, draft)))
+
+
+def _deduplicate(context: BuildContext, corpus: Corpus, run: RunTasks) -> Corpus:
+    matches = rounds.first_matches(
+        context, corpus, run("Sign", sign.sign, sign.list_signers(context, corpus))
+    )
+    while tasks := rounds.list_round(context, matches):
+        matches = rounds.end_round(
+            context, matches, run(f"Round {matches.round + 1}", rounds.run_round, tasks)
+        )
+    return drop.use_revised(context, matches, run("Drop", drop.drop, drop.list_drops(context, matches)))
 
 
 def _add_up(kind: type[SomeTotal], results: Iterable[SomeTotal]) -> SomeTotal:

@@ -61,6 +61,7 @@ class OnThisMachine(Runner):
     def choose_workers(self, context: BuildContext) -> tuple[int, dict[str, str]]:
         config, given = self._config, self._workers
         may_change = config.engine == "auto" and not given.python and source_kind(config) in _BUILT_IN_SOURCES
+        may_change &= not config.transform  # It may need transformers, as a plug-in may.
         self._workers = faster_workers(context.tokenizer, context.workspace.draft, given, may_change)
         if self._workers != given:
             self._pool.close()

@@ -18,7 +18,6 @@ from shardmill.pipelines.runtime.pool import available_cores
 from shardmill.pipelines.sources.base import TextSource
 from shardmill.pipelines.sources.files import FileSource
 from shardmill.pipelines.stages.context import BuildContext
-from shardmill.pipelines.stages.merge import most_rounds
 from shardmill.pipelines.stages.prepare import OpenCorpus, OpenOutput
 from shardmill.schemas.config import DataConfig
 from shardmill.schemas.errors import BuildError, ConfigError
@@ -76,8 +75,8 @@ class OnPortableRunner(Runner):
             raise ConfigError(f"{self._config.runner} would refuse these options. {error}") from None
 
     def _submit(self, context: BuildContext, corpus: OpenCorpus, pipeline: beam.Pipeline, cores: int) -> Any:
-        executor, rounds = Executor(self._config.hub_token_secret), most_rounds(context, corpus.listing)
-        job = Job(context, executor, rounds, cores, is_stored=True)
+        executor = Executor(self._config.hub_token_secret)
+        job = Job(context, executor, cores=cores, is_stored=True).sized_for(corpus.listing)
         pipeline | LaunchedBuild(job, stage_first_wave(job, corpus, is_dry_run=not self.submits))
         with tempfile.TemporaryDirectory() as folder:
             setup = pipeline.options.view_as(SetupOptions)

@@ -1,4 +1,4 @@
-"""A fingerprint of a user's source: its own code, and the values that the code refers to.
+"""A fingerprint of a user's source or function: its own code, and the values that the code refers to.
 
 A pickle will not do. It names an imported class without its code, and gives a script's class a random id.
 Libraries count by name and version only. What the code reads from files or the network is not seen.
@@ -21,15 +21,18 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from shardmill.pipelines.sources.files import FileSource
 from shardmill.schemas.config import DataConfig
 
 _PLAIN = (str, int, float, complex, bool, type(None), type(...))
-_FILE_SOURCE_FIELDS = {"files", "revision", "_reading", "_notes", "_origin"}
 
 
 def code_fingerprint_of(source: object) -> str:
-    walk = _Walk(own_package=type(source).__module__.partition(".")[0])
+    return walk_code(source, own_package=type(source).__module__.partition(".")[0])[0]
+
+
+def walk_code(source: object, own_package: str) -> tuple[str, set[str]]:
+    """Its fingerprint, and the names of the user's modules that it refers to."""
+    walk = _Walk(own_package)
     digest, pending = hashlib.sha256(), [source]
     seen: dict[int, tuple[int, object]] = {}  # It holds each value, so that no id is used twice.
     while pending:
@@ -47,7 +50,23 @@ def code_fingerprint_of(source: object) -> str:
             parts = list(walk.parts_of(value))
             digest.update(f"{type(value).__name__} {len(parts)};".encode())
             pending += reversed(parts)
-    return digest.hexdigest()[:32]
+    return digest.hexdigest()[:32], walk.modules
+
+
+def is_ours_or_pythons(package: str) -> bool:
+    return package == "shardmill" or package in sys.stdlib_module_names
+
+
+def is_in_library(place: str) -> bool:
+    path = Path(os.path.realpath(place))
+    return str(path).startswith(_library_folders()) or "site-packages" in path.parts
+
+
+@functools.cache
+def _library_folders() -> tuple[str, ...]:
+    paths = sysconfig.get_paths()
+    folders = [paths["stdlib"], paths["purelib"], paths["platlib"], *site.getsitepackages()]
+    return tuple(os.path.join(os.path.realpath(folder), "") for folder in folders)
 
 
 class _Walk:
@@ -55,10 +74,13 @@ class _Walk:
         """The source's own package is the user's even where it is installed among the libraries."""
         self._own_package = own_package
         self._is_users = functools.cache(self._look_up_owner)
-        self._module_file = functools.cache(_hash_module_file)
-        paths = sysconfig.get_paths()
-        folders = [paths["stdlib"], paths["purelib"], paths["platlib"], *site.getsitepackages()]
-        self._library_folders = tuple(os.path.join(os.path.realpath(folder), "") for folder in folders)
+        self._hash_file = functools.cache(_hash_module_file)
+        self.modules: set[str] = set()
+
+    def _module_file(self, module: str | None) -> bytes | None:
+        if module:
+            self.modules.add(module)
+        return self._hash_file(module)
 
     def parts_of(self, value: Any) -> Iterator[object]:
         """What stands for `value`."""
@@ -122,7 +144,7 @@ class _Walk:
 
     def _look_up_owner(self, module: str | None) -> bool:
         package = (module or "__main__").partition(".")[0]
-        if package == "shardmill" or package in sys.stdlib_module_names:
+        if is_ours_or_pythons(package):
             return False
         if package == self._own_package:
             return True
@@ -131,10 +153,7 @@ class _Walk:
         except (ValueError, ImportError):  # A script, or a module that was made by hand.
             return True
         places = [spec.origin or "", *(spec.submodule_search_locations or ())] if spec else []
-        real = [Path(os.path.realpath(place)) for place in places if place]
-        return not any(
-            str(path).startswith(self._library_folders) or "site-packages" in path.parts for path in real
-        )
+        return not any(map(is_in_library, filter(None, places)))
 
 
 def _home_of(value: types.FunctionType | type) -> str | None:
@@ -170,10 +189,8 @@ def _parts_of_data(value: Any) -> Iterator[object]:
         yield from (value.__func__, value.__self__)
     elif isinstance(value, staticmethod | classmethod | functools._lru_cache_wrapper):
         yield value.__wrapped__
-    elif isinstance(value, FileSource):
-        yield from (type(value), FileSource.source_fingerprint(value))
-        yield [piece.file.identity for piece in value.files]
-        yield {name: each for name, each in vars(value).items() if name not in _FILE_SOURCE_FIELDS}
+    elif hasattr(type(value), "_fingerprinted_parts"):  # A built-in source.
+        yield from value._fingerprinted_parts()
     elif isinstance(value, DataConfig):  # From `output_dir` on, its fields change no document.
         yield list(itertools.takewhile(lambda field: field[0] != "output_dir", value))
     elif value is not os.environ:

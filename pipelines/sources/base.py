@@ -32,7 +32,7 @@ class Piece(Protocol):
         """The same only while the records are. None if that cannot be known, so that nothing is cached."""
 
     def records(self, advance: Advance, columns: Sequence[str] = ()) -> Iterator[Record]:
-        """Their fields are the source's text column, and `columns`."""
+        """Their fields are `columns`, of which the first is likeliest to be there. By default, the text's."""
 
     def place(self, index: int, position: int) -> str:
         """Where a person finds the piece's record number `index`, such as `a.jsonl, line 7`."""

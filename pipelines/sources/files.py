@@ -20,10 +20,10 @@ from shardmill.pipelines.sources.formats.choose import (
     may_be_tar,
     named_format,
 )
-from shardmill.schemas.columns import no_text_column
 from shardmill.pipelines.sources.formats.piece import FilePiece, Reading
 from shardmill.pipelines.sources.tasks import FileTasks, count_tasks, with_size
 from shardmill.pipelines.storage.threads import map_in_threads
+from shardmill.schemas.columns import no_text_column
 from shardmill.schemas.errors import SourceError
 from shardmill.schemas.hashing import fingerprint_of
 from shardmill.schemas.quantities import format_size, plural
@@ -119,6 +119,13 @@ class FileSource:
         # One archive can give several corpora, as a folder can.
         splits = sorted({piece.split_name for piece in self.files if isinstance(piece, Archive)})
         return fingerprint_of([self._reading.fingerprinted(), self._origin, files, *splits])
+
+    def _fingerprinted_parts(self) -> Iterator[object]:
+        """What stands for it in the fingerprint of a user's code that holds or extends it."""
+        own = {"files", "revision", "_reading", "_notes", "_origin"}
+        yield from (type(self), FileSource.source_fingerprint(self))
+        yield [piece.file.identity for piece in self.files]
+        yield {name: each for name, each in vars(self).items() if name not in own}
 
     def listing(self, only_start: bool = False) -> Listing:
         """It also gives the warnings about the files.

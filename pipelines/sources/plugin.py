@@ -8,9 +8,9 @@ from typing import Any
 
 import cloudpickle
 
+from shardmill.pipelines.runtime.user_code import code_fingerprint_of
 from shardmill.pipelines.sources.base import Advance, Listing, Task, TextSource
 from shardmill.schemas.columns import only_text
-from shardmill.pipelines.runtime.user_code import code_fingerprint_of
 from shardmill.schemas.errors import SourceError
 from shardmill.schemas.manifest import Checksum
 from shardmill.schemas.records import Record, numbered, text_of
@@ -29,9 +29,8 @@ class _Stretch:
     is_first = True
 
     def records(self, advance: Advance, columns: Sequence[str] = ()) -> Iterator[Record]:
-        wanted = list(dict.fromkeys(["text", *columns]))
         texts = (text_of({_METHOD: text}, _METHOD) for text in cloudpickle.loads(self.pickled).iter_texts())
-        return numbered(only_text(text, wanted) for text in texts)
+        return numbered(only_text(text, "text", columns or ["text"]) for text in texts)
 
     def place(self, index: int, position: int) -> str:
         return f"{self.name}, record {index + 1}"

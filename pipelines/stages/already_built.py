@@ -10,7 +10,7 @@ from shardmill.schemas.hashing import fingerprint_of
 from shardmill.schemas.manifest import BUILD_FILE, Manifest
 
 # Added since the first release. They are left out at their defaults, so that its builds are still the same.
-_LATER_SETTINGS = {"eos_token"}
+_LATER_SETTINGS = {"eos_token", "dedup", "val_fraction"}
 
 
 def inputs_fingerprint(context: BuildContext, stamp: str | None) -> str:
@@ -20,9 +20,9 @@ def inputs_fingerprint(context: BuildContext, stamp: str | None) -> str:
         for name, value in context.settings.model_dump().items()
         if name not in _LATER_SETTINGS or value != Settings.model_fields[name].default
     }
-    return fingerprint_of(
-        [settings, context.tokenizer.identity.fingerprint, context.source_fingerprint, stamp]
-    )
+    inputs = [settings, context.tokenizer.identity.fingerprint, context.source_fingerprint, stamp]
+    steps = [context.steps.fingerprints, [step.model_dump() for step in context.recipe]]
+    return fingerprint_of(inputs + steps * bool(context.recipe))
 
 
 def require_same(existing: Manifest, context: BuildContext, stamps: Iterable[str | None]) -> None:

@@ -4,18 +4,19 @@ A task's parts are found by its *key*, which stands for its input and the tokeni
 record. Each has a `PartMeta`, written after it, with its checksum and all that the job needs to know of it.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from pydantic import BaseModel, Field
 
+from shardmill.pipelines.curation.steps import StepStats
 from shardmill.pipelines.output.locations import CACHE_NAME
 from shardmill.pipelines.runtime.events import KeptWarnings
 from shardmill.pipelines.storage.base import Chunk, Storage, storage_for
 from shardmill.pipelines.storage.checked import has_checksum, read_checked, write_checked
 from shardmill.schemas.hashing import fingerprint_of
 
-CACHE_VERSION = 4
+CACHE_VERSION = 5
 """Raise it with any change to a part's layout, or to the records or ids that an input gives."""
 
 
@@ -31,6 +32,7 @@ class ReadStats(BaseModel):
     sampled: int = 0
     spelling_special: int = 0
     warnings: KeptWarnings = Field(default_factory=KeptWarnings)
+    steps: StepStats = Field(default_factory=StepStats)
 
     def add(self, later: "ReadStats") -> None:
         for name, count in later.records.items():
@@ -39,6 +41,7 @@ class ReadStats(BaseModel):
             self.missing.setdefault(name, cause)
         self.files_with_text |= later.files_with_text
         self.warnings.extend(later.warnings)
+        self.steps.add(later.steps)
         self.errors += later.errors
         self.sampled += later.sampled
         self.spelling_special += later.spelling_special
@@ -82,16 +85,20 @@ class TokenCache:
     def _meta_location(self, key: str, first: int) -> str:
         return f"{self.location}/parts/{key}-{first}.meta"
 
-    def find(self, key: str, first: int) -> PartMeta | None:
-        """The part that starts at this record, unless it is absent or damaged."""
+    def find(self, key: str, first: int, annexes: Sequence[str] = ()) -> PartMeta | None:
+        """The part that starts at this record, unless it or one of these annexes is absent or damaged."""
         if not (data := read_checked(self._meta_location(key, first))):
             return None
         meta = PartMeta.model_validate_json(data)
-        return meta if has_checksum(self.part_location(key, meta), meta.checksum) else None
+        location = self.part_location(key, meta)
+        has_annexes = all(read_checked(location + suffix) is not None for suffix in annexes)
+        return meta if has_annexes and has_checksum(location, meta.checksum) else None
 
-    def store(self, key: str, meta: PartMeta, part: Sequence[Chunk]) -> None:
+    def store(self, key: str, meta: PartMeta, part: Sequence[Chunk], annexes: Mapping[str, Chunk]) -> None:
         # What a power cut tears fails its checksum, so nothing needs to wait for the disk.
         self._storage.write(self.part_location(key, meta), part, staging=self._staging)
+        for suffix, data in annexes.items():
+            write_checked(self.part_location(key, meta) + suffix, data, self._staging)
         write_checked(self._meta_location(key, meta.first), meta.model_dump_json().encode(), self._staging)
 
     def remove(self, keys: Iterable[str]) -> None:

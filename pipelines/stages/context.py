@@ -1,6 +1,7 @@
 """What every task needs to know about the build. It is small, since each task is sent a copy."""
 
 import datetime
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,6 +12,7 @@ from shardmill.pipelines.output.workspace import Workspace
 from shardmill.pipelines.stages.cache import TokenCache
 from shardmill.pipelines.tokenizer import FrozenTokenizer
 from shardmill.schemas.config import Settings
+from shardmill.schemas.manifest import RecipeStep
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,8 @@ class BuildContext:
     cache: TokenCache
     started: datetime.datetime
     remove_cache: bool = False
+    recipe: Sequence[RecipeStep] = ()
+    """What the manifest says of the steps."""
 
     @property
     def workspace(self) -> Workspace:

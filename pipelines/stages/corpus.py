@@ -1,5 +1,6 @@
 """The tokenized corpus: its parts in the corpus's order, which gives every record its id and its bucket."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,7 +13,9 @@ from shardmill.pipelines.stages.part_list import PartList
 from shardmill.pipelines.stages.parts import KEYS, Documents, Entries, Part, read_entries
 from shardmill.pipelines.stages.waves import Wave
 from shardmill.schemas.config import Settings
+from shardmill.schemas.errors import SourceError
 from shardmill.schemas.hashing import derive_key, mix
+from shardmill.schemas.manifest import StoredFile
 from shardmill.schemas.records import RecordStatus
 
 # A writer orders a whole bucket in memory.
@@ -34,6 +37,8 @@ class Selection(NamedTuple):
     """By split, how many keys a bucket spans. Shuffled, it is a uniform sample of the whole corpus."""
     last_held_out: int | None = None
     """No text with a hash up to this is trained on."""
+    validation_below: int = 0
+    """Under `val_fraction`, every document whose text has a lower hash is held out."""
 
     def statuses(self, entries: Entries) -> NDArray[np.uint16]:
         status = np.array(entries["status"], np.uint16)
@@ -44,6 +49,9 @@ class Selection(NamedTuple):
             status[(status == RecordStatus.STORED) & (entries["text_hash"] <= self.last_held_out)] = (
                 RecordStatus.VALIDATION_COPY
             )
+        if self.validation_below:
+            is_low = entries["text_hash"] < np.uint64(self.validation_below)
+            status[(status == RecordStatus.STORED) & is_low] = RecordStatus.VALIDATION
         return status
 
     def read(self, split: str, parts: list[Part], low: int, high: int) -> Documents:
@@ -78,6 +86,9 @@ class Corpus:
     """Of the tokens that are deleted once the dataset is whole."""
     held_out: NDArray[np.uint64]
     """The validation documents' ids, sorted."""
+    checksum: str = ""
+    """Of its parts as they are in the cache, whose names hold their own."""
+    dropped: Sequence[StoredFile] = ()
 
     def files_without_text(self) -> list[str]:
         """For each file that has records but not the text column: where, and which columns it has."""
@@ -91,15 +102,19 @@ def describe_corpus(context: BuildContext, last_wave: Wave) -> Corpus:
     stats.files_with_text = stats.files_with_text & stats.missing.keys()  # The rest need not travel on.
     if prefix.is_complete:
         stats.records = _first_records(stats.records, prefix.records)
+    for cause in stats.steps.unknown_columns():
+        raise SourceError(f"--where or --template names a column that no record has: {cause}")
     widths = bucket_keys_for(settings, prefix.records, prefix.documents, prefix.tokens)
+    parts = PartList.store(f"{context.workspace.scratch}/corpus.parts", prefix.parts)
     return Corpus(
-        PartList.store(f"{context.workspace.scratch}/corpus.parts", prefix.parts),
+        parts,
         prefix.parts[-1].high if prefix.parts else 0,
         Selection(prefix.records, context.markers, settings.shuffle, widths),
         stats,
         prefix.reused_documents,
         [key for key, lasts in prefix.cache_keys.items() if context.remove_cache or not lasts],
         np.empty(0, np.uint64),
+        parts.checksum(),
     )
 
 

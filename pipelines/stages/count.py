@@ -83,11 +83,11 @@ def _count_part(context: BuildContext, task: CountTask, part: Part, tally: Tally
             task.held_out.take(task.held_out.searchsorted(ids[copies]), mode="clip") == ids[copies]
         ]
         status[firsts] = records.entries["status"][firsts] = RecordStatus.VALIDATION
-        if len(firsts):
-            location = f"{context.workspace.scratch}/validation-{part.first_doc_id}.part"
-            copy, chunks = lay_out_copy(location, records.take(firsts), context.dtype, part.low, part.high)
-            context.workspace.storage.write(location, chunks)
-            tally.validation.append(copy)
+    if len(held_out := np.flatnonzero(status == RecordStatus.VALIDATION)):
+        location = f"{context.workspace.scratch}/validation-{part.first_doc_id}.part"
+        copy, chunks = lay_out_copy(location, records.take(held_out), context.dtype, part.low, part.high)
+        context.workspace.storage.write(location, chunks)
+        tally.validation.append(copy)
 
     counts = enumerate(np.bincount(status[status != RecordStatus.PAST_LIMIT]))
     tally.statuses.update({RecordStatus(code): int(count) for code, count in counts if count})

@@ -78,13 +78,16 @@ def _manifest(context: BuildContext, plan: Plan, written: Written) -> Manifest:
 
     def locate(doc_id: int, status: RecordStatus) -> BadRecord:
         file = bisect.bisect_right(first_ids, doc_id) - 1
-        return BadRecord(file=names[file], record=doc_id - first_ids[file] + 1, reason=status.name.lower())
+        return BadRecord(file=names[file], record=doc_id - first_ids[file] + 1, reason=status.reason)
 
     def store_sources(seal: str) -> StoredFile:
         schema = SOURCES_SCHEMA.with_metadata({"seal": seal})
         batch = pa.record_batch([names, first_ids, list(records.values())], schema=schema)
         return store_batch(context.workspace.draft, SOURCES_FILE, batch)
 
+    skipped = collections.Counter[str]()
+    for status in sorted(tally.statuses.keys() - SPLITS.values()):
+        skipped[status.reason] += tally.statuses[status]
     truncated = [_truncated(context, split.lengths) for split in splits.values()]
     manifest = Manifest(
         format_version=1,
@@ -103,17 +106,15 @@ def _manifest(context: BuildContext, plan: Plan, written: Written) -> Manifest:
             records=tally.statuses.total(),
             documents=sum(split.documents for split in splits.values()),
             tokens=sum(split.tokens for split in splits.values()),
-            skipped={
-                status.name.lower(): n
-                for status, n in sorted(tally.statuses.items())
-                if status not in SPLITS.values()
-            },
+            skipped=skipped,
             repaired=tally.repaired,
             with_special_tokens=_all_counts(written)["with_special_tokens"],
             truncated_documents=sum(documents for documents, _ in truncated),
             truncated_tokens=sum(tokens for _, tokens in truncated),
         ),
         bad_records=[locate(*bad) for bad in tally.bad_records],
+        recipe=list(context.recipe),
+        dropped=list(plan.corpus.dropped),
         splits=splits,
     )
     manifest.source.index = store_sources(seal_of(manifest.model_dump_json()))
@@ -172,6 +173,10 @@ def _warnings(
         warnings.append(f"no record was read from {plural(len(empty), 'file')}, such as {empty[0]}")
     if causes := corpus.files_without_text():
         warnings.append(f"{plural(len(causes), 'file')} gave no text. {causes[0]}")
+    for step, count in stats.steps.errors.items():
+        warnings.append(f"{step} failed on {plural(count, 'record')}, as in: {stats.steps.causes[step]}")
+    if (share := context.settings.val_fraction) and "validation" not in manifest.splits:
+        warnings.append(f"--val-fraction {share} chose no document, so there is no validation split")
     warnings += special_token_warnings(context.tokenizer, counts, stats.spelling_special, stats.sampled)
     if (card := context.output.edited_card()) is not None and not is_current(card, manifest):
         warnings.append(

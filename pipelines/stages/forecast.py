@@ -2,11 +2,12 @@
 
 import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from shardmill.pipelines.curation.steps import Steps
+from shardmill.pipelines.curation.steps import CONTAMINATED, Steps, StepStats
+from shardmill.pipelines.curation.words import words_in_groups
 from shardmill.pipelines.sources.base import Listing, Piece, Task
 from shardmill.pipelines.stages import parts as part_files
 from shardmill.pipelines.stages.buckets import find_parts
@@ -52,6 +53,9 @@ class Forecast:
     tasks: int
     estimate: Estimate | None
     """None where the source does not tell its size."""
+    sampled_records: int = 0
+    dropped_by_step: dict[str, int] = field(default_factory=dict)
+    """Of those records. Duplicates are not looked for."""
 
 
 def make_forecast(context: BuildContext, listing: Listing, tokenizer_home: str) -> Forecast:
@@ -60,9 +64,9 @@ def make_forecast(context: BuildContext, listing: Listing, tokenizer_home: str) 
     files, size = len({piece.name for task in tasks for piece in task}), listing.size
     if size is None:
         return Forecast(files, None, len(tasks), None)
-    documents, tokens = (
-        size * rate for rate in _rates(context, tasks, CheckedEncoder(context.tokenizer, tokenizer_home))
-    )
+    sampler = _Sampler(context.steps)
+    rates = _rates(context, tasks, CheckedEncoder(context.tokenizer, tokenizer_home), sampler)
+    documents, tokens = (size * rate for rate in rates)
     limits = Budget.of(context.settings)
     share = min(1, limits.documents / documents, limits.tokens / tokens)
     work = (round(documents * share), round(tokens * share), math.ceil(len(tasks) * share))
@@ -72,6 +76,8 @@ def make_forecast(context: BuildContext, listing: Listing, tokenizer_home: str) 
         size,
         len(tasks),
         estimate(*work, context.settings, context.dtype.itemsize, fan_in(context), is_remote),
+        sampler.records,
+        sampler.stats.dropped,
     )
 
 
@@ -119,14 +125,16 @@ def estimate(
     )
 
 
-def _rates(context: BuildContext, tasks: list[Task], encoder: CheckedEncoder) -> tuple[float, float]:
+def _rates(
+    context: BuildContext, tasks: list[Task], encoder: CheckedEncoder, sampler: "_Sampler"
+) -> tuple[float, float]:
     """Documents and tokens for each byte of the source, from the starts of tasks all through it."""
     weight = documents = tokens = 0.0
     step = -(-len(tasks) // _SAMPLED_TASKS)
     for first in range(0, len(tasks), step):
         # The largest of a stretch of tasks stands for it.
         stretch = [sum(piece.size for piece in task) for task in tasks[first : first + step]]
-        size, texts = _sample(tasks[first + stretch.index(max(stretch))], context.steps)
+        size, texts = sampler.sample(tasks[first + stretch.index(max(stretch))])
         characters = sum(map(len, texts))
         weight += sum(stretch)
         if size and texts:
@@ -136,42 +144,60 @@ def _rates(context: BuildContext, tasks: list[Task], encoder: CheckedEncoder) ->
             per_character = len(encoder.encode(encodable).ids) / sum(map(len, shares))
             documents += sum(stretch) * len(texts) / size
             tokens += sum(stretch) * (characters * per_character + len(texts) * context.markers) / size
+    for cause in sampler.stats.unknown_columns():
+        raise SourceError(f"--where or --template names a column that no record of a sample has: {cause}")
+    if not tokens and sampler.stats.dropped:
+        raise SourceError(
+            f"nothing is left of a sample of {sampler.records:,} records:{sampler.stats.describe_drops()}"
+        )
     if not tokens:
         raise SourceError("a sample of the corpus has no text; check the files and --text-column")
     return documents / weight, tokens / weight
 
 
-def _sample(task: Task, steps: Steps) -> tuple[int, list[str]]:
-    """Some bytes from the task's start, and the texts in them."""
-    size = 0
-    texts: list[str] = []
-    for piece in task:
-        if size < _SAMPLED_BYTES:
-            more_size, more_texts = _sample_piece(piece, steps)
-            size, texts = size + more_size, texts + more_texts
-    return size, texts
+class _Sampler:
+    def __init__(self, steps: Steps) -> None:
+        self._steps, self.stats, self.records = steps, StepStats(), 0
 
+    def sample(self, task: Task) -> tuple[int, list[str]]:
+        """Some bytes from the task's start, and the documents in them."""
+        size = 0
+        texts: list[str] = []
+        for piece in task:
+            if size < _SAMPLED_BYTES:
+                more_size, more_texts = self._sample_piece(piece)
+                size, texts = size + more_size, texts + more_texts
+        return size, texts
 
-def _sample_piece(piece: Piece, steps: Steps) -> tuple[int, list[str]]:
-    # Readers fill buffers, so the bytes and the texts are in step only before the first read after a text.
-    texts: list[str] = []
-    marks = [(0, 0)]
-    size = characters = 0
+    def _sample_piece(self, piece: Piece) -> tuple[int, list[str]]:
+        # Readers fill buffers, so bytes and records are in step only before the first read after a record.
+        texts: list[str] = []
+        marks = [(0, 0)]
+        size = characters = 0
 
-    def advance(count: int) -> None:
-        nonlocal size
-        if len(texts) > marks[-1][1]:
-            marks.append((size, len(texts)))
-        size += count
+        def advance(count: int) -> None:
+            nonlocal size
+            if len(texts) > marks[-1][1]:
+                marks.append((size, len(texts)))
+            size += count
 
-    for record in piece.records(advance, steps.columns):
-        text = steps.document_of(record.fields)
-        if isinstance(text, str) and text:
-            texts.append(text)
-            characters += len(text)
-        read, count = marks[-1]
-        if read >= _SAMPLED_BYTES:
-            return read, texts[:count]
-        if characters > _MOST_SAMPLED_CHARACTERS:
-            return size, texts
-    return piece.size, texts
+        for record in piece.records(advance, self._steps.columns):
+            text = self._steps.document_of(record.fields, self.stats)
+            texts.append(text if isinstance(text, str) else "")
+            characters += len(texts[-1]) + 1
+            read, count = marks[-1]
+            if read >= _SAMPLED_BYTES:
+                return read, self._kept(texts, count)
+            if characters > _MOST_SAMPLED_CHARACTERS:
+                return size, self._kept(texts, len(texts))
+        return piece.size, self._kept(texts, len(texts))
+
+    def _kept(self, texts: list[str], count: int) -> list[str]:
+        """The documents among the first `count` records."""
+        self.records += len(texts)
+        if benchmarks := self._steps.benchmarks:
+            for first, words in words_in_groups(texts):
+                for text, _, _ in benchmarks.overlaps(words):
+                    texts[first + text] = ""
+                    self.stats.count(CONTAMINATED)
+        return list(filter(None, texts[:count]))

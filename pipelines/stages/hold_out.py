@@ -11,9 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardmill.pipelines.stages.context import BuildContext
-from shardmill.pipelines.stages.corpus import Corpus, Selection, group_parts
+from shardmill.pipelines.stages.corpus import Corpus, Selection, count_buckets, group_parts
 from shardmill.pipelines.stages.part_list import PartList
 from shardmill.pipelines.stages.parts import KEYS
+from shardmill.schemas.config import Settings
 
 
 class SearchTask(NamedTuple):
@@ -28,8 +29,12 @@ class Candidates:
     size: int = 0
     text_hash: NDArray[np.uint64] = field(default_factory=lambda: np.empty(0, np.uint64))
     doc_id: NDArray[np.uint64] = field(default_factory=lambda: np.empty(0, np.uint64))
+    documents: int = 0
+    tokens: int = 0
+    """Under `val_fraction` there is nothing to choose, and only these two are counted."""
 
     def add(self, other: "Candidates") -> None:
+        self.documents, self.tokens = self.documents + other.documents, self.tokens + other.tokens
         self.size = max(self.size, other.size)
         close = other.text_hash <= self.text_hash[-1] if 0 < len(self.doc_id) == self.size else slice(None)
         hashes = np.concatenate([self.text_hash, other.text_hash[close]])
@@ -47,11 +52,36 @@ def find_candidates(context: BuildContext, task: SearchTask) -> Candidates:
     best = Candidates(context.settings.val_size)
     for part in task.parts.read():
         entries = task.selection.read("train", [part], 0, KEYS).entries
-        best.add(Candidates(best.size, entries["text_hash"], entries["doc_id"]))
+        if best.size:
+            best.add(Candidates(best.size, entries["text_hash"], entries["doc_id"]))
+        else:
+            lengths = entries["length"][entries["text_hash"] < np.uint64(_bound(context.settings))]
+            best.add(
+                Candidates(documents=len(lengths), tokens=int(lengths.sum()) + len(lengths) * context.markers)
+            )
     return best
 
 
+def is_wanted(settings: Settings) -> bool:
+    return bool(settings.val_size or settings.val_fraction)
+
+
+def _bound(settings: Settings) -> int:
+    return int(settings.val_fraction * KEYS)
+
+
 def hold_out(context: BuildContext, corpus: Corpus, chosen: Candidates) -> Corpus:
+    if chosen.documents:
+        selection = corpus.selection
+        if selection.shuffle:
+            width = KEYS // count_buckets(chosen.tokens, chosen.documents)
+        else:
+            width = selection.bucket_keys["train"] * (selection.records // chosen.documents)
+        selection = selection._replace(
+            bucket_keys=selection.bucket_keys | {"validation": width},
+            validation_below=_bound(context.settings),
+        )
+        return dataclasses.replace(corpus, selection=selection)
     if not len(chosen.doc_id):
         return corpus
     selection = corpus.selection._replace(last_held_out=int(chosen.text_hash[-1]))

@@ -23,6 +23,9 @@ ENTRY = np.dtype(
     [
         ("key", "<u8"),  # a hash of the file's name and the record's position
         ("text_hash", "<u8"),
+        # Of a document, 64 more bits of its text's hash. Of a duplicate, the id of the document that is kept.
+        # Of a contaminated record, the first word of the benchmarks that it shares.
+        ("detail", "<u8"),
         ("token_hash", "<u8"),
         ("doc_id", "<u8"),  # less the part's `first_doc_id`
         ("start", "<u8"),  # among the part's tokens
@@ -50,6 +53,8 @@ class Part(NamedTuple):
     first_doc_id: int = 0
     by_place: bool = False
     """Whether its records' places stand in for the keys that it stores."""
+    entries_at: str | None = None
+    """A copy of its entries in which the duplicates are marked, to be read in their place."""
 
     def size(self, itemsize: int) -> int:
         return self.records * ENTRY.itemsize + self.tokens * itemsize
@@ -135,7 +140,7 @@ def read_entries(parts: Sequence[Part], low: int = 0, high: int = KEYS) -> Docum
     for part, window, entries in zip(parts, windows, _read_windows(parts, windows), strict=True):
         lacks_start = window.start and entries["key"][0] >= low
         if lacks_start or (window.stop < part.records and entries["key"][-1] < high):
-            (entries,) = _read_windows([part], [range(part.records)])
+            entries = stored_entries(part)
         if part.by_place:
             entries = _keyed_by_place(entries, part)
         keys = entries["key"]
@@ -146,6 +151,11 @@ def read_entries(parts: Sequence[Part], low: int = 0, high: int = KEYS) -> Docum
     entries = np.concatenate([each.view(np.uint8) for each in found]).view(ENTRY)
     entries["doc_id"] += np.array([part.first_doc_id for part in parts], np.uint64)[number]
     return Documents(parts, entries, number)
+
+
+def stored_entries(part: Part) -> Entries:
+    """All of them, just as they are in the file."""
+    return _read_windows([part], [range(part.records)])[0]
 
 
 def _window(part: Part, low: int, high: int) -> range:
@@ -159,7 +169,7 @@ def _window(part: Part, low: int, high: int) -> range:
 
 def _read_windows(parts: Sequence[Part], windows: Sequence[range]) -> list[Entries]:
     spans = [
-        (part.location, window.start * ENTRY.itemsize, window.stop * ENTRY.itemsize)
+        (part.entries_at or part.location, window.start * ENTRY.itemsize, window.stop * ENTRY.itemsize)
         for part, window in zip(parts, windows, strict=True)
     ]
     return [np.frombuffer(data, ENTRY) for data in read_spans(spans)]

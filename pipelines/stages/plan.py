@@ -8,11 +8,11 @@ from numpy.typing import NDArray
 
 from shardmill.pipelines.output.finished import FinishedWork
 from shardmill.pipelines.runtime.code_version import code_fingerprint
-from shardmill.schemas.columns import no_text_column
 from shardmill.pipelines.stages.context import BuildContext
 from shardmill.pipelines.stages.corpus import Corpus
 from shardmill.pipelines.stages.count import Tally
 from shardmill.pipelines.stages.part_list import PartList
+from shardmill.schemas.columns import no_text_column
 from shardmill.schemas.config import MAX_SHARD_BYTES, Settings
 from shardmill.schemas.errors import ConfigError, ShardmillError, SourceError
 from shardmill.schemas.hashing import fingerprint_of
@@ -122,9 +122,9 @@ def make_plan(context: BuildContext, corpus: Corpus, tally: Tally) -> Plan:
     parts = {"train": corpus.parts}
     if held_out := sorted(tally.validation, key=lambda part: (part.low, part.location)):
         parts["validation"] = PartList.store(f"{workspace.scratch}/validation.parts", held_out)
-    # A part's name has its checksum, so this covers all that merged parts and shards are made of.
+    # This covers all that merged parts and shards are made of.
     inputs = [
-        corpus.parts.checksum(),
+        corpus.checksum,
         settings.model_dump(),
         context.tokenizer.identity.fingerprint,
         tally.digest,
@@ -139,15 +139,22 @@ def make_plan(context: BuildContext, corpus: Corpus, tally: Tally) -> Plan:
 
 def _nothing_to_train_on(settings: Settings, tally: Tally, corpus: Corpus) -> ShardmillError:
     if held_out := tally.statuses[RecordStatus.VALIDATION]:
+        if settings.val_fraction:
+            return ConfigError(
+                f"--val-fraction {settings.val_fraction} holds out all {plural(held_out, 'document')}; lower it"
+            )
         return ConfigError(
             f"the corpus has only {plural(held_out, 'distinct document')}, so --val-size {settings.val_size} "
             "leaves none to train on; lower it"
         )
     if settings.max_tokens and any(part.tokens for part in corpus.parts.read()):
         return ConfigError(f"the first document alone exceeds --max-tokens {settings.max_tokens}; raise it")
+    if drops := corpus.stats.steps.describe_drops():
+        others = "".join(f"\n  others had no text: {cause}" for cause in corpus.files_without_text()[:1])
+        return SourceError(f"nothing is left of {plural(tally.statuses.total(), 'record')}:{drops}{others}")
     for cause in corpus.files_without_text():
         return no_text_column(cause)
-    statuses = "".join(f", {count:,} {status.name.lower()}" for status, count in tally.statuses.items())
+    statuses = "".join(f", {count:,} {status.reason}" for status, count in tally.statuses.items())
     return SourceError(
         f"no document has any text: {plural(tally.statuses.total(), 'record')} read{statuses}; "
         "check the files and --text-column"

@@ -5,11 +5,12 @@ import json
 import platform
 import uuid
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib.metadata import version
 from typing import NamedTuple
 
-from shardmill.pipelines.curation.steps import steps_for
+from shardmill.pipelines.curation.steps import check_expressions, steps_for
+from shardmill.pipelines.curation.transforms import as_flag
 from shardmill.pipelines.output.folder import OutputFolder
 from shardmill.pipelines.output.locations import cache_location, output_location
 from shardmill.pipelines.output.workspace import Workspace
@@ -20,6 +21,7 @@ from shardmill.pipelines.sources.folders.doubts import Doubt
 from shardmill.pipelines.sources.registry import build_text_source, listing_of, source_kind
 from shardmill.pipelines.sources.remote.file import RemoteFile
 from shardmill.pipelines.stages.already_built import doubts, inputs_fingerprint, require_same
+from shardmill.pipelines.stages.benchmark_files import read_benchmarks
 from shardmill.pipelines.stages.cache import TokenCache
 from shardmill.pipelines.stages.context import BuildContext
 from shardmill.pipelines.stages.tokenize import cache_key
@@ -33,7 +35,7 @@ from shardmill.schemas.quantities import format_size
 CANNOT_SEE = "is on this machine, which Dataflow's workers cannot see"
 _LIBRARIES = ("shardmill", "apache-beam", "pyarrow", "transformers", "tokenizers", "gigatoken")
 # These hold credentials, or may.
-_UNREPORTED = {"data_files", "source_options", "beam_options", "hub_token_secret"}
+_UNREPORTED = {"data_files", "source_options", "beam_options", "hub_token_secret", "decontaminate"}
 
 
 class OpenOutput(NamedTuple):
@@ -49,6 +51,7 @@ class OpenOutput(NamedTuple):
 
 def open_output(config: DataConfig) -> OpenOutput:
     """It writes nothing."""
+    check_expressions(config)
     location = output_location(config)
     folder = OutputFolder(Workspace(location, uuid.uuid4().hex), config.overwrite)
     cache = TokenCache(cache_location(config, location), location)
@@ -95,11 +98,21 @@ def open_corpus(config: DataConfig, source: TextSource | None = None) -> OpenCor
 
 
 def make_context(
-    config: DataConfig, output: OpenOutput, corpus: OpenCorpus, tokenizer: FrozenTokenizer
+    config: DataConfig,
+    output: OpenOutput,
+    corpus: OpenCorpus,
+    tokenizer: FrozenTokenizer,
+    folder: str | None = None,
 ) -> BuildContext:
+    """What the steps need is stored in `folder`, by default the workspace's."""
+    folder = folder or output.folder.workspace.scratch
+    steps, recipe = steps_for(config, corpus.listing.text_column, folder)
+    if config.decontaminate:
+        benchmarks, their_recipe = read_benchmarks(config, folder)
+        steps, recipe = replace(steps, benchmarks=benchmarks), recipe + their_recipe
     context = BuildContext(
         settings=tokenizer.decide_markers(config.settings()),
-        steps=steps_for(config, corpus.listing.text_column),
+        steps=steps,
         tokenizer=tokenizer,
         source_kind=corpus.kind,
         source_fingerprint=corpus.fingerprint,
@@ -107,6 +120,7 @@ def make_context(
         cache=output.cache,
         started=output.started,
         remove_cache=config.remove_cache,
+        recipe=recipe,
     )
     size, row_bytes = config.shard_size, config.max_seq_len * context.dtype.itemsize
     if size and not row_bytes <= size <= MAX_SHARD_BYTES:
@@ -170,7 +184,8 @@ def begin_build_info(
         "cache": context.cache.location,
         "notes": [note for note in corpus.listing.notes if not isinstance(note, Doubt)],
         "warnings": corpus.warnings,
-        "config": config.model_dump(exclude=_UNREPORTED),
+        "config": config.model_dump(exclude=_UNREPORTED)
+        | {"transform": list(map(as_flag, config.transform))},
         "engine": {"name": engine.name, "reason": engine.reason},
         "workers": workers,
         "versions": {"python": platform.python_version()} | {name: version(name) for name in _LIBRARIES},

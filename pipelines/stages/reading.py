@@ -1,19 +1,25 @@
 """A task's records, in batches that are ready to encode."""
 
+import itertools
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from shardmill.pipelines.curation.steps import Steps
-from shardmill.pipelines.runtime.events import collecting_warnings
+from shardmill.pipelines.curation.minhash import band_hashes
+from shardmill.pipelines.curation.steps import CONTAMINATED, Steps
+from shardmill.pipelines.curation.words import words_in_groups
+from shardmill.pipelines.runtime.events import Note, collecting_warnings, emit
 from shardmill.pipelines.sources.base import Piece, Task, describe_skip
+from shardmill.pipelines.stages.annexes import EXAMPLES, SIGNED
 from shardmill.pipelines.stages.budget import UNLIMITED
 from shardmill.pipelines.stages.cache import ReadStats
 from shardmill.pipelines.stages.parts import ENTRY, Entries
+from shardmill.schemas.config import Settings
 from shardmill.schemas.errors import SourceError
 from shardmill.schemas.hashing import derive_key, mix
 from shardmill.schemas.records import Record, RecordStatus, Skip
@@ -34,6 +40,10 @@ class TextBatch:
     """Of the entries whose status is STORED."""
     stats: ReadStats
     source_bytes: int
+    signed: list[NDArray[np.void]] = field(default_factory=list)
+    """The MinHash bands of its documents."""
+    passages: dict[int, str] = field(default_factory=dict)
+    """By record, what the first few that are contaminated share with a benchmark."""
 
     def digest(self) -> int:
         """A sum, so that it does not depend on where batches end."""
@@ -54,10 +64,10 @@ class _Pending:
 class TaskReader:
     """It opens nothing until a batch is asked for."""
 
-    def __init__(self, task: Task, steps: Steps, skips_errors: bool, may_stop_early: bool) -> None:
-        self._steps = steps
+    def __init__(self, task: Task, steps: Steps, settings: Settings, may_stop_early: bool) -> None:
+        self._steps, self._signs = steps, settings.dedup == "near"
         self._batch_characters = BATCH_CHARACTERS // (8 if may_stop_early else 1)
-        self._pieces, self._skips_errors = list(reversed(task)), skips_errors
+        self._pieces, self._skips_errors = list(reversed(task)), settings.on_error == "skip"
         self._records: Iterator[Record] | None = None
         self._index = self._bytes_left = 0  # in the piece that is open
         self._pending = _Pending()
@@ -81,9 +91,34 @@ class TaskReader:
         entries = np.zeros(len(pending.seeds), ENTRY)
         entries["key"], entries["status"] = mix(pending.seeds), np.frombuffer(pending.statuses, np.uint8)
         stored = entries["status"] == RecordStatus.STORED
-        entries["text_hash"][stored], entries["repaired"][stored] = _hash_and_repair(pending.texts)
+        for name, values in zip(
+            ("text_hash", "detail", "repaired"), _hash_and_repair(pending.texts), strict=True
+        ):
+            entries[name][stored] = values
+        if not (self.position or self.is_at_end):  # It is an error only once the whole corpus is read.
+            for cause in pending.stats.steps.unknown_columns():
+                emit(Note(f"in the first records of a file, {cause}", warning=True))
         self.position += len(entries)
-        return TextBatch(entries, pending.texts, pending.stats, pending.source_bytes)
+        batch = TextBatch(entries, pending.texts, pending.stats, pending.source_bytes)
+        if self._signs or self._steps.benchmarks:
+            self._look_at_words(batch)
+        return batch
+
+    def _look_at_words(self, batch: TextBatch) -> None:
+        entries, texts, benchmarks = batch.entries, batch.texts, self._steps.benchmarks
+        records = np.flatnonzero(entries["status"] == RecordStatus.STORED)
+        for first, words in words_in_groups(texts):
+            for text, word, cause in benchmarks.overlaps(words) if benchmarks else ():
+                record = records.item(first + text)
+                entries["status"][record], entries["detail"][record] = RecordStatus.CONTAMINATED, cause
+                batch.stats.steps.count(CONTAMINATED)
+                if len(batch.passages) < EXAMPLES:
+                    batch.passages[record] = words.passage(word, texts[first + text])
+            if self._signs:
+                numbers, bands = band_hashes(words)
+                batch.signed.append(signed := np.empty(len(numbers), SIGNED))
+                signed["record"], signed["bands"] = records[first + numbers], bands
+        batch.texts = list(itertools.compress(texts, entries["status"][records] == RecordStatus.STORED))
 
     def _read_piece(self, piece: Piece, most_records: int) -> bool:
         """Whether the piece ended before the batch was full."""
@@ -93,9 +128,10 @@ class TaskReader:
         pending, salt = self._pending, int(derive_key("file", piece.name))
         seeds, statuses, texts = pending.seeds, pending.statuses, pending.texts
         first, first_text, document_of = len(seeds), len(texts), self._steps.document_of
+        step_stats = pending.stats.steps
         try:
             for record in self._records:
-                text = document_of(record.fields)
+                text = document_of(record.fields, step_stats)
                 if isinstance(text, Skip):
                     self._judge(text, piece, self._index + len(seeds) - first, record)
                     statuses.append(text.status)
@@ -135,9 +171,12 @@ class TaskReader:
             stats.missing[piece.name] = describe_skip(skip, piece, index, record)
 
 
-def _hash_and_repair(texts: list[str]) -> tuple[NDArray[np.uint64], list[bool]]:
-    """Put U+FFFD for each lone surrogate, which no tokenizer takes. Gives the hashes, and which had one."""
-    hashes, repaired = [], [False] * len(texts)
+def _hash_and_repair(texts: list[str]) -> tuple[NDArray[Any], ...]:
+    """Put U+FFFD for each lone surrogate, which no tokenizer takes.
+
+    Gives the two halves of each text's hash, and which had one.
+    """
+    hashes, upper_halves, repaired = [], [], np.zeros(len(texts), bool)
     for index, text in enumerate(texts):
         try:
             data = text.encode()
@@ -145,4 +184,5 @@ def _hash_and_repair(texts: list[str]) -> tuple[NDArray[np.uint64], list[bool]]:
             texts[index], repaired[index] = SURROGATE.sub("\ufffd", text), True
             data = texts[index].encode()
         hashes.append(xxhash.xxh3_64_intdigest(data))
-    return np.array(hashes, np.uint64), repaired
+        upper_halves.append(xxhash.xxh3_128_intdigest(data) >> 64)
+    return np.array(hashes, np.uint64), np.array(upper_halves, np.uint64), repaired

@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
+from shardmill.pipelines.curation.steps import StepStats
 from shardmill.pipelines.sources.base import Advance, Listing
-from shardmill.schemas.columns import fields_in, only_text
 from shardmill.pipelines.stages.already_built import inputs_fingerprint, require_same
 from shardmill.pipelines.stages.buckets import find_parts
 from shardmill.pipelines.stages.context import BuildContext
@@ -34,6 +34,7 @@ from shardmill.pipelines.stages.parts import (
 )
 from shardmill.pipelines.stages.prepare import OpenCorpus
 from shardmill.pipelines.stages.waves import Wave, first_wave
+from shardmill.schemas.columns import fields_in, only_text
 from shardmill.schemas.config import DataConfig
 from shardmill.schemas.errors import ConfigError, SourceError
 from shardmill.schemas.hashing import fingerprint_of
@@ -82,8 +83,10 @@ class Runs:
     digest: int = 0
     no_column: str = ""
     """What is said of an element without the text column."""
+    steps: StepStats = field(default_factory=StepStats)
 
     def add(self, other: "Runs") -> None:
+        self.steps.add(other.steps)
         self.parts += other.parts
         self.size += other.size
         self.digest = (self.digest + other.digest) % 2**128
@@ -91,7 +94,8 @@ class Runs:
 
 
 class RunWriter:
-    def __init__(self, context: BuildContext) -> None:
+    def __init__(self, context: BuildContext, text_column: str) -> None:
+        self._text_column = text_column
         self._context, self._runs, self._values, self._held = context, Runs(), Values(), 0
         self._columns = context.steps.columns
 
@@ -101,8 +105,8 @@ class RunWriter:
         if isinstance(element, Mapping):
             fields = fields_in(dict(element), self._columns)
         else:
-            fields = only_text(element, self._columns)
-        text = self._context.steps.document_of(fields)
+            fields = only_text(element, self._text_column, self._columns)
+        text = self._context.steps.document_of(fields, self._runs.steps)
         value = (
             self._skipped(text, element)
             if isinstance(text, Skip)
@@ -121,9 +125,10 @@ class RunWriter:
     def _skipped(self, skip: Skip, element: Any) -> bytes:
         """The cause is left out, so that no rewording of it can change the order."""
         if skip.is_error and self._context.settings.on_error == "fail":
+            advice = "" if skip.step else " WriteShards takes strings, and dicts with the text column."
             raise SourceError(
-                f"the element {element!r:.200}: {skip.cause}. WriteShards takes strings, and dicts with the "
-                "text column.\nTo pass over bad elements and count them, set on_error='skip'"
+                f"the element {element!r:.200}: {skip.cause}.{advice}\n"
+                "To pass over bad elements and count them, set on_error='skip'"
             )
         if skip.status == RecordStatus.MISSING_TEXT:
             self._runs.no_column = max(self._runs.no_column, skip.cause)
@@ -167,6 +172,7 @@ class Spooled(NamedTuple):
     size: int
     stamp: str
     no_column: str
+    steps: StepStats
     rounds: int = 0
 
 
@@ -185,7 +191,9 @@ def open_spool(context: BuildContext, runs: Runs) -> list[Spooled]:
     # As with a file, the pieces grow as the root of the whole.
     pieces = -(-runs.size // min(max(1, math.isqrt(runs.size * 2**22)), MAX_PIECE_BYTES))
     listed = PartList.store(f"{workspace.scratch}/runs-0.parts", in_key_order(runs.parts))
-    return [Spooled(listed, 1 << max(0, pieces - 1).bit_length(), runs.size, stamp, runs.no_column)]
+    return [
+        Spooled(listed, 1 << max(0, pieces - 1).bit_length(), runs.size, stamp, runs.no_column, runs.steps)
+    ]
 
 
 class RunsToMerge(NamedTuple):
@@ -258,4 +266,6 @@ def first_wave_of(context: BuildContext, spooled: Spooled) -> Wave:
         )
         for number, (first, stop) in enumerate(zip(firsts.tolist(), stops.tolist(), strict=True))
     )
-    return first_wave(context, ((each,) for each in pieces), cores=1)
+    wave = first_wave(context, ((each,) for each in pieces), cores=1)
+    wave.prefix.stats.steps.add(spooled.steps)
+    return wave

@@ -9,6 +9,7 @@ import numpy as np
 from shardmill.pipelines.runtime import events
 from shardmill.pipelines.sources.base import Task
 from shardmill.pipelines.stages import parts
+from shardmill.pipelines.stages.annexes import BANDS_SUFFIX, PASSAGES_SUFFIX, Annexes
 from shardmill.pipelines.stages.budget import UNLIMITED, Budget
 from shardmill.pipelines.stages.cache import CACHE_VERSION, PartMeta, ReadStats
 from shardmill.pipelines.stages.context import BuildContext
@@ -86,9 +87,9 @@ class _Run:
         self._context, self._budget = context, task.budget
         self._engine = engine_label(context.tokenizer)
         pieces = pickle.loads(task.pickled)
-        self._reader = TaskReader(
-            pieces, context.steps, context.settings.on_error == "skip", task.budget is not None
-        )
+        self._reader = TaskReader(pieces, context.steps, context.settings, task.budget is not None)
+        wanted = {BANDS_SUFFIX: context.settings.dedup == "near", PASSAGES_SUFFIX: context.steps.benchmarks}
+        self._annexes = list(filter(wanted.get, wanted))
         key, is_lasting = cache_key(context, pieces), True
         if key is None:
             key, is_lasting = fingerprint_of([context.output.location, task.number]), False
@@ -120,7 +121,7 @@ class _Run:
         return bool(self._budget and self._budget.is_spent)
 
     def _find(self, first: int) -> PartMeta | None:
-        meta = self._context.cache.find(self._result.key, first) if self._reuse else None
+        meta = self._context.cache.find(self._result.key, first, self._annexes) if self._reuse else None
         if meta and meta.stats.errors and self._context.settings.on_error == "fail":
             return None
         # Whoever asks for the reference gets no other engine's ids.
@@ -143,7 +144,7 @@ class _Run:
         context, reader = self._context, self._reader
         encoder = CheckedEncoder(context.tokenizer, context.workspace.draft)
         entries: list[Entries] = []
-        buffers, stats = [], ReadStats()
+        buffers, stats, annexes = [], ReadStats(), Annexes()
         size = source_bytes = digest = 0
         while not entries or not (
             size >= parts.PART_BYTES or reader.is_at_end or reader.failure or self._is_spent
@@ -154,6 +155,7 @@ class _Run:
             buffers.append(self._encode(batch, encoder))
             entries.append(batch.entries)
             stats.add(batch.stats)
+            annexes.add(len(batch.entries), batch.signed, batch.passages)
             size += buffers[-1].nbytes + batch.entries.nbytes
             source_bytes, digest = source_bytes + batch.source_bytes, digest + batch.digest()
         stats.sampled, stats.spelling_special = encoder.sampled, encoder.spelling_special
@@ -179,7 +181,7 @@ class _Run:
             checksum=str(Checksum(*chunks)),
         )
         if meta.records or meta.is_last:
-            context.cache.store(self._result.key, meta, chunks)
+            context.cache.store(self._result.key, meta, chunks, annexes.files(self._annexes))
         return meta
 
     def _encode(self, batch: TextBatch, encoder: CheckedEncoder) -> memoryview:

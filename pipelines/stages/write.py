@@ -16,7 +16,7 @@ from shardmill.pipelines.stages.buckets import Bucket, buckets_of
 from shardmill.pipelines.stages.context import BuildContext
 from shardmill.pipelines.stages.fill import Filled, fill_shards
 from shardmill.pipelines.stages.plan import Layout, Plan
-from shardmill.pipelines.storage.arrow import store_batch
+from shardmill.pipelines.storage.arrow import numbers_array, store_batch
 from shardmill.pipelines.tokenizer import unload
 from shardmill.schemas.arrow import count_segments, shard_schema
 from shardmill.schemas.config import Settings
@@ -151,11 +151,8 @@ def _write_shards(context: BuildContext, task: WriteTask) -> Written:
 
 
 def _record_batch(schema: pa.Schema, shard: Filled, row_length: int) -> pa.RecordBatch:
-    """`pa.array` is avoided because it imports pandas."""
-
     def flat(values: NDArray[Any], kind: pa.DataType) -> pa.Array:
-        values = np.ascontiguousarray(values, str(kind))
-        return pa.Array.from_buffers(kind, len(values), [None, pa.py_buffer(values)])
+        return numbers_array(np.asarray(values, str(kind)))
 
     ids_type, *list_types = schema.types
     rows = len(shard.tokens) // row_length

@@ -2,11 +2,11 @@
 
 import posixpath
 
-from shardmill.pipelines.storage.base import storage_for
+from shardmill.pipelines.storage.base import Chunk, storage_for
 from shardmill.schemas.manifest import Checksum
 
 
-def write_checked(location: str, data: bytes, staging: str | None = None) -> None:
+def write_checked(location: str, data: Chunk, staging: str | None = None) -> None:
     storage_for(location).write(location, [_checksum(location, data), b"\n", data], staging=staging)
 
 
@@ -27,5 +27,5 @@ def has_checksum(location: str, checksum: str) -> bool:
         return False
 
 
-def _checksum(location: str, data: bytes) -> bytes:
+def _checksum(location: str, data: Chunk) -> bytes:
     return str(Checksum(data, posixpath.basename(location).encode())).encode()

@@ -21,11 +21,11 @@ from shardmill.pipelines.sources.folders.split_names import ALL
 from shardmill.pipelines.sources.formats.choose import Reader, advice_for, format_of
 from shardmill.pipelines.sources.formats.columnar import Arrow, Parquet
 from shardmill.pipelines.sources.formats.lines import WholeText
-from shardmill.pipelines.sources.formats.piece import FilePiece
+from shardmill.pipelines.sources.formats.piece import FilePiece, Reading
 from shardmill.pipelines.sources.formats.streams import compression_of
 from shardmill.schemas.errors import SourceError
 from shardmill.schemas.quantities import plural
-from shardmill.schemas.records import MAX_RECORD_BYTES, TOO_LARGE, Record, RecordStatus, Skip, text_of
+from shardmill.schemas.records import MAX_RECORD_BYTES, TOO_LARGE, Fields, Record, RecordStatus, Skip, text_of
 
 
 @dataclass(frozen=True)
@@ -149,7 +149,7 @@ class _ArchiveReader:
             return
         piece, missing = reader(member, self._reading), None
         for index, (position, fields, place) in enumerate(piece.records(lambda size: None)):
-            text = text_of(fields, self._reading.column)
+            text = _content_of(fields, self._reading)
             if isinstance(text, str):
                 self._last_with_text = member
             elif text.status == RecordStatus.MISSING_TEXT:
@@ -212,6 +212,14 @@ def _advice_for(member: Member) -> str:
         if error.file is not member:
             raise
         return f"For {member.label}: {error}"  # It is no part of the corpus, so nothing is lost.
+
+
+def _content_of(fields: Fields | Skip, reading: Reading) -> str | Skip:
+    """Its text or, for steps that make one, all that they are given."""
+    if isinstance(fields, Skip) or not reading.wanted:
+        return text_of(fields, reading.column)
+    values = [value for value in fields.values() if not isinstance(value, Skip)]
+    return "".join(map(str, values)) if values else text_of(fields, reading.columns[0])
 
 
 def _unpacked_size(text: str | Skip) -> int:

@@ -8,10 +8,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from shardmill.pipelines.sources.base import Advance, RawFile, Span
-from shardmill.schemas.columns import find_path
 from shardmill.pipelines.sources.formats.piece import FilePiece
 from shardmill.pipelines.sources.formats.streams import open_content, raise_if_out_of_memory
-from shardmill.schemas.records import Fields, Record, RecordStatus, Skip, decode, not_text, numbered
+from shardmill.schemas.columns import find_path
+from shardmill.schemas.records import BAD_ENCODING, WHOLE_RECORD, Fields, Record, RecordStatus, Skip, numbered
 
 _BATCH_BYTES = 2**21
 _BATCH_ROWS = 1024
@@ -26,30 +26,46 @@ def _fields(kind: Any) -> Mapping[str, Any]:
 
 
 def fields_of_rows(batch: pa.RecordBatch, columns: Sequence[str]) -> Iterator[Fields]:
-    """The first column is the text's."""
-    values = [_values(batch, column, is_text=column == columns[0]) for column in columns]
+    values = [_records(batch) if column == WHOLE_RECORD else _values(batch, column) for column in columns]
     return (dict(zip(columns, row, strict=True)) for row in zip(*values, strict=True))
 
 
-def _values(batch: pa.RecordBatch, column: str, is_text: bool) -> Iterator[object]:
+def _records(batch: pa.RecordBatch) -> Iterator[object]:
+    names = batch.schema.names
+    for row in zip(*map(_in_python, batch.columns, names), strict=True):
+        yield next((value for value in row if type(value) is Skip), None) or dict(
+            zip(names, row, strict=True)
+        )
+
+
+def _values(batch: pa.RecordBatch, column: str) -> Iterator[object]:
     found = find_path(batch.schema, column, _fields)
     if isinstance(found, Skip):
-        yield from itertools.repeat(found, batch.num_rows)
-        return
+        return itertools.repeat(found, batch.num_rows)
     top, *below = found[0]
     values = batch.column(batch.schema.names.index(top))
     for name in below:
         values = values.flatten()[values.type.get_field_index(name)]  # Unlike `field`, it keeps outer nulls.
-    kind = values.type.value_type if pa.types.is_dictionary(values.type) else values.type
-    if is_text and not str(kind).removeprefix("large_").startswith(("string", "binary")):
-        yield from (not_text(column, kind) if valid else None for valid in values.is_valid().to_pylist())
-        return
+    return _in_python(values, column)
+
+
+def _in_python(values: pa.Array, column: str) -> Iterator[object]:
+    options = {"maps_as_pydicts": "lossy"} if "map<" in str(values.type) else {}
     for start in range(0, len(values), _BATCH_ROWS):
         chunk = values.slice(start, _BATCH_ROWS)
         try:
-            yield from chunk.to_pylist()
-        except UnicodeError:  # Decoding one by one finds the row.
-            yield from (data and decode(data) for data in chunk.cast(pa.large_binary()).to_pylist())
+            yield from chunk.to_pylist(**options)
+        except (ValueError, OverflowError):  # Converting one by one finds the row.
+            yield from (_one_in_python(value, column, options) for value in chunk)
+
+
+def _one_in_python(value: pa.Scalar, column: str, options: dict[str, str]) -> object:
+    try:
+        return value.as_py(**options)
+    except UnicodeError:
+        return BAD_ENCODING
+    except (ValueError, OverflowError) as error:
+        return Skip(RecordStatus.NOT_TEXT, f"Python cannot hold the {value.type} in {column!r} ({error})")
 
 
 def _damaged(format_name: str, error: Exception) -> Skip:
@@ -88,9 +104,7 @@ class Parquet(FilePiece):
                 return
             groups = self._share(parquet.num_row_groups)
             first = sum(parquet.metadata.row_group(index).num_rows for index in range(groups.start))
-            found = {name: find_path(parquet.schema_arrow, name, _fields) for name in self.reading.columns}
-            absent: Fields = {name: each for name, each in found.items() if isinstance(each, Skip)}
-            paths = [".".join(each[0]) for each in found.values() if not isinstance(each, Skip)]
+            paths, absent = _find_columns(parquet.schema_arrow, self.reading.columns)
             if not paths:
                 rows = sum(parquet.metadata.row_group(index).num_rows for index in groups)
                 yield from numbered((dict(absent) for _ in range(rows)), first)
@@ -128,6 +142,16 @@ class Parquet(FilePiece):
                 raise OSError(f"row group {index} lacks {left} rows")
         except _DAMAGE as error:
             yield from itertools.repeat(_damaged(self.format_name, error), max(1, left))
+
+
+def _find_columns(schema: pa.Schema, columns: Sequence[str]) -> tuple[list[str], Fields]:
+    """The paths to read, of which none is inside another, and why each of the other columns is absent."""
+    found = {name: find_path(schema, name, _fields) for name in columns if name != WHOLE_RECORD}
+    absent: Fields = {name: each for name, each in found.items() if isinstance(each, Skip)}
+    if WHOLE_RECORD in columns:
+        return schema.names, absent
+    paths = dict.fromkeys(".".join(each[0]) for each in found.values() if not isinstance(each, Skip))
+    return [path for path in paths if not path.startswith(tuple(f"{outer}." for outer in paths))], absent
 
 
 def _spans(parquet: pq.ParquetFile, groups: range, paths: list[str]) -> list[Span]:

@@ -9,13 +9,23 @@ from typing import ClassVar, NamedTuple
 
 from shardmill.pipelines.runtime.events import note, warn
 from shardmill.pipelines.sources.base import Advance
-from shardmill.schemas.columns import find_column
 from shardmill.pipelines.sources.formats.lines import read_lines, with_line_feeds
 from shardmill.pipelines.sources.formats.piece import FilePiece, Reading
 from shardmill.pipelines.sources.formats.quotes import RowReader
 from shardmill.pipelines.sources.formats.streams import open_content, refuse_tar
+from shardmill.schemas.columns import find_column
 from shardmill.schemas.errors import SourceError
-from shardmill.schemas.records import EMPTY, MAX_RECORD_BYTES, TOO_LARGE, Record, RecordStatus, Skip, decode
+from shardmill.schemas.records import (
+    EMPTY,
+    MAX_RECORD_BYTES,
+    TOO_LARGE,
+    WHOLE_RECORD,
+    Fields,
+    Record,
+    RecordStatus,
+    Skip,
+    decode,
+)
 
 SEPARATORS = ",;\t|"
 _HEADER_LINES = 50
@@ -71,8 +81,19 @@ def _text_lines(stream: io.BufferedReader, location: str) -> Iterator[tuple[int,
 
 
 def _find_header(top: list[tuple[int, str]], reading: Reading, usual: str, location: str) -> _Header | None:
-    """The first line that names the column, under any separator, if only a title or notes are above it."""
-    column, is_quoted = reading.column, reading.quoting is not False
+    """By the first of the wanted columns that a line names."""
+    for column in reading.columns:
+        readings = _readings(top, column, reading.quoting is not False, usual)
+        if header := _header_naming(column, readings, location):
+            return header
+    widest = [max(line, key=lambda each: each.width) for line in readings[:5]]
+    if WHOLE_RECORD in reading.columns:  # Its rows are read, and one of them may be wider under a comma.
+        widest = [each for each in widest if each.width > 1][:1] or widest
+    return max(widest, key=lambda each: each.width, default=None)
+
+
+def _readings(top: list[tuple[int, str]], column: str, is_quoted: bool, usual: str) -> list[list[_Header]]:
+    """Each line that could be the header, under each separator."""
     readings, in_quotes = [], False
     for number, line in top:
         if line.strip() and not in_quotes and not _EXCEL_HINT.fullmatch(line):
@@ -81,11 +102,14 @@ def _find_header(top: list[tuple[int, str]], reading: Reading, usual: str, locat
         # Below a line that names the column, a line end may be inside a quoted cell.
         named = any(_names_column(each, column) for line in readings for each in line)
         in_quotes = is_quoted and named and in_quotes != bool(line.count('"') % 2)
+    return readings
+
+
+def _header_naming(column: str, readings: list[list[_Header]], location: str) -> _Header | None:
+    """The first line that names the column, under any separator, if only a title or notes are above it."""
     naming = [each for line in readings for each in line if _names_column(each, column)]
-    if not naming:  # The widest is the best guess at which columns there are.
-        return max(
-            (each for line in readings[:5] for each in line), key=lambda each: each.width, default=None
-        )
+    if not naming:
+        return None
     header = max((each for each in naming if each.line == naming[0].line), key=lambda each: len(each.names))
 
     def rivals(other: _Header) -> bool:
@@ -114,9 +138,12 @@ def _names_column(header: _Header, column: str) -> bool:
 
 
 def _rows(lines: Iterator[str], header: _Header, reading: Reading, location: str) -> Iterator[Record]:
-    cell_numbers = {column: _find_cell(header, column) for column in reading.columns}
-    of_text = cell_numbers[reading.column]
-    no_text = of_text if isinstance(of_text, Skip) else None
+    cell_numbers = {
+        column: _find_cell(header, column) for column in reading.columns if column != WHOLE_RECORD
+    }
+    keys = _unique_names(header) if WHOLE_RECORD in reading.columns else None
+    absent = [each for each in cell_numbers.values() if isinstance(each, Skip)]
+    no_text = absent[0] if len(absent) == len(reading.columns) else None
     quoting = reading.quoting is not False if no_text else reading.quoting  # No text, no check.
     reader = RowReader(header.separator, len(header.names), header.spaced, quoting)
     position = None
@@ -127,7 +154,10 @@ def _rows(lines: Iterator[str], header: _Header, reading: Reading, location: str
         elif flaw := _flaw_of(cells, header):
             yield Record(position, no_text or flaw)
         else:
-            yield Record(position, {column: _value(cells, at) for column, at in cell_numbers.items()})
+            fields: Fields = {column: _value(cells, at) for column, at in cell_numbers.items()}
+            if keys:
+                fields[WHOLE_RECORD] = _whole_record(keys, cells)
+            yield Record(position, fields)
     if no_text and position is None:  # No record can carry the cause.
         warn(f"{location} gave no text: {no_text.cause}")
     if doubt := reader.doubt():
@@ -146,6 +176,22 @@ def _find_cell(header: _Header, column: str) -> int | Skip:
         taken = f"line {header.line + 1} is taken for the header (add one if the table has none)"
         return Skip(name.status, f"{taken} and is not counted as a record. In it {name.cause}")
     return name
+
+
+def _unique_names(header: _Header) -> list[str]:
+    """As pandas makes them, so that no cell is lost."""
+    names: dict[str, None] = {}
+    for number, written in enumerate(header.names):
+        name = written.strip() or f"Unnamed: {number}"
+        choices = itertools.chain([name], (f"{name}.{copy}" for copy in itertools.count(1)))
+        names[next(each for each in choices if each not in names)] = None
+    return list(names)
+
+
+def _whole_record(keys: list[str], cells: list[str]) -> dict[str, str] | Skip:
+    if isinstance(flaw := _checked("".join([*keys, *cells])), Skip):
+        return flaw
+    return dict(zip(keys, map(with_line_feeds, cells), strict=False))
 
 
 def _flaw_of(cells: list[str], header: _Header) -> Skip | None:

@@ -1,45 +1,42 @@
 """JSON Lines, and JSON: an array of records, one record, or an object that wraps an array of them."""
 
 import codecs
-import functools
 import io
 import json
 import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import msgspec
-
 from shardmill.pipelines.runtime.events import warn
+from shardmill.pipelines.sources.formats.json_record import Columns, describe_error, record_parser
+from shardmill.pipelines.sources.formats.json_scanner import JsonScanner, ValueTooLargeError
+from shardmill.pipelines.sources.formats.lines import Lines, read_lines
+from shardmill.pipelines.sources.formats.streams import BUFFER_BYTES, open_content, take_head
 from shardmill.schemas.columns import (
     AS_RECORDS,
     fields_in,
     find_column,
     missing_column,
 )
-from shardmill.pipelines.sources.formats.json_scanner import JsonScanner, ValueTooLargeError
-from shardmill.pipelines.sources.formats.lines import Lines, read_lines
-from shardmill.pipelines.sources.formats.streams import BUFFER_BYTES, open_content, take_head
 from shardmill.schemas.quantities import plural
 from shardmill.schemas.records import (
     EMPTY,
     TOO_LARGE,
+    WHOLE_RECORD,
     Fields,
     Record,
     RecordStatus,
     Skip,
-    decode,
     numbered,
     text_of,
 )
-
-Columns = tuple[str, ...]
-"""The first is the text's."""
 
 # These positions start past any byte, which tells `place` that they are no lines.
 _FIRST_ITEM = 2**62
 _FIRST_OBJECT = 2**62 + 2**61
 _DEEPEST_WRAPPING = 3
+# Where no column tells an object that wraps the records from a record that holds a list, its key does.
+_WRAPPING_KEYS = {"data", "rows", "records", "items", "examples", "documents", "instances", "train"}
 _NAMED_AS_LINES = re.compile(r"\.(jsonl|ndjson)(\.\w+)?$", re.IGNORECASE)
 
 
@@ -49,7 +46,7 @@ class JsonLines(Lines):
     def _line_parser(self) -> Callable[[bytes], Fields | Skip]:
         # A name that gives a format wins over --format.
         how = "named .json" if _NAMED_AS_LINES.search(self.name) else "read with --format json"
-        return _record_parser(
+        return record_parser(
             self.reading.columns, f". A file that is one JSON array, or is pretty-printed, must be {how}"
         )
 
@@ -60,7 +57,7 @@ class Json(JsonLines):
     format_name = "JSON"
 
     def _line_parser(self) -> Callable[[bytes], Fields | Skip]:
-        return _record_parser(self.reading.columns)
+        return record_parser(self.reading.columns)
 
     def _can_cut(self) -> bool:
         if not super()._can_cut():
@@ -81,7 +78,7 @@ class Json(JsonLines):
     def _first_lines(self, stream: io.BufferedReader) -> Iterator[Record]:
         """A file of one line may be an object that wraps the records."""
         columns, is_first = self.reading.columns, True
-        parse = _record_parser(columns)
+        parse = record_parser(columns)
         for position, line in read_lines(stream, 0, self.stop):
             fields = TOO_LARGE if line is None else parse(line)
             if is_first and line and line.strip():
@@ -121,7 +118,7 @@ def _is_lines(head: bytes) -> bool:
 
 def _values(scanner: JsonScanner, columns: Columns, location: str) -> Iterator[Fields | Skip]:
     """Of an array, or of objects that follow one another, as `jq` prints them."""
-    parse = _record_parser(columns)
+    parse = record_parser(columns)
     try:
         if scanner.peek() == "[":
             yield from (EMPTY if item == b"null" else parse(item) for item in scanner.items())
@@ -142,7 +139,7 @@ def _values(scanner: JsonScanner, columns: Columns, location: str) -> Iterator[F
     except (ValueError, RecursionError) as error:
         yield Skip(
             RecordStatus.DAMAGED_FILE,
-            f"the JSON is malformed or cut short here ({_describe(error)}), so the rest of it "
+            f"the JSON is malformed or cut short here ({describe_error(error)}), so the rest of it "
             "cannot be read; mend the file",
         )
 
@@ -157,7 +154,7 @@ def _only_object(
 ) -> Iterator[Fields | Skip] | Fields | Skip:
     """What a file of one object gives. `fields` are what the object gives as a record."""
     if _lacks_column(fields, columns[0]):
-        return _unwrap(data, columns)
+        return _unwrap(data, fields, columns)
     text = text_of(fields, columns[0])
     if isinstance(text, str) or text == EMPTY:
         _warn_of_inner_texts(data, text if isinstance(text, str) else "", columns[0], location)
@@ -192,13 +189,17 @@ def _warn_of_inner_texts(data: bytes, text: str, column: str, location: str) -> 
             )
 
 
-def _unwrap(data: bytes, columns: Columns) -> Iterator[Fields | Skip] | Skip:
-    """The records in an object such as `{"data": [...]}`, or why it has none."""
-    found = _find_records(_load(data), columns[0])
+def _unwrap(data: bytes, own: Fields | Skip, columns: Columns) -> Iterator[Fields | Skip] | Fields | Skip:
+    """The records in an object such as `{"data": [...]}`. If it has none, its `own` fields, with the cause."""
+    wrapper = _load(data)
+    found = _find_records(wrapper, columns[0])
+    if isinstance(found, Skip) and found.status == RecordStatus.MISSING_TEXT and WHOLE_RECORD in columns:
+        usual = [path for path, _ in _arrays_of_objects(wrapper) if path[-1].lower() in _WRAPPING_KEYS]
+        found = (usual[0], columns[0]) if len(usual) == 1 else found
     if isinstance(found, Skip):
-        return found
+        return found if found.is_error or isinstance(own, Skip) else own | {columns[0]: found}
     path, inner = found
-    parse, scanner = _record_parser((inner, *columns[1:])), JsonScanner(io.BytesIO(data))
+    parse, scanner = record_parser((inner, *columns[1:])), JsonScanner(io.BytesIO(data))
     for key in path:
         scanner.enter(key)
     records = (EMPTY if item == b"null" else parse(item) for item in scanner.items())
@@ -247,54 +248,3 @@ def _arrays_of_objects(
             yield from _arrays_of_objects(value, (*path, key))
         elif isinstance(value, list) and (items := [item for item in value if isinstance(item, dict)]):
             yield (*path, key), items
-
-
-def _describe(error: Exception) -> str:
-    return error.msg.removesuffix(" at") if isinstance(error, json.JSONDecodeError) else str(error)
-
-
-@functools.cache
-def _record_parser(columns: Columns, remedy: str = "") -> Callable[[bytes], Fields | Skip]:
-    """`remedy` is added where a line may be part of a file that is not JSON Lines."""
-
-    def thorough(line: bytes) -> Fields | Skip:
-        """Reads what msgspec refuses and Python writes (NaN, lone surrogates), and explains the rest."""
-        text = decode(line, "utf-8-sig")
-        if isinstance(text, Skip):
-            return text
-        if not text.strip():
-            return EMPTY
-        try:
-            record = json.loads(text)
-        except (ValueError, RecursionError) as error:
-            return Skip(
-                RecordStatus.MALFORMED,
-                f"this is not one whole JSON object ({_describe(error)}): {text.strip()[:60]!r}; mend or "
-                f"remove the line{remedy}",
-            )
-        found = fields_in(record, columns)
-        if isinstance(record, list) and isinstance(found, Skip):
-            return Skip(found.status, found.cause + remedy)
-        return found
-
-    # Only these columns are built, so the other keys may hold anything.
-    names = [f"field_{number}" for number in range(len(columns))]
-    kinds = [(names[0], str), *((name, Any) for name in names[1:])]
-    try:
-        record = msgspec.defstruct("Record", kinds, rename=dict(zip(names, columns, strict=True)), gc=False)
-    except ValueError:  # msgspec takes no key that needs escapes.
-        return thorough
-    decoder: msgspec.json.Decoder[Any] = msgspec.json.Decoder(record)
-    text_column, others = columns[0], list(zip(columns, names, strict=True))[1:]
-
-    def parse(line: bytes) -> Fields | Skip:
-        try:
-            values = decoder.decode(line)
-        except (msgspec.DecodeError, UnicodeError, RecursionError):
-            return thorough(line)
-        fields = {text_column: values.field_0}
-        for column, name in others:
-            fields[column] = getattr(values, name)
-        return fields
-
-    return parse

@@ -6,9 +6,9 @@ import io
 from collections.abc import Callable, Iterator
 
 from shardmill.pipelines.sources.base import Advance
-from shardmill.schemas.columns import only_text
 from shardmill.pipelines.sources.formats.piece import FilePiece
 from shardmill.pipelines.sources.formats.streams import BUFFER_BYTES, compression_of, open_content, refuse_tar
+from shardmill.schemas.columns import only_text
 from shardmill.schemas.records import MAX_RECORD_BYTES, TOO_LARGE, Fields, Record, Skip, decode
 
 # Further into a file, an error gives the byte: counting the lines before it would take minutes.
@@ -82,8 +82,8 @@ class TextLines(Lines):
     format_name = "text"
 
     def _line_parser(self) -> Callable[[bytes], Fields | Skip]:
-        columns = self.reading.columns
-        return lambda line: only_text(decode(line.rstrip(b"\r\n")), columns)
+        column, columns = self.reading.column, self.reading.columns
+        return lambda line: only_text(decode(line.rstrip(b"\r\n")), column, columns)
 
 
 class WholeText(FilePiece):
@@ -96,9 +96,8 @@ class WholeText(FilePiece):
             while len(data) <= MAX_RECORD_BYTES and (block := stream.read1(BUFFER_BYTES)):
                 data += block
         text = TOO_LARGE if len(data) > MAX_RECORD_BYTES else decode(bytes(data), "utf-8-sig")
-        yield Record(
-            0, only_text(with_line_feeds(text) if isinstance(text, str) else text, self.reading.columns)
-        )
+        text = with_line_feeds(text) if isinstance(text, str) else text
+        yield Record(0, only_text(text, self.reading.column, self.reading.columns))
 
     def place(self, index: int, position: int) -> str:
         return self.file.location

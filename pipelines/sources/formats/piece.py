@@ -29,12 +29,12 @@ class Reading:
     quoting: bool | None = None
     format_covers_txt: bool = False
     """Whether `format` is that of .txt files too."""
-    other_columns: tuple[str, ...] = dataclasses.field(default=(), repr=False)
-    """Those that steps look at. The steps' fingerprints cover them."""
+    wanted: tuple[str, ...] = dataclasses.field(default=(), repr=False)
+    """The columns that steps look at. The steps' fingerprints cover them."""
 
     @functools.cached_property
     def columns(self) -> tuple[str, ...]:
-        return self.column, *self.other_columns
+        return self.wanted or (self.column,)
 
     def fingerprinted(self) -> list[object]:
         """The later settings count only where they are set, so that earlier fingerprints stay."""
@@ -91,8 +91,10 @@ class FilePiece(abc.ABC):
 
     def records(self, advance: Advance, columns: Sequence[str] = ()) -> Iterator[Record]:
         position, piece = -1, self
-        if others := tuple(column for column in columns if column != self.reading.column):
-            piece = dataclasses.replace(self, reading=dataclasses.replace(self.reading, other_columns=others))
+        if columns and tuple(columns) != self.reading.columns:
+            piece = dataclasses.replace(
+                self, reading=dataclasses.replace(self.reading, wanted=tuple(columns))
+            )
         try:
             for record in piece._read(advance):
                 position = record.position

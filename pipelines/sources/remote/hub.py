@@ -5,7 +5,7 @@ import posixpath
 from shardmill.pipelines.runtime.pool import run_in_subprocess
 from shardmill.pipelines.sources.archives.peek import first_files
 from shardmill.pipelines.sources.files import FileSource, find_archives, piece_for, pieces_for, side_by_side
-from shardmill.pipelines.sources.folders.split_names import TRAIN, may_hold_other_split
+from shardmill.pipelines.sources.folders.split_names import ALL, TRAIN, may_hold_other_split
 from shardmill.pipelines.sources.formats.choose import (
     is_named_archive,
     is_zip,
@@ -18,7 +18,7 @@ from shardmill.pipelines.sources.remote.download import Address
 from shardmill.pipelines.sources.remote.fetching import DEFAULT_FETCHING, Fetching
 from shardmill.pipelines.sources.remote.file import RemoteFile
 from shardmill.pipelines.sources.remote.redpajama import redpajama_files
-from shardmill.pipelines.sources.remote.resolve import HubFiles, list_files
+from shardmill.pipelines.sources.remote.resolve import HubFiles, list_all_files, list_files
 from shardmill.pipelines.sources.remote.through_datasets import DatasetsPiece
 from shardmill.schemas.io.hub import split_repo
 from shardmill.schemas.presets import REDPAJAMA, THEPILE_PRESET, find_preset, resolve_preset
@@ -77,6 +77,13 @@ class HFStreamTextSource(FileSource):
             notes,
             [repo, listed.commit, listed.config],
         )
+
+
+def whole_repository(name: str, revision: str | None, fetching: Fetching) -> FileSource:
+    """The files of every configuration and split. A path or glob may follow the dataset's id."""
+    reading = Reading()
+    listed = run_in_subprocess(list_all_files, *split_repo(name), revision, fetching, reading)
+    return FileSource(_pieces(listed, reading, ALL, fetching), reading)
 
 
 def _pieces(listed: HubFiles, reading: Reading, split: str, fetching: Fetching) -> list[FilePiece]:

@@ -201,6 +201,27 @@ def list_files(
     return _ask(repo, revision, fetching, question)
 
 
+def list_all_files(
+    repo: str, pattern: str | None, revision: str | None, fetching: Fetching, reading: Reading
+) -> HubFiles:
+    """Of every configuration and split. `pattern` may be a folder."""
+
+    def question(commit: str) -> HubFiles:
+        globs = [pattern, f"{pattern}/**"] if pattern else ["**"]
+        paths = _readable(entries := _list_folder(repo, commit, None, recursive=True), globs, reading)
+        return HubFiles(commit, "default", [entries[path] for path in paths], [], "", {})
+
+    return _ask(repo, revision, fetching, question)
+
+
+def _readable(entries: dict[str, HubFile], globs: list[str], reading: Reading) -> list[str]:
+    return [
+        path
+        for path in sorted(filter(compile_globs(globs).match, entries))
+        if not any(clutter_kind(name, reading) for name in path.split("/")) and may_be_readable(path, reading)
+    ]
+
+
 def _list_folder(repo: str, commit: str, folder: str | None, recursive: bool) -> dict[str, HubFile]:
     """By their paths in the repository."""
     import huggingface_hub as hub
@@ -223,11 +244,7 @@ def _without_builder(
     import huggingface_hub as hub
 
     entries = _list_folder(repo, commit, None, recursive=True)
-    paths = [
-        path
-        for path in sorted(filter(compile_globs([pattern or "**"]).match, entries))
-        if not any(clutter_kind(name, reading) for name in path.split("/")) and may_be_readable(path, reading)
-    ]
+    paths = _readable(entries, [pattern or "**"], reading)
     if not paths:
         raise SourceError(
             f"{repo} has no data files that `datasets` knows"

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from shardmill.pipelines.sources.base import Advance
-from shardmill.schemas.columns import fields_in
 from shardmill.pipelines.sources.formats.piece import FilePiece
 from shardmill.pipelines.sources.formats.streams import BUFFER_BYTES
 from shardmill.pipelines.sources.remote.file import OpenRemoteFile, RemoteFile
 from shardmill.pipelines.storage.library_locks import optional_locks
+from shardmill.schemas.columns import fields_in
 from shardmill.schemas.errors import SourceError
 from shardmill.schemas.records import Fields, Record, Skip, numbered
 

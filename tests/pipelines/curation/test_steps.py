@@ -6,6 +6,7 @@ import json
 import zipfile
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from corpora import read_texts, write
@@ -62,7 +63,7 @@ class KeepLanguage:
 @pytest.fixture
 def build_with(stages, tmp_path, monkeypatch):
     def build(step, source):
-        monkeypatch.setattr(prepare, "steps_for", lambda config, column: Steps([step, TakeText(column)]))
+        monkeypatch.setattr(prepare, "steps_for", lambda config, column, folder: (Steps([step, TakeText(column)]), []))
         stages.run(source, tmp_path / step.fingerprint, cache_dir=tmp_path / "cache")
         return read_texts(tmp_path / step.fingerprint)
 
@@ -83,6 +84,45 @@ def test_a_step_gets_only_the_columns_that_steps_name_and_its_fingerprint_keys_t
 def test_a_column_that_a_record_lacks_says_which_there_are(build_with, tmp_path, name, data):
     with pytest.raises(SourceError, match="no column 'lang'; the columns found are 'text'"):
         build_with(KeepLanguage("en"), write(tmp_path / name, data))
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_where_template_and_transform_work_on_every_format(stages, tmp_path, name):
+    source = write(tmp_path / name, FILES[name])
+    stages.run(source, tmp_path / "a", where="n | int > 1", template=r"{{ lang }}\n{{ text }}")
+    stages.run(source, tmp_path / "b", transform=lambda record: {"text": f"{len(record)} {record['n']}"})
+    assert (read_texts(tmp_path / "a"), read_texts(tmp_path / "b")) == (["de\nb"], ["3 1", "3 2"])
+
+
+QA = [{"q": "Why, oh, why?", "a": "So."}, {"q": "How?", "a": "Thus."}]
+
+
+@pytest.mark.parametrize(
+    ("name", "data"),
+    [
+        ("a.jsonl", "".join(json.dumps(each) + "\n" for each in QA).encode()),
+        ("a.json", json.dumps({"version": 1, "data": QA}).encode()),
+        ("a.csv", b'An export\r\n\r\nq;a\r\nWhy, oh, why?;So.\r\n\r\nHow?;Thus.\r\n'),
+        ("a.tsv", b"q\ta\nWhy, oh, why?\tSo.\nHow?\tThus.\n"),
+        ("a.parquet", parquet(pa.Table.from_pylist(QA).to_pydict())),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_records_need_no_text_column_if_a_step_makes_the_text(stages, tmp_path, name, data):
+    source = write(tmp_path / name, data)
+    stages.run(source, tmp_path / "a", template="{{ q }} {{ a }}")
+    stages.run(source, tmp_path / "b", transform=lambda record: {"text": f"{record['q']} {record['a']}"})
+    assert read_texts(tmp_path / "a") == read_texts(tmp_path / "b") == ["Why, oh, why? So.", "How? Thus."]
+
+
+def test_only_the_named_columns_of_parquet_are_read(stages, tmp_path, out):
+    data = parquet({"meta": [{"lang": "en", "n": 1}], "unread": ["x" * 99], "text": ["a"]}, compression="none")
+    at = pq.ParquetFile(io.BytesIO(data)).metadata.row_group(0).column(2).dictionary_page_offset
+    source = write(tmp_path / "a.parquet", data[:at] + b"\xff" * 20 + data[at + 20 :])
+    stages.run(source, out, where=["meta.lang == 'en'", "meta | length == 2"])
+    assert read_texts(out) == ["a"]
+    with pytest.raises(SourceError, match="damaged"):
+        stages.run(source, tmp_path / "other", where="unread")
 
 
 def test_a_steps_error_names_the_records_place_inside_an_archive(build_with, tmp_path):

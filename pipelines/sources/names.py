@@ -1,4 +1,4 @@
-"""What DATASET on the command line stands for: a preset, a Hub dataset, or files."""
+"""What a name on the command line stands for: a preset, a Hub dataset, or files."""
 
 import difflib
 import os
@@ -23,11 +23,20 @@ def source_fields(datasets: list[str]) -> dict[str, Any]:
     return named[0] if named else {"data_files": datasets}
 
 
+def names_hub_dataset(name: str) -> bool:
+    """For a benchmark, where a path that exists wins."""
+    return name.startswith("hf://") or (_is_hub_id(name) and not os.path.lexists(name.partition("/")[0]))
+
+
+def _is_hub_id(name: str) -> bool:
+    return bool(_HUB_ID.fullmatch(name)) and not _DATA_FILE.fullmatch(name)
+
+
 def _named_corpus(name: str, alone: bool) -> dict[str, Any] | None:
     if name.startswith("hf://"):
         return _hub_fields(name)
     is_preset = name == "demo" or find_preset(name) is not None
-    is_hub_id = alone and bool(_HUB_ID.fullmatch(name)) and not _DATA_FILE.fullmatch(name)
+    is_hub_id = alone and _is_hub_id(name)
     if os.path.lexists(name):
         if is_preset or is_hub_id:
             other = "run from another folder" if name == "demo" else f"hf://{name}"

@@ -1,0 +1,109 @@
+"""Read the benchmarks of --decontaminate: every string of every record, of every split."""
+
+import itertools
+import os
+import posixpath
+from collections.abc import Iterator
+
+from shardmill.pipelines.curation.benchmarks import FEWEST_WORDS, Benchmarks, BenchmarkString
+from shardmill.pipelines.curation.words import words_in_groups
+from shardmill.pipelines.runtime.events import note, warn
+from shardmill.pipelines.sources.base import describe_skip
+from shardmill.pipelines.sources.files import FileSource, measure
+from shardmill.pipelines.sources.folders.doubts import Doubt
+from shardmill.pipelines.sources.folders.split_names import ALL
+from shardmill.pipelines.sources.names import names_hub_dataset
+from shardmill.pipelines.sources.paths import LocalLineTextSource
+from shardmill.pipelines.sources.remote.fetching import Fetching
+from shardmill.pipelines.stages.reading import SURROGATE
+from shardmill.schemas.config import DataConfig
+from shardmill.schemas.errors import ConfigError, SourceError
+from shardmill.schemas.hashing import fingerprint_of
+from shardmill.schemas.io.hub import parse_hub_url
+from shardmill.schemas.io.urls import without_secrets
+from shardmill.schemas.manifest import RecipeStep
+from shardmill.schemas.quantities import format_size, plural
+from shardmill.schemas.records import WHOLE_RECORD, Skip
+
+MAX_BENCHMARK_BYTES = 200_000_000
+"""Of all their files, and of the text in those. Every worker maps an index of them."""
+
+
+def read_benchmarks(config: DataConfig, folder: str) -> tuple[Benchmarks, list[RecipeStep]]:
+    """The index is stored in `folder`, for the workers."""
+    sources = [_open(given, Fetching.of(config)) for given in dict.fromkeys(config.decontaminate)]
+    _require_small(sum(piece.size for _, source in sources for piece in measure(source.files)))
+    strings: list[BenchmarkString] = []
+    recipe, characters = [], 0
+    for label, source in sources:
+        own: dict[str, BenchmarkString] = {}
+        for string in _strings(source, label):
+            _require_small(characters := characters + len(string.text))
+            own.setdefault(string.text, string)
+        texts = list(own)
+        if all(
+            (words.bounds[1:] - words.bounds[:-1]).max() < FEWEST_WORDS for _, words in words_in_groups(texts)
+        ):
+            raise ConfigError(
+                f"--decontaminate {label} has no string of {FEWEST_WORDS} words or more, so no document could "
+                "overlap it; check its files, or leave it out"
+            )
+        note(f"Benchmark {label}: {plural(len(source.files), 'file')}, {plural(len(texts), 'string')}")
+        recipe.append(RecipeStep(step="decontaminate", value=label, fingerprint=fingerprint_of(texts)))
+        strings += own.values()
+    return Benchmarks.store(strings, folder), recipe
+
+
+def _open(given: str, fetching: Fetching) -> tuple[str, FileSource]:
+    """With its name in the dataset, which holds no folder or secret."""
+    try:
+        if not names_hub_dataset(given):
+            path = without_secrets(given) if "://" in given else os.path.abspath(os.path.expanduser(given))
+            source: FileSource = LocalLineTextSource(given, split=ALL, fetching=fetching)
+            return posixpath.basename(path.rstrip("/")), source
+        from shardmill.pipelines.sources.remote.hub import whole_repository
+
+        repo, revision, inside = parse_hub_url(given)
+        return repo, whole_repository(f"{repo}/{inside}".strip("/"), revision or None, fetching)
+    except SourceError as error:
+        raise SourceError(f"--decontaminate: {error}") from None
+
+
+def _require_small(size: int) -> None:
+    if size > MAX_BENCHMARK_BYTES:
+        raise ConfigError(
+            f"the benchmarks hold at least {format_size(size)}, and the limit is "
+            f"{format_size(MAX_BENCHMARK_BYTES)}. Name only their test files, as in 'evals/*/test*' or "
+            "hf://OWNER/NAME/FOLDER"
+        )
+
+
+def _strings(source: FileSource, label: str) -> Iterator[BenchmarkString]:
+    """A record that cannot be read stops the build even under --on-error skip, since it might leak."""
+    for doubt in source.listing().notes:
+        if isinstance(doubt, Doubt):
+            warn(f"--decontaminate {label}: {doubt}")
+    for piece in measure(source.files):
+        is_named = label in piece.name.split("/") or any(map(label.__contains__, "*?["))
+        file = piece.name if is_named else f"{label}/{piece.name}"
+        for index, record in enumerate(
+            piece.records(lambda size: None, [piece.reading.column, WHOLE_RECORD])
+        ):
+            whole = record.fields if isinstance(record.fields, Skip) else record.fields[WHOLE_RECORD]
+            if isinstance(whole, Skip) and whole.is_error:
+                raise SourceError(f"--decontaminate: {describe_skip(whole, piece, index, record)}")
+            yield from (BenchmarkString(file, index + 1, text) for text in _texts_in(whole))
+
+
+def _texts_in(record: object) -> Iterator[str]:
+    """Keys too: a table without a header has its first row for keys."""
+    pending = [record]
+    for value in pending:
+        if isinstance(value, bytes):
+            value = value.decode("utf-8", "ignore")
+        if isinstance(value, str) and len(value) >= FEWEST_WORDS:
+            yield value if value.isascii() else SURROGATE.sub("\ufffd", value)
+        elif isinstance(value, dict):
+            pending += itertools.chain.from_iterable(value.items())
+        elif isinstance(value, list | tuple):
+            pending += value

@@ -1,0 +1,180 @@
+"""--where, --template and --fraction."""
+
+import random
+
+import pytest
+
+from cleaning import write_records
+from corpora import jsonl, make_texts, read_texts, run_cli, write
+from shardmill.pipelines import build_shards
+from shardmill.pipelines.curation.filters import Template, Where
+from shardmill.schemas import ConfigError, DataConfig, SourceError
+from shardmill.schemas.columns import fields_in
+from shardmill.schemas.records import RecordStatus, Skip
+
+RECORD = {
+    "text": "Some text",
+    "score": 3,
+    "none": None,
+    "nan": float("nan"),
+    "Review Text": "fine",
+    "tags": ["a", "b"],
+    "meta": {"language": "en", "items": 2, "title": "T"},
+    "json": '{"a": 1}',
+    "blank": None,
+}
+
+
+def apply(step, record=RECORD):
+    return step(fields_in(record, step.columns))
+
+
+@pytest.mark.parametrize(
+    ("expression", "is_kept"),
+    [
+        ('score >= 3 and meta.language == "en"', True),
+        ("1 < score < 3", False),
+        ("meta.items == 2 and meta['title'] == 'T'", True),
+        ("record['Review Text'].startswith('fi')", True),
+        ("'b' in tags and text | length > 3 and score not in [1, 2]", True),
+        ("(json | from_json).a == 1", True),
+        ("blank != 1", False),
+        ("not blank", False),
+        ("nan != 1", False),
+        ("absent != 1", False),
+        ("meta.absent != 1", False),
+        ("blank is none and absent is none and blank == none", True),
+        ("absent is not defined", True),
+        ("blank | default(4) > 3", True),
+        ("blank is none or blank > 3", True),
+    ],
+)
+def test_an_expression_keeps_or_drops_and_null_drops_unless_it_is_asked_for(expression, is_kept):
+    result = apply(Where(expression))
+    assert isinstance(result, dict) if is_kept else result.status == RecordStatus.WHERE
+
+
+@pytest.mark.parametrize(
+    ("template", "text"),
+    [
+        (r"{{ meta.title }}\n\n{{ text }}\n", "T\n\nSome text\n"),
+        (r"a\\n{{ tags | join('\n') }}", "a\\na\nb"),
+        ("{% for tag in tags %}{{ loop.index }}{{ tag }}{% endfor %}", "1a2b"),
+        ("{% if blank %}{{ blank }}: {% endif %}{{ text }}", "Some text"),
+        ("{{ absent or text }}", "Some text"),
+        ("{% set text = text | upper %}{{ text }}", "SOME TEXT"),
+    ],
+)
+def test_a_template_gives_the_text(template, text):
+    assert apply(Template(template)) == {"text": text}
+
+
+def test_null_is_never_printed_and_corpus_text_is_never_evaluated():
+    assert apply(Template("{{ text }} {{ blank }}")).status == RecordStatus.MISSING_TEXT
+    text = r"{{ 1 + 1 }} {% raw %} <b> \n"
+    assert apply(Template("{{ text }}"), {"text": text}) == {"text": text}
+
+
+@pytest.mark.parametrize("expression", ["text.upper().__class__ != 1", "tags.append(1)"])
+def test_the_sandbox_refuses_internals_and_changes(expression):
+    result = apply(Where(expression))
+    assert isinstance(result, Skip)
+    assert "unsafe" in result.cause
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"where": "score >"}, "is no Jinja expression"),
+        ({"where": "score = 3"}, "unexpected '='"),
+        ({"where": "len(text) > 3"}, r"text \| length"),
+        ({"where": "text | lenght"}, "no filter 'lenght'"),
+        ({"where": "text != null"}, "null is spelt none"),
+        ({"template": "{title}"}, "names no column"),
+        ({"template": "{{ title "}, "is no Jinja template"),
+    ],
+)
+def test_a_bad_expression_fails_before_the_corpus_is_listed(out, settings, message):
+    with pytest.raises(ConfigError, match=message):
+        build_shards(DataConfig(data_files="./absent", output_dir=out, **settings))
+
+
+@pytest.mark.parametrize("expression", ["score >= 3", "score == 3", "score in [3, 4]", "score * 2 - 1 > 3"])
+def test_a_csvs_text_against_a_number_gets_the_remedy(stages, tmp_path, expression):
+    source = write(tmp_path / "a.csv", b"text,score\na,3\nb,\nc,10\n")
+    with pytest.raises(SourceError, match=r"a.csv, line 2.*score \| float >= 3"):
+        stages.run(source, tmp_path / "bad", where=expression)
+    assert stages.run(source, tmp_path / "out", where="score | float >= 3").manifest.counts.skipped == {"where": 1}
+
+
+@pytest.mark.parametrize("settings", [{"where": "scroe > 1"}, {"template": "{{ text }}{{ scroe or '' }}"}])
+def test_a_column_that_no_record_has_is_an_error_that_lists_those_found(stages, tmp_path, out, settings):
+    source = write_records(tmp_path / "a.jsonl", [{"text": "a", "score": 2}])
+    with pytest.raises(SourceError, match="no column 'scroe'; the columns found are 'text', 'score'"):
+        stages.run(source, out, **settings)
+
+
+def test_a_build_that_keeps_nothing_says_which_step_dropped_it(stages, tmp_path, out):
+    source = write_records(tmp_path / "a.jsonl", [{"text": "a", "n": n} for n in range(5)])
+    with pytest.raises(SourceError, match=r"--where 'n > 0' dropped 1\n  --where 'n > 9' dropped 4"):
+        stages.run(source, out, where=["n > 0", "n > 9"])
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_steps_match_a_plain_model_and_the_counts_add_up(stages, tmp_path, out, seed):
+    rng, records = random.Random(seed), []
+    for number in range(300):
+        record = {"title": f"t{number}", "body": "b", "score": rng.randrange(6), "meta": {"lang": rng.choice("ab")}}
+        record |= {key: None for key in record if rng.random() < 0.1}
+        records.append({key: value for key, value in record.items() if rng.random() > 0.1})
+    limit = rng.choice([None, 20])
+    manifest = stages.run(
+        write_records(tmp_path / "a.jsonl", records),
+        out,
+        transform=lambda record: None if record.get("score") == 5 else record,
+        where=["score >= 2", "meta.lang != 'b'"],
+        template="{{ title }}: {{ body }}",
+        max_samples=limit,
+    ).manifest
+
+    texts, skipped = [], {"transform": 0, "where": 0, "missing_text": 0}
+    for record in records:
+        if len(texts) == limit:
+            break
+        if record.get("score") == 5:
+            skipped["transform"] += 1
+        elif (record.get("score") or 0) < 2 or (record.get("meta") or {}).get("lang") != "a":
+            skipped["where"] += 1
+        elif not (record.get("title") and record.get("body")):
+            skipped["missing_text"] += 1
+        else:
+            texts.append(f"{record['title']}: b")
+    assert (read_texts(out), manifest.counts.skipped) == (texts, skipped)
+    assert manifest.counts.records == len(texts) + sum(skipped.values())
+
+
+def test_fractions_nest_and_validation_is_chosen_apart_from_them_and_never_changes_sides(stages, tmp_path):
+    texts = make_texts(4000, words=2)
+
+    def sides(name, texts, **settings):
+        stages.run(write(tmp_path / f"{name}.jsonl", jsonl(texts)), tmp_path / name, val_fraction=0.25, **settings)
+        return [set(read_texts(tmp_path / name, split)) for split in ("train", "validation")]
+
+    whole, tenth = sides("whole", texts), sides("tenth", texts, fraction=0.1)
+    fifth, start = sides("fifth", texts, fraction=0.2, seed=1), sides("start", texts[:999] * 2, shuffle=False)
+    assert whole[0] | whole[1] == set(texts)
+    for side in (0, 1):
+        assert tenth[side] < fifth[side] < whole[side]
+        assert start[side] == whole[side] & set(texts[:999])
+    sizes = [len(whole[1]), len(fifth[0]), len(fifth[1])]
+    assert sizes == pytest.approx([1000, 600, 200], rel=0.15)
+
+
+def test_a_second_text_column_warns_and_a_dry_run_estimates_what_the_filters_keep(tmp_path, out):
+    source = write_records(tmp_path / "a.jsonl", [{"a": "x", "b": "y", "n": n} for n in range(1000)])
+    options = ["--text-column=a", "--text-column=b", "--where=n >= 100", "--where=n < 350", "--dry-run"]
+    done = run_cli("build", source, "--tokenizer=bytes", "--out", out, *options)
+    assert r"use --template '{{ a }}\n\n{{ b }}'" in done.stderr
+    assert "the filters keep 25.0% of 1,000 sampled records" in done.stdout
+    assert "--where 'n < 350' drops 65.0%" in done.stdout
+    assert "250 documents" in done.stdout

@@ -8,7 +8,7 @@ import chart
 from measure import ROOT
 from suites import Bench
 
-SUITES = ("build", "scale", "loader", "start")
+SUITES = ("build", "clean", "scale", "loader", "start")
 
 
 def main() -> None:

@@ -42,6 +42,7 @@ class Corpus:
             "one-gzip": lambda out: _join(self._files("gzip"), out / "all.json.gz"),
             "tenfold-gzip": lambda out: _join(self._files("gzip") * 10, out / "all.json.gz"),
             "words": _distinct_words,
+            "evals": self._evals,
         }
 
     def __getitem__(self, layout: str) -> Path:
@@ -70,6 +71,17 @@ class Corpus:
     def _convert(self, out: Path, suffix: str, convert: Callable[[bytes], bytes]) -> None:
         for file in self._files():
             (out / f"{file.stem}{suffix}").write_bytes(convert(file.read_bytes()))
+
+    def _evals(self, out: Path) -> None:
+        """10 MB of questions in the corpus's own words. One in a hundred stands in a document as it is."""
+        rng, texts, questions, size = random.Random(0), list(self._texts()), [], 0
+        while size < 10_000_000:
+            words = rng.choice(texts).split()[-60:]
+            if rng.random() > 0.01:
+                rng.shuffle(words)
+            questions.append({"question": " ".join(words)[:1000]})
+            size += len(questions[-1]["question"].encode())
+        (out / "test.jsonl").write_bytes(_lines(questions))
 
     def _tiny_files(self, out: Path) -> None:
         """A document a file. There are a few too few, so the first long ones are halved."""

@@ -19,7 +19,15 @@ _TORCH = "torch==2.13.0"
 _ENVIRONMENTS = {
     "ours": ["--editable", f"{ROOT}[build]", _TORCH],
     "worker": ["--editable", f"{ROOT}[worker]"],
-    "peers": [_TORCH, "datatrove[io]", "datasets", "transformers", "gigatoken>=0.10,<0.11", "litdata"],
+    "peers": [
+        _TORCH,
+        "datatrove[io]",
+        "spacy",
+        "datasets",
+        "transformers",
+        "gigatoken>=0.10,<0.11",
+        "litdata",
+    ],
     "mosaic": [_TORCH, "mosaicml-streaming"],
 }
 # No contender should wait on a host that has no part in the job.

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from corpus import Corpus
 from measure import Finished, in_turn, python_of, run
@@ -133,6 +134,50 @@ class Bench:
         yield Ratio(
             "Build: SmolLM2 on tokenizers 1.x / GPT-2", took["SmolLM2 on 1.x"], ours, "s", "at most 2"
         )
+
+    def clean(self) -> Iterator[Ratio]:
+        filtering = ("--where=meta.source != 'dict-foldoc'", r"--template={{ meta.source }}\n\n{{ text }}")
+        decontaminate, near = ("--decontaminate", self.corpus["evals"]), "--dedup=near"
+        recipes = {
+            "--where and --template": (filtering, 1.3),
+            "--dedup exact": (("--dedup=exact",), 1.15),
+            "--decontaminate": (decontaminate, 1.8),
+            "--dedup near": ((near,), 2.0),
+            "all together": ((*filtering, *decontaminate, near), 2.5),
+        }
+        self._build("quarter")
+        contenders = {name: self._ours("jsonl", *options) for name, (options, _) in recipes.items()}
+        took = in_turn({"plain": self._ours("jsonl"), **contenders}, self.rounds)
+        for name, (_, most) in recipes.items():
+            yield Ratio(f"Cleaning: {name} / plain", took[name], took["plain"], "s", f"at most {most}")
+
+        once, tenfold = (
+            self._build(name, *recipes["all together"][0], watch=True) for name in ("jsonl", "tenfold")
+        )
+        yield Ratio(
+            "Cleaning: ten times the documents / once", tenfold.seconds, once.seconds, "s", "at most 11"
+        )
+        peak = max(once.peak_bytes, tenfold.peak_bytes) / 1e6
+        yield Ratio("Cleaning: peak memory of those / 1 GB", peak, 1000, "MB", "at most 1")
+        if self.slow_rounds:
+            yield from self._against_minhash(took["--dedup near"])
+
+    def _against_minhash(self, our_seconds: float) -> Iterator[Ratio]:
+        """One round, since it takes minutes."""
+        self._build("jsonl", "--dedup=near")
+        lists = (self.work / "scratch/out/dropped").glob("*.arrow")
+        ours = {each for path in lists for each in pa.ipc.open_stream(path).read_all()["doc_id"].to_pylist()}
+        done = run(
+            python_of("peers", self.work), HERE / "peer_minhash.py", self.corpus["jsonl"], self._scratch()
+        )
+        theirs = set(json.loads(done.stdout.splitlines()[-1]))
+        yield Ratio(
+            "Cleaning: datatrove's MinHash / --dedup near", done.seconds, our_seconds, "s", "at least 20"
+        )
+        for name, removed in (("shardmill", ours), ("datatrove", theirs)):
+            yield Ratio(
+                f"Near duplicates: removed by both / by {name}", len(ours & theirs), len(removed), "documents"
+            )
 
     def scale(self) -> Iterator[Ratio]:
         """One round, since these take minutes."""

@@ -22,7 +22,10 @@ def command(corpus, folder):
 
 @pytest.mark.integration
 @pytest.mark.timeout(900)
-def test_twenty_kills_end_in_the_clean_bytes_with_no_litter(tmp_path):
+@pytest.mark.parametrize(
+    ("wanted", "options"), [(20, []), (6, ["--dedup=near", "--val-fraction=0.1"])], ids=["plain", "near"]
+)
+def test_kills_end_in_the_clean_bytes_with_no_litter(tmp_path, wanted, options):
     corpus, data = tmp_path / "corpus", jsonl(make_texts(2000, words=100))
     for number in range(6):
         write(corpus / f"{number}.jsonl", data * 2)
@@ -31,7 +34,7 @@ def test_twenty_kills_end_in_the_clean_bytes_with_no_litter(tmp_path):
     def start(folder):
         """Returns as the job begins. Before that nothing is at stake, and most of the time goes by."""
         launcher = psutil.Popen(
-            [SHARDMILL, *command(corpus, folder)], stdout=subprocess.DEVNULL, stderr=subprocess.PIPE
+            [SHARDMILL, *command(corpus, folder), *options], stdout=subprocess.DEVNULL, stderr=subprocess.PIPE
         )
         next((line for line in launcher.stderr if line.startswith(b"Engine")), None)
         return launcher
@@ -43,10 +46,10 @@ def test_twenty_kills_end_in_the_clean_bytes_with_no_litter(tmp_path):
     dataset = snapshot(tmp_path / "clean/out")
 
     rng, kills, folder = random.Random(0), 0, tmp_path / "0"
-    while kills < 20 or folder.exists():
+    while kills < wanted or folder.exists():
         with start(folder) as launcher:
             try:
-                launcher.wait(seconds * rng.random() ** 0.7 if kills < 20 else None)
+                launcher.wait(seconds * rng.random() ** 0.7 if kills < wanted else None)
             except psutil.TimeoutExpired:
                 # The launcher alone, as by `kill`, or with its workers, as when a machine goes.
                 for process in [launcher, *launcher.children()][: rng.choice([1, 9])]:

@@ -59,4 +59,37 @@ def read_dropped(dataset):
     """The rows of the lists by id, read as docs/format.md says and without shardmill."""
     paths = (dataset / file["path"] for file in read_manifest(dataset)["dropped"])
     tables = (pa.ipc.open_stream(path.read_bytes()).read_all() for path in paths if path.suffix == ".arrow")
-    return {row.pop("doc_id"): row for row in itertools.chain.from_iterable(each.to_pylist() for each in tables)}
+    return {
+        row.pop("doc_id"): row for row in itertools.chain.from_iterable(each.to_pylist() for each in tables)
+    }
+
+
+RECIPE = {
+    "where": "score >= 1",
+    "template": r"{{ title }}\n\n{{ body }}",
+    "dedup": "near",
+    "val_fraction": 0.1,
+}
+
+
+def write_raw_corpus(folder):
+    """Five files of 30 records in `in/`, each with every kind of drop, and what `recipe_flags` names."""
+    rng, question = random.Random(0), "Why did seven grey millers walk into the windy mill?"
+    records = [{"title": "A page", "body": prose(rng, 150), "score": 1} for _ in range(150)]
+    for first in range(0, 150, 30):
+        records[first]["title"], records[first + 1]["score"], records[first + 2]["score"] = "spam", 0, None
+        records[first + 3]["body"] += f" {question.upper()}"
+        records[first + 4] = records[4]
+        records[first + 6]["body"] = records[first + 5]["body"] + " edited"
+        write_records(folder / f"in/{first // 30}.jsonl", records[first : first + 30])
+    write_records(folder / "evals.jsonl", [{"question": question}])
+    write(
+        folder / "clean.py",
+        b"def no_spam(record):\n    return None if record['title'] == 'spam' else record\n",
+    )
+    return records
+
+
+def recipe_flags(folder):
+    files = [f"--transform={folder}/clean.py:no_spam", f"--decontaminate={folder}/evals.jsonl"]
+    return [*files, *(f"--{name.replace('_', '-')}={value}" for name, value in RECIPE.items())]

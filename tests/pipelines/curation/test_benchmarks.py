@@ -41,7 +41,9 @@ def test_contamination_matches_a_plain_model(stages, tmp_path, out, monkeypatch,
     for string in rng.choices(strings, k=200):
         start, size = rng.choice([0, 0, 1, 5]), rng.choice([7, 8, 11, 12, 13, 30])
         words = [*rng.choices(alphabet, k=rng.randrange(3)), *string[start : start + size]]
-        texts.append("".join(rng.choice([str.upper, str])(word) + rng.choice([space, ",\n"]) for word in words) + "!")
+        texts.append(
+            "".join(rng.choice([str.upper, str])(word) + rng.choice([space, ",\n"]) for word in words) + "!"
+        )
     strings = [space.join(words) for words in strings]
     evals = write_records(tmp_path / "evals.jsonl", [{"id": 1, "q": {"options": [each]}} for each in strings])
     shrink(monkeypatch, task_bytes=3000, part_bytes=2000)
@@ -53,7 +55,11 @@ def test_contamination_matches_a_plain_model(stages, tmp_path, out, monkeypatch,
     assert list(dropped) == [number for number, keeps in enumerate(is_clean) if not keeps]
     assert manifest.counts.skipped == {"contaminated": len(dropped)}
     for number, row in dropped.items():
-        assert (row["reason"], row["benchmark_file"], row["kept_doc_id"]) == ("contaminated", "evals.jsonl", None)
+        assert (row["reason"], row["benchmark_file"], row["kept_doc_id"]) == (
+            "contaminated",
+            "evals.jsonl",
+            None,
+        )
         assert overlaps(texts[number], strings[row["benchmark_record"] - 1])
 
 
@@ -82,13 +88,20 @@ def test_every_string_of_every_split_and_format_is_a_benchmarks(stages, tmp_path
     write(tmp_path / "evals/x" / name, data)
     write(tmp_path / "evals/train.jsonl", jsonl(["unrelated"]))
     stages.run(write(tmp_path / "a.jsonl", jsonl(TEXTS)), out, decontaminate=tmp_path / "evals")
-    assert [(number, row["benchmark_file"]) for number, row in read_dropped(out).items()] == [(1, f"evals/x/{name}")]
+    assert [(number, row["benchmark_file"]) for number, row in read_dropped(out).items()] == [
+        (1, f"evals/x/{name}")
+    ]
 
 
 def test_an_edited_benchmark_reuses_nothing_and_a_limit_counts_what_is_left(stages, tmp_path):
-    source, options = write(tmp_path / "a.jsonl", jsonl(TEXTS)), {"cache_dir": tmp_path / "cache", "max_samples": 2}
+    source, options = (
+        write(tmp_path / "a.jsonl", jsonl(TEXTS)),
+        {"cache_dir": tmp_path / "cache", "max_samples": 2},
+    )
     for name, string, kept in (("one", QUESTION, TEXTS[::2]), ("two", f"Say, {QUESTION}", TEXTS[:2])):
-        stages.run(source, tmp_path / name, decontaminate=write(tmp_path / "e.txt", string.encode()), **options)
+        stages.run(
+            source, tmp_path / name, decontaminate=write(tmp_path / "e.txt", string.encode()), **options
+        )
         assert read_texts(tmp_path / name) == kept
 
 
@@ -98,6 +111,11 @@ def test_a_benchmark_that_is_too_large_damaged_or_empty_is_refused(stages, sourc
     with pytest.raises(ConfigError, match="the limit is 200"):
         stages.run(source, out, decontaminate=tmp_path / "large.jsonl")
     with pytest.raises(SourceError, match=r"--decontaminate: .*bad.jsonl, line 2"):
-        stages.run(source, out, decontaminate=write(tmp_path / "bad.jsonl", jsonl([QUESTION]) + b"{"), on_error="skip")
+        stages.run(
+            source,
+            out,
+            decontaminate=write(tmp_path / "bad.jsonl", jsonl([QUESTION]) + b"{"),
+            on_error="skip",
+        )
     with pytest.raises(ConfigError, match="no string of 8 words"):
         stages.run(source, out, decontaminate=write(tmp_path / "short.txt", b"only a few words"))

@@ -104,7 +104,9 @@ def test_a_csvs_text_against_a_number_gets_the_remedy(stages, tmp_path, expressi
     source = write(tmp_path / "a.csv", b"text,score\na,3\nb,\nc,10\n")
     with pytest.raises(SourceError, match=r"a.csv, line 2.*score \| float >= 3"):
         stages.run(source, tmp_path / "bad", where=expression)
-    assert stages.run(source, tmp_path / "out", where="score | float >= 3").manifest.counts.skipped == {"where": 1}
+    assert stages.run(source, tmp_path / "out", where="score | float >= 3").manifest.counts.skipped == {
+        "where": 1
+    }
 
 
 @pytest.mark.parametrize("settings", [{"where": "scroe > 1"}, {"template": "{{ text }}{{ scroe or '' }}"}])
@@ -124,7 +126,12 @@ def test_a_build_that_keeps_nothing_says_which_step_dropped_it(stages, tmp_path,
 def test_the_steps_match_a_plain_model_and_the_counts_add_up(stages, tmp_path, out, seed):
     rng, records = random.Random(seed), []
     for number in range(300):
-        record = {"title": f"t{number}", "body": "b", "score": rng.randrange(6), "meta": {"lang": rng.choice("ab")}}
+        record = {
+            "title": f"t{number}",
+            "body": "b",
+            "score": rng.randrange(6),
+            "meta": {"lang": rng.choice("ab")},
+        }
         record |= {key: None for key in record if rng.random() < 0.1}
         records.append({key: value for key, value in record.items() if rng.random() > 0.1})
     limit = rng.choice([None, 20])
@@ -157,7 +164,9 @@ def test_fractions_nest_and_validation_is_chosen_apart_from_them_and_never_chang
     texts = make_texts(4000, words=2)
 
     def sides(name, texts, **settings):
-        stages.run(write(tmp_path / f"{name}.jsonl", jsonl(texts)), tmp_path / name, val_fraction=0.25, **settings)
+        stages.run(
+            write(tmp_path / f"{name}.jsonl", jsonl(texts)), tmp_path / name, val_fraction=0.25, **settings
+        )
         return [set(read_texts(tmp_path / name, split)) for split in ("train", "validation")]
 
     whole, tenth = sides("whole", texts), sides("tenth", texts, fraction=0.1)

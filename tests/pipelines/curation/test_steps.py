@@ -63,7 +63,9 @@ class KeepLanguage:
 @pytest.fixture
 def build_with(stages, tmp_path, monkeypatch):
     def build(step, source):
-        monkeypatch.setattr(prepare, "steps_for", lambda config, column, folder: (Steps([step, TakeText(column)]), []))
+        monkeypatch.setattr(
+            prepare, "steps_for", lambda config, column, folder: (Steps([step, TakeText(column)]), [])
+        )
         stages.run(source, tmp_path / step.fingerprint, cache_dir=tmp_path / "cache")
         return read_texts(tmp_path / step.fingerprint)
 
@@ -102,7 +104,7 @@ QA = [{"q": "Why, oh, why?", "a": "So."}, {"q": "How?", "a": "Thus."}]
     [
         ("a.jsonl", "".join(json.dumps(each) + "\n" for each in QA).encode()),
         ("a.json", json.dumps({"version": 1, "data": QA}).encode()),
-        ("a.csv", b'An export\r\n\r\nq;a\r\nWhy, oh, why?;So.\r\n\r\nHow?;Thus.\r\n'),
+        ("a.csv", b"An export\r\n\r\nq;a\r\nWhy, oh, why?;So.\r\n\r\nHow?;Thus.\r\n"),
         ("a.tsv", b"q\ta\nWhy, oh, why?\tSo.\nHow?\tThus.\n"),
         ("a.parquet", parquet(pa.Table.from_pylist(QA).to_pydict())),
     ],
@@ -116,7 +118,9 @@ def test_records_need_no_text_column_if_a_step_makes_the_text(stages, tmp_path, 
 
 
 def test_only_the_named_columns_of_parquet_are_read(stages, tmp_path, out):
-    data = parquet({"meta": [{"lang": "en", "n": 1}], "unread": ["x" * 99], "text": ["a"]}, compression="none")
+    data = parquet(
+        {"meta": [{"lang": "en", "n": 1}], "unread": ["x" * 99], "text": ["a"]}, compression="none"
+    )
     at = pq.ParquetFile(io.BytesIO(data)).metadata.row_group(0).column(2).dictionary_page_offset
     source = write(tmp_path / "a.parquet", data[:at] + b"\xff" * 20 + data[at + 20 :])
     stages.run(source, out, where=["meta.lang == 'en'", "meta | length == 2"])

@@ -55,7 +55,9 @@ def test_a_worker_needs_none_of_the_users_files(stages, source, code, out, tmp_p
         "import pickle, sys; step = pickle.load(sys.stdin.buffer); "
         "print(step({step.columns[1]: {'text': 'a'}}))"
     )
-    done = subprocess.run([sys.executable, "-c", script], input=pickle.dumps(context.steps.transforms), capture_output=True)
+    done = subprocess.run(
+        [sys.executable, "-c", script], input=pickle.dumps(context.steps.transforms), capture_output=True
+    )
     assert done.stdout == b"{'text': 'a1'}\n", done.stderr
 
 
@@ -105,7 +107,12 @@ def test_a_missing_library_is_never_taken_for_a_bad_record(stages, source, out):
 
 @pytest.mark.parametrize(
     ("name", "message"),
-    [("{}", "FILE.py:NAME"), ("{}:absent", "no attribute 'absent'"), ("{}:os", "no function"), ("x.py:f", "cannot read")],
+    [
+        ("{}", "FILE.py:NAME"),
+        ("{}:absent", "no attribute 'absent'"),
+        ("{}:os", "no function"),
+        ("x.py:f", "cannot read"),
+    ],
 )
 def test_a_wrong_name_is_refused(stages, source, code, out, name, message):
     with pytest.raises(ConfigError, match=message):

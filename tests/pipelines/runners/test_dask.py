@@ -11,6 +11,7 @@ import time
 import psutil
 import pytest
 
+from cleaning import recipe_flags, write_raw_corpus
 from corpora import ROOT, SHARDMILL, build, jsonl, make_texts, run_cli, snapshot, write
 from seaweed import free_ports
 from shardmill.schemas import ConfigError
@@ -102,6 +103,16 @@ def test_other_workers_give_the_local_bytes_or_refuse(cluster, worker_environmen
     assert "install 'tokenizers<0.24'" in done.stderr
     assert "Traceback" not in done.stderr
     assert on_s3.snapshot("out") == snapshot(tmp_path / "out")
+
+
+@pytest.mark.integration
+@pytest.mark.timeout(900)
+def test_a_cleaning_recipe_gives_the_local_bytes(cluster, on_s3, tmp_path):
+    write_raw_corpus(tmp_path)
+    words = ["build", tmp_path / "in", "--tokenizer=bytes", *recipe_flags(tmp_path), "--out"]
+    assert run_cli(*words, tmp_path / "out").returncode == 0
+    done = run_cli(*words, f"{on_s3.url}/out", *cluster[0])
+    assert on_s3.snapshot("out") == snapshot(tmp_path / "out"), done.stderr
 
 
 def test_dask_without_a_cluster_is_refused(source, out):

@@ -45,7 +45,9 @@ def test_exact_copies_match_a_plain_model(stages, tmp_path, out, monkeypatch, se
     assert manifest.counts.records == manifest.counts.documents + sum(manifest.counts.skipped.values())
 
 
-def test_near_keeps_the_first_of_a_chain_with_the_same_bytes_however_the_work_is_cut(stages, tmp_path, monkeypatch):
+def test_near_keeps_the_first_of_a_chain_with_the_same_bytes_however_the_work_is_cut(
+    stages, tmp_path, monkeypatch
+):
     rng = random.Random(0)
     links = chain(150)
     texts = [*links, *links[:20], *(prose(rng, 30) for _ in range(30)), *["Hi!"] * 3]
@@ -71,7 +73,9 @@ def test_near_keeps_the_first_of_a_chain_with_the_same_bytes_however_the_work_is
     assert sorted([*stored, *found]) == list(range(len(texts)))
 
 
-def test_the_rounds_that_a_graph_lacks_are_done_in_one_task_which_may_run_twice(stages, tmp_path, out, monkeypatch):
+def test_the_rounds_that_a_graph_lacks_are_done_in_one_task_which_may_run_twice(
+    stages, tmp_path, out, monkeypatch
+):
     make_tiny(monkeypatch, rows=60, task_bytes=9000, part_bytes=5000)
     first_matches = rounds.first_matches
 
@@ -135,7 +139,9 @@ def test_near_removes_close_copies_and_leaves_distant_ones(stages, tmp_path, out
     found, removed = read_dropped(out), collections.defaultdict(list)
     for number, pair in enumerate(pairs):
         similarity = jaccard(*pair)
-        removed["close" if similarity >= 0.9 else "distant" if similarity <= 0.3 else ""].append(2 * number + 1 in found)
+        removed["close" if similarity >= 0.9 else "distant" if similarity <= 0.3 else ""].append(
+            2 * number + 1 in found
+        )
     assert min(len(removed["close"]), len(removed["distant"])) > 400
     assert np.mean(removed["close"]) >= 0.99
     assert np.mean(removed["distant"]) <= 0.005
@@ -148,7 +154,9 @@ def test_short_and_wordless_documents_are_no_near_copies(stages, tmp_path, out):
 
 
 def test_the_bands_are_pinned_since_they_decide_which_documents_a_dataset_has():
-    _, bands = band_hashes(split_words(["The quick brown fox jumps, naïvely, over 狐狸 and incomprehensibilities"]))
+    _, bands = band_hashes(
+        split_words(["The quick brown fox jumps, naïvely, over 狐狸 and incomprehensibilities"])
+    )
     assert bands[0, [0, 13]].tolist() == [15985956162333727804, 14833442263554995843]
 
 

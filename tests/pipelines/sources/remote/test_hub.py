@@ -37,6 +37,18 @@ def hub(site, monkeypatch, tmp_path):
     return site
 
 
+@pytest.mark.parametrize(("name", "kept"), [("lab/exam", ["c"]), ("hf://lab/exam/maths", ["b", "c"])])
+def test_a_benchmark_on_the_hub_is_read_in_every_configuration(hub, stages, tmp_path, out, name, kept):
+    texts = {letter: " ".join([letter] * 9) for letter in "abc"}
+    files = {
+        "maths/test.jsonl": jsonl([texts["a"]], "question"),
+        "law/dev.csv": f"q,n\n{texts['b']},1".encode(),
+    }
+    hub.repos["lab/exam"] = files | {"README.md": texts["c"].encode()}
+    stages.run(write(tmp_path / "a.jsonl", jsonl(texts.values())), out, decontaminate=name)
+    assert [text[0] for text in read_texts(out)] == kept
+
+
 def redpajama_paths(subset):
     return [f"{subset}/{name}" for name in REDPAJAMA_FILES[subset]]
 

@@ -1,6 +1,6 @@
-"""`peer_minhash.py CORPUS OUT`: datatrove's four MinHash stages, which print the ids of the documents they remove.
+"""`peer_minhash.py CORPUS OUT`: datatrove's four MinHash stages.
 
-An id is the record's number in the corpus, as in shardmill.
+It prints the ids of the documents that they remove: their numbers in the corpus, as in shardmill.
 """
 
 import itertools

@@ -55,6 +55,8 @@ def find_path(fields: T, wanted: str, children: Callable[[T], Mapping[str, T]]) 
 
 def fields_in(record: object, columns: Sequence[str]) -> Fields | Skip:
     """Of a record that has been parsed into Python's types. The first column is the text's."""
+    if columns[0] == WHOLE_RECORD:  # It is asked for alone, so any value will do.
+        return {WHOLE_RECORD: record}
     if not isinstance(record, dict):
         kind = type(record).__name__
         return Skip(

@@ -50,10 +50,11 @@ def test_the_commands_name_only_flags_that_exist(line):
     assert set(re.findall(r"--[\w-]+", line.partition("-- ")[0])) <= known
 
 
-# The rest are patterns, or name somebody's bucket or repository.
-@pytest.mark.parametrize("line", [line for line in commands() if not re.search("DIR|://", line)])
+# The rest are patterns, or name somebody's bucket, repository or corpus.
+@pytest.mark.parametrize("line", [line for line in commands() if not re.search("DIR|://|edu", line)])
 def test_the_local_commands_run(line, make_dataset, tmp_path):
     write(tmp_path / "instructions.jsonl", jsonl(["What is a shard?", "A file of rows."]))
+    write(tmp_path / "articles.csv", b"title,body\nShards,Files of rows.\n")
     (tmp_path / "out").mkdir()
     data = {tmp_path / "out/web": 3, tmp_path / "out/code": 1}
     for path, first in zip(data, (0, 1000), strict=True):

@@ -87,7 +87,7 @@ def count_lines(manifest: Manifest) -> list[str]:
 
 
 def funnel(manifest: Manifest) -> Iterator[tuple[str, int, int]]:
-    """Each reason for which records were left out, in the order of the steps: how many, and how many remain."""
+    """Each reason in the order of the steps, the records that it left out, and those that remain."""
     skipped, left = manifest.counts.skipped, manifest.counts.records
     for reason in sorted(skipped, key=lambda reason: _FUNNEL.index(reason) if reason in _FUNNEL else -1):
         left -= skipped[reason]

@@ -1,8 +1,8 @@
 """Decontamination: an index of the benchmarks' n-grams, and the search for them in documents.
 
 A document is contaminated if it shares 13 words in a row with a string of a benchmark, or holds the whole of
-one that has 8 to 12 words. Most words are ruled out by one bit, which says whether any such stretch starts with
-the 8 words from there on.
+one that has 8 to 12 words. Most words are ruled out by one bit, which says whether any such stretch starts
+with the 8 words from there on.
 """
 
 import functools

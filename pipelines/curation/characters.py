@@ -1,4 +1,4 @@
-"""Which characters make words. The table is fixed, so that every version of Python drops the same documents."""
+"""Which characters make words. The table is fixed, so that every Python drops the same documents."""
 
 import functools
 

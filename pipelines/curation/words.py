@@ -1,7 +1,7 @@
 """Texts as the hashes of their words, for near duplicates and for decontamination.
 
-Words ignore letter case, punctuation and spacing. In scripts that are written without spaces, each character is
-a word. Which documents a dataset keeps depends on these exact values.
+Words ignore letter case, punctuation and spacing. In scripts that are written without spaces, each
+character is a word. Which documents a dataset keeps depends on these exact values.
 """
 
 import bisect
@@ -93,7 +93,7 @@ def split_words(texts: Sequence[str]) -> Words:
 
 
 def _blank_separators(data: NDArray[np.uint8]) -> list[NDArray[np.intp]]:
-    """Zero those beyond ASCII. Gives the starts and the ends of the characters that are words by themselves."""
+    """Zero those beyond ASCII. Gives the starts and ends of the characters that are words by themselves."""
     leads = np.flatnonzero(data >= 0xC0)
     first, *rest = (data[leads + offset].astype(np.int32) for offset in range(4))
     sizes = 2 + (first >= 0xE0) + (first >= 0xF0)

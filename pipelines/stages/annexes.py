@@ -1,4 +1,4 @@
-"""Annexes: files beside a part with what only some builds need of its text, which later stages do not have."""
+"""Annexes: files beside a part with what some builds need of its text, which later stages lack."""
 
 import json
 

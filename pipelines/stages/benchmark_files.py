@@ -12,6 +12,7 @@ from shardmill.pipelines.sources.base import describe_skip
 from shardmill.pipelines.sources.files import FileSource, measure
 from shardmill.pipelines.sources.folders.doubts import Doubt
 from shardmill.pipelines.sources.folders.split_names import ALL
+from shardmill.pipelines.sources.formats.piece import FilePiece
 from shardmill.pipelines.sources.names import names_hub_dataset
 from shardmill.pipelines.sources.paths import LocalLineTextSource
 from shardmill.pipelines.sources.remote.fetching import Fetching
@@ -45,8 +46,8 @@ def read_benchmarks(config: DataConfig, folder: str) -> tuple[Benchmarks, list[R
             (words.bounds[1:] - words.bounds[:-1]).max() < FEWEST_WORDS for _, words in words_in_groups(texts)
         ):
             raise ConfigError(
-                f"--decontaminate {label} has no string of {FEWEST_WORDS} words or more, so no document could "
-                "overlap it; check its files, or leave it out"
+                f"--decontaminate {label} has no string of {FEWEST_WORDS} words or more, so no document "
+                "could overlap it; check its files, or leave it out"
             )
         note(f"Benchmark {label}: {plural(len(source.files), 'file')}, {plural(len(texts), 'string')}")
         recipe.append(RecipeStep(step="decontaminate", value=label, fingerprint=fingerprint_of(texts)))
@@ -86,13 +87,27 @@ def _strings(source: FileSource, label: str) -> Iterator[BenchmarkString]:
     for piece in measure(source.files):
         is_named = label in piece.name.split("/") or any(map(label.__contains__, "*?["))
         file = piece.name if is_named else f"{label}/{piece.name}"
-        for index, record in enumerate(
-            piece.records(lambda size: None, [piece.reading.column, WHOLE_RECORD])
-        ):
-            whole = record.fields if isinstance(record.fields, Skip) else record.fields[WHOLE_RECORD]
-            if isinstance(whole, Skip) and whole.is_error:
-                raise SourceError(f"--decontaminate: {describe_skip(whole, piece, index, record)}")
-            yield from (BenchmarkString(file, index + 1, text) for text in _texts_in(whole))
+        for number, record in _numbered(_records(piece)):
+            yield from (BenchmarkString(file, number, text) for text in _texts_in(record))
+
+
+def _records(piece: FilePiece) -> Iterator[object]:
+    for index, record in enumerate(piece.records(lambda size: None, [WHOLE_RECORD])):
+        whole = record.fields if isinstance(record.fields, Skip) else record.fields[WHOLE_RECORD]
+        if isinstance(whole, Skip) and whole.is_error:
+            raise SourceError(f"--decontaminate: {describe_skip(whole, piece, index, record)}")
+        yield whole
+
+
+def _numbered(records: Iterator[object]) -> Iterator[tuple[int, object]]:
+    """In a file of one object, such as `{"data": [...]}`, the items of its arrays count as the records."""
+    start = list(itertools.islice(records, 2))
+    if len(start) != 1 or not isinstance(start[0], dict):
+        yield from enumerate(itertools.chain(start, records), 1)
+        return
+    for key, value in start[0].items():
+        is_wrapped = isinstance(value, list) and all(isinstance(item, dict) for item in value)
+        yield from enumerate(value if is_wrapped else [(key, value)], 1)
 
 
 def _texts_in(record: object) -> Iterator[str]:

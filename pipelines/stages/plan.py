@@ -141,7 +141,8 @@ def _nothing_to_train_on(settings: Settings, tally: Tally, corpus: Corpus) -> Sh
     if held_out := tally.statuses[RecordStatus.VALIDATION]:
         if settings.val_fraction:
             return ConfigError(
-                f"--val-fraction {settings.val_fraction} holds out all {plural(held_out, 'document')}; lower it"
+                f"--val-fraction {settings.val_fraction} holds out all {plural(held_out, 'document')}; "
+                "lower it"
             )
         return ConfigError(
             f"the corpus has only {plural(held_out, 'distinct document')}, so --val-size {settings.val_size} "

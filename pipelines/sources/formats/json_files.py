@@ -36,7 +36,7 @@ _FIRST_ITEM = 2**62
 _FIRST_OBJECT = 2**62 + 2**61
 _DEEPEST_WRAPPING = 3
 # Where no column tells an object that wraps the records from a record that holds a list, its key does.
-_WRAPPING_KEYS = {"data", "rows", "records", "items", "examples", "documents", "instances", "train"}
+_WRAPPING_KEYS = {"data", "rows", "records", "items", "examples", "documents", "instances"}
 _NAMED_AS_LINES = re.compile(r"\.(jsonl|ndjson)(\.\w+)?$", re.IGNORECASE)
 
 
@@ -190,12 +190,13 @@ def _warn_of_inner_texts(data: bytes, text: str, column: str, location: str) -> 
 
 
 def _unwrap(data: bytes, own: Fields | Skip, columns: Columns) -> Iterator[Fields | Skip] | Fields | Skip:
-    """The records in an object such as `{"data": [...]}`. If it has none, its `own` fields, with the cause."""
+    """The records in an object such as `{"data": [...]}`. If it has none, its `own` fields."""
     wrapper = _load(data)
     found = _find_records(wrapper, columns[0])
     if isinstance(found, Skip) and found.status == RecordStatus.MISSING_TEXT and WHOLE_RECORD in columns:
-        usual = [path for path, _ in _arrays_of_objects(wrapper) if path[-1].lower() in _WRAPPING_KEYS]
-        found = (usual[0], columns[0]) if len(usual) == 1 else found
+        paths = [path for path, _ in _arrays_of_objects(wrapper)]
+        if len(paths) == 1 and paths[0][-1].lower() in _WRAPPING_KEYS:
+            found = paths[0], columns[0]
     if isinstance(found, Skip):
         return found if found.is_error or isinstance(own, Skip) else own | {columns[0]: found}
     path, inner = found

@@ -35,8 +35,8 @@ def record_parser(columns: Columns, remedy: str = "") -> Callable[[bytes], Field
         except (ValueError, RecursionError) as error:
             return Skip(
                 RecordStatus.MALFORMED,
-                f"this is not one whole JSON object ({describe_error(error)}): {text.strip()[:60]!r}; mend or "
-                f"remove the line{remedy}",
+                f"this is not one whole JSON object ({describe_error(error)}): {text.strip()[:60]!r}; "
+                f"mend or remove the line{remedy}",
             )
         found = fields_in(record, columns)
         if isinstance(record, list) and isinstance(found, Skip):

@@ -19,7 +19,9 @@ QUESTION = "How many cakes does the old miller bake on a Sunday?"
 TEXTS = ["Nothing to see.", f"Quiz:\n{QUESTION.upper().replace(' ', '  ')} Nine.", "Nor here."]
 
 
-@given(st.lists(st.text("abAB1 ,\n'_-éÉßжЖ中文のカกี，。—“\u00a0😀\0", max_size=40), min_size=1, max_size=6))
+@given(
+    st.lists(st.text("abAB1 ,\n'_-éÉßжЖ中文のカกี\uff0c。—“\u00a0😀\0", max_size=40), min_size=1, max_size=6)
+)
 def test_words_are_equal_where_the_models_are(texts):
     expected, words = list(map(words_of, texts)), split_words(texts)
     assert (words.bounds[1:] - words.bounds[:-1]).tolist() == list(map(len, expected))
@@ -76,7 +78,7 @@ def test_words_are_not_joined_across_strings_or_documents(stages, tmp_path, out)
         ("test.txt", QUESTION.encode()),
         ("test.csv", f"question,answer\n{QUESTION},9\n".encode()),
         ("test.csv", f"{QUESTION},1,1,2\nAnother?,3,4,5\n".encode()),
-        ("test.csv", f"{QUESTION},1,1,2\n".encode()),
+        ("all.json", json.dumps({"train": [{"text": "short"}], "test": [{"q": QUESTION}]}).encode()),
         ("train.json", json.dumps({"name": "x", "data": [{"parts": [{"q": QUESTION}]}]}).encode()),
         ("test.json", json.dumps({"about": QUESTION, "data": [{"text": "short"}]}).encode()),
         ("test.json", json.dumps([QUESTION]).encode()),

@@ -108,11 +108,11 @@ def _make_index(texts: list[str]) -> tuple[_Index, NDArray[np.int64]]:
             found.append(((starts + offset).astype(np.uint32), grams, openings))
         offset += len(words.hashes)
     nothing = (np.empty(0, np.uint32), np.empty(0, np.uint64), np.empty(0, np.uint64))
-    starts, grams, openings = map(np.concatenate, zip(nothing, *found, strict=True))
+    places, grams, openings = map(np.concatenate, zip(nothing, *found, strict=True))
     del found
     grams, firsts = np.unique(grams, return_index=True)
     size = _filter_bytes(len(grams))
-    return _Index(grams, starts[firsts], _bits(openings, size), _bits(grams, size)), np.concatenate(
+    return _Index(grams, places[firsts], _bits(openings, size), _bits(grams, size)), np.concatenate(
         first_words
     )
 

@@ -8,6 +8,7 @@ import copy
 import functools
 import re
 from dataclasses import dataclass
+from typing import Any
 
 import jinja2
 from jinja2 import meta, nodes
@@ -93,9 +94,9 @@ def _compile(tree: nodes.Template, is_condition: bool) -> Compiled:
         kind, known = (
             ("filter", SANDBOX.filters) if isinstance(each, nodes.Filter) else ("test", SANDBOX.tests)
         )
-        if each.name not in known:  # type: ignore[attr-defined]
-            raise _refusal(f"there is no {kind} {each.name!r}")  # type: ignore[attr-defined]
-    if tree.find((nodes.Include, nodes.Import, nodes.FromImport, nodes.Extends)):
+        if each.name not in known:
+            raise _refusal(f"there is no {kind} {each.name!r}")
+    if any(map(tree.find, (nodes.Include, nodes.Import, nodes.FromImport, nodes.Extends))):
         raise _refusal("it cannot load other templates")
     columns = _Columns(tree, is_condition)
     tree = columns.visit(tree)
@@ -149,17 +150,17 @@ class _Columns(NodeTransformer):
             return _filtered(node, "truth")
         return node
 
-    def visit(self, node: nodes.Node) -> nodes.Template:  # type: ignore[override]
+    def visit(self, node: nodes.Node) -> Any:
         if column := self._column(node):
             if column == "null":
                 raise _refusal("null is spelt none")
             variable = self.variables.setdefault(column, f"column_{len(self.variables)}")
-            return nodes.Name(variable, "load")  # type: ignore[return-value]
+            return nodes.Name(variable, "load")
         match node:
             case nodes.Name(name=name) if name in self._free:  # As in {% set text = text | trim %}.
                 self.variables[name] = name
             case nodes.Call():
-                return self._call(node)  # type: ignore[return-value]
+                return self._call(node)
             case nodes.Compare():
                 return self.visit(self._comparisons(node))
             case nodes.Test(name=name) if name in _NULL_TESTS:
@@ -174,15 +175,15 @@ class _Columns(NodeTransformer):
                 node.left = self._as_truth(node.left)
                 if self._is_condition or isinstance(node, nodes.And):
                     node.right = self._as_truth(node.right)
-        return self.generic_visit(node)  # type: ignore[return-value]
+        return self.generic_visit(node)
 
     def _call(self, call: nodes.Call) -> nodes.Node:
         """What is called is no column."""
         function, call.node = call.node, nodes.Const(None)
         if isinstance(function, nodes.Getattr):
-            function.node = self.visit(function.node)  # type: ignore[assignment]
+            function.node = self.visit(function.node)
         elif not isinstance(function, nodes.Name):
-            function = self.visit(function)  # type: ignore[assignment]
+            function = self.visit(function)
         elif function.name in self._free - _FUNCTIONS.keys():
             as_filter = _AS_FILTER.get(function.name, function.name)
             remedy = f"; it is a filter, as in `text | {as_filter}`" * (as_filter in SANDBOX.filters)

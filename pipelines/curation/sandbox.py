@@ -5,7 +5,6 @@ A CSV file has only text, so each of those would keep or drop the wrong records.
 """
 
 import datetime
-import functools
 import json
 import numbers
 import operator
@@ -101,6 +100,10 @@ def _to_int(value: Any, default: int | None = None, base: int = 10) -> int:
         return int(_to_float(value, default))
 
 
+def _as_test(name: str) -> Callable[[Any, Any], bool]:
+    return lambda left, right: _compare(left, name, right)
+
+
 def _printed(value: object) -> object:
     return NULL if value is None else value
 
@@ -114,4 +117,4 @@ SANDBOX.filters |= {"compare": _compare, "truth": _truth, "float": _to_float, "i
 SANDBOX.filters["from_json"] = lambda text: json.loads(str(text))
 SANDBOX.tests["none"] = _is_null
 for _test, _name in {"eq": "eq", "==": "eq", "equalto": "eq", "ne": "ne", "!=": "ne", "in": "in"}.items():
-    SANDBOX.tests[_test] = functools.partial(lambda name, left, right: _compare(left, name, right), _name)
+    SANDBOX.tests[_test] = _as_test(_name)

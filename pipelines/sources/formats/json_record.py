@@ -74,7 +74,7 @@ def _quick_parser(columns: Columns) -> Callable[[bytes], Fields | Skip]:
     ]
 
     def parse(line: bytes) -> Fields:
-        values, fields = decoder.decode(line), {}
+        values, fields = decoder.decode(line), Fields()
         for column, name, top, below in paths:
             if (value := getattr(values, name)) is UNSET:
                 value = functools.reduce(_child, below, getattr(values, top))

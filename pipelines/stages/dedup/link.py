@@ -3,7 +3,8 @@
 An edge is keyed by a hash of its later document, whose *owner* is the task with that key in its range. In
 each round a task joins up the edges that it has, and points every document at the earliest that it can see.
 If it does not own that one, it asks the owner, who answers with an edge that leads further. So a chain's
-length shrinks geometrically, and a page with a million copies is asked about once by each task.
+length shrinks geometrically, and a page with a million copies is asked about once by each task. Meanwhile a
+long chain has several edges for each document, up to about the logarithm of its length.
 """
 
 from typing import NamedTuple

@@ -89,12 +89,12 @@ def test_the_rounds_that_a_graph_lacks_are_done_in_one_task_which_may_run_twice(
 
 
 def link_until_quiet(later, earlier, ranges):
-    """Gives each document's last edge, the rounds, and the most rows that a task had."""
+    """Gives each document's last edge, the rounds, and the most that a task had of its share of a round."""
     rows, quiet, count, most = runs.make_rows(mix(later), later, earlier, runs.Kind.NEAR_DUPLICATE), 0, 0, 0
     while quiet < 2:
         width, owners = KEYS // ranges, rows["key"] // np.uint64(KEYS // ranges)
         done = [link(rows.compress(owners == at), at * width, (at + 1) * width) for at in range(ranges)]
-        most = max(most, np.bincount(owners.astype(int)).max())
+        most = max(most, np.bincount(owners.astype(int)).max() * ranges / max(1, len(rows)))
         rows = runs.join_rows([rows for each in done for rows in (each.edges, each.messages)])
         quiet, count = 0 if any(each.has_news for each in done) else quiet + 1, count + 1
     edges = runs.join_rows([each.edges for each in done])
@@ -109,7 +109,7 @@ def test_long_chains_take_few_rounds_and_no_task_gets_far_more_than_its_share(sh
     kept, count, most = link_until_quiet(np.maximum(*ends), np.minimum(*ends), ranges=32)
     assert kept == dict.fromkeys(range(1, 2**15), 0)
     assert count <= 2 * 15
-    assert most <= 5 * 2**15 / 32
+    assert most <= 2
 
 
 @pytest.mark.parametrize("seed", range(20))

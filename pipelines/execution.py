@@ -5,6 +5,7 @@ import os
 import pickle
 import typing
 import uuid
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
@@ -33,6 +34,7 @@ State = TypeVar("State")
 # A job request to Dataflow is limited to 10 MB, and a list of files is not.
 _MOST_EMBEDDED_BYTES = 2**18
 _THIS_PROCESS = uuid.uuid4().hex
+_outputs: weakref.WeakKeyDictionary[beam.Pipeline, set[str]] = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -150,6 +152,9 @@ def prepare_job(
     if runner == "DataflowRunner":
         output.require_object_store()
     folder: OutputFolder = output.folder
+    if folder.location in _outputs.setdefault(pipeline, set()):
+        raise ConfigError(f"this pipeline already builds {folder.location}; give each transform its own output_dir")
+    _outputs[pipeline].add(folder.location)
     folder.workspace.refuse_if_locked()
     folder.workspace.enter()
     try:

@@ -8,6 +8,7 @@ import dataclasses
 
 import apache_beam as beam
 from apache_beam.pvalue import AsIter, AsSingleton, PBegin, PCollection
+from apache_beam.transforms.window import SlidingWindows
 
 from shardmill.pipelines.curation.steps import Steps, TakeText
 from shardmill.pipelines.execution import Job, prepare_job, stage_first_wave
@@ -103,6 +104,11 @@ class WriteShards(BuildShards):
         if not isinstance(records, PCollection) or not records.is_bounded:
             raise ConfigError(
                 "WriteShards takes a bounded PCollection; for a corpus in files, use BuildShards"
+            )
+        if isinstance(records.windowing.windowfn, SlidingWindows):
+            raise ConfigError(
+                "sliding windows put each element in several windows, so it would be stored several times; "
+                "apply WriteShards before WindowInto"
             )
         output = open_output(self._config)
         with prepare_job(records.pipeline, self._config, output, spool.corpus_of(self._config)) as job:

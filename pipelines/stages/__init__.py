@@ -1,1 +1,1 @@
-"""The job's stages as plain functions. `runners/` connects them with Beam."""
+"""Each stage of the job, as plain functions. transforms.py connects them with Beam."""

@@ -20,6 +20,7 @@ from shardmill.schemas.arrow import SOURCES_SCHEMA
 from shardmill.schemas.errors import BuildError
 from shardmill.schemas.manifest import (
     BUILD_FILE,
+    ELEMENTS,
     SOURCES_FILE,
     BadRecord,
     Counts,
@@ -173,6 +174,8 @@ def _warnings(
         warnings.append(f"no record was read from {plural(len(empty), 'file')}, such as {empty[0]}")
     if causes := corpus.files_without_text():
         warnings.append(f"{plural(len(causes), 'file')} gave no text. {causes[0]}")
+    if context.source_kind == ELEMENTS and (count := manifest.counts.skipped.get("missing_text")):
+        warnings.append(f"{plural(count, 'element')} gave no text")
     for step, count in stats.steps.errors.items():
         warnings.append(f"{step} failed on {plural(count, 'record')}, as in: {stats.steps.causes[step]}")
     if (share := context.settings.val_fraction) and "validation" not in manifest.splits:

@@ -36,7 +36,7 @@ from shardmill.pipelines.stages.prepare import OpenCorpus
 from shardmill.pipelines.stages.waves import Wave, first_wave
 from shardmill.schemas.columns import fields_in, only_text
 from shardmill.schemas.config import DataConfig
-from shardmill.schemas.errors import ConfigError, SourceError
+from shardmill.schemas.errors import BuildError, ConfigError, SourceError
 from shardmill.schemas.hashing import fingerprint_of
 from shardmill.schemas.manifest import BUILD_FILE, ELEMENTS
 from shardmill.schemas.records import Record, RecordStatus, Skip
@@ -100,10 +100,8 @@ class RunWriter:
         self._columns = context.steps.columns
 
     def add(self, element: Any) -> None:
-        if hasattr(element, "_asdict"):  # A `beam.Row`, or a named tuple.
-            element = element._asdict()
-        if isinstance(element, Mapping):
-            fields = fields_in(dict(element), self._columns)
+        if isinstance(record := _as_dicts(element), dict):
+            fields = fields_in(record, self._columns)
         else:
             fields = only_text(element, self._text_column, self._columns)
         text = self._context.steps.document_of(fields, self._runs.steps)
@@ -144,6 +142,15 @@ class RunWriter:
         self._values, self._held = Values(), 0
 
 
+def _as_dicts(value: Any) -> Any:
+    """A copy, which a transform may change, with dicts for any `beam.Row` or named tuple."""
+    if hasattr(value, "_asdict"):
+        value = value._asdict()
+    if isinstance(value, Mapping):
+        return {key: _as_dicts(each) for key, each in value.items()}
+    return list(map(_as_dicts, value)) if isinstance(value, list) else value
+
+
 def _write_run(context: BuildContext, name: str, values: Values, low: int, high: int) -> Part:
     entries = np.zeros(len(values), ENTRY)
     entries["key"] = entries["token_hash"] = np.fromiter(map(xxhash.xxh3_64_intdigest, values), np.uint64)
@@ -180,7 +187,11 @@ def open_spool(context: BuildContext, runs: Runs) -> list[Spooled]:
     """Nothing, if the output folder holds the dataset of these very elements."""
     stamp, workspace = f"{runs.digest:032x}", context.workspace
     if not context.output.overwrite and (existing := context.output.manifest()):
-        require_same(existing, context, [stamp])
+        try:
+            require_same(existing, context, [stamp])
+        except BuildError:
+            context.output.clean_up()
+            raise
         return []
     location = f"{workspace.draft}/{BUILD_FILE}"
     workspace.require_ticket()

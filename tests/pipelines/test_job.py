@@ -207,3 +207,22 @@ def test_ten_times_the_elements_have_the_same_peak_on_the_direct_runner(tmp_path
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] - peaks[0] < 0.2 * 360 * 10**5  # A fifth of the text that was added.
+
+
+def test_sliding_windows_and_one_folder_for_two_transforms_are_refused(out):
+    texts = new_pipeline() | beam.Create(["a"])
+    with pytest.raises(ConfigError, match="sliding windows"):
+        texts | beam.WindowInto(beam.window.SlidingWindows(10, 5)) | WriteShards(config_for(out))
+    texts | "One" >> WriteShards(config_for(out))
+    with pytest.raises(ConfigError, match="already builds"):
+        texts | "Two" >> WriteShards(config_for(out))
+
+
+def test_nested_rows_and_odd_keys_are_read_and_a_refusal_leaves_nothing(out):
+    elements = [beam.Row(doc=beam.Row(body="a")), {"doc": {"body": "b"}, None: []}, {1: "c"}]
+    write_shards(elements, out, text_column="doc.body")
+    assert sorted(read_texts(out)) == ["a", "b"]
+    assert "1 element gave no text" in (out / "build.json").read_text()
+    with pytest.raises(BuildError, match="already holds"):
+        write_shards(elements[:1], out, text_column="doc.body")
+    assert not (out / ".shardmill-building").exists()

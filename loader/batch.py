@@ -11,6 +11,7 @@ from shardmill.loader.gather import Rows
 from shardmill.loader.order.options import whole_number
 from shardmill.loader.order.row_keys import source_and_row
 from shardmill.schemas.errors import ConfigError
+from shardmill.schemas.shard import unpack_bits
 
 IGNORE_INDEX = -100
 
@@ -61,6 +62,8 @@ class Collator:
         stored, shape = rows.input_ids, (-1, self.seq_len)
         batch = {"input_ids": stored.astype(np.int64).reshape(shape)}
         labels = _over_padding(stored.astype(np.int64), rows.filled, self.ignore_index)
+        if rows.loss_mask is not None:
+            np.putmask(labels, ~unpack_bits(rows.loss_mask, stored.shape[1]), self.ignore_index)
         if rows.segment_ends is None:
             mask = np.empty(stored.shape, np.int64)
             mask.fill(1)  # Quicker than np.ones.

@@ -44,6 +44,7 @@ class ShardDataset(IterableDataset[Batch]):
         drop_last: bool | None = None,
         rank: int | None = None,
         world_size: int | None = None,
+        isolate_documents: bool | None = None,
         shift: Shift = False,
         ignore_index: int = IGNORE_INDEX,
         verify_checksums: bool = True,
@@ -59,7 +60,8 @@ class ShardDataset(IterableDataset[Batch]):
         self._sources = Sources(data, split, None, verify_checksums=verify_checksums, **storage)
         self._sources.check_sizes(self._ranks)
         (self.reader,) = self._sources.readers
-        self._collator = Collator(self.reader.max_seq_len, shift=shift, ignore_index=ignore_index)
+        isolates = self._sources.isolates(isolate_documents)
+        self._collator = Collator(self.reader.max_seq_len, isolates, shift, ignore_index)
         self._slice(self._ranks.known() or ALONE)
         # In shared memory, so that `set_epoch` reaches persistent workers.
         self._epoch = _shared_number()
@@ -72,7 +74,8 @@ class ShardDataset(IterableDataset[Batch]):
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
         for number in (self._epoch, self._lone_worker):
-            number.share_memory_()  # A plain copy's tensor is private. A worker's is shared already.
+            # A plain copy's tensor is private. A worker's is shared already.
+            number.share_memory_()  # type: ignore[no-untyped-call]
 
     def __len__(self) -> int:
         self._refuse_early_workers()
@@ -138,13 +141,14 @@ class _WorkerRows(Iterator[Batch]):
         plan = RankPlan(state, sources.fingerprints, share.rank, share.world_size, 1, drop_last=False)
         keys = share.batches(plan.order.rows_at, state.epoch, self._steps[state.position :])
         batches = Prefetcher(sources.readers, plan, 0, self._steps.step).batch_keys(keys, for_one_worker=True)
-        gathered = Gatherer(sources.readers, with_segments=False).gather(batches)
+        gathered = Gatherer(sources.readers, self._collator.isolate_documents).gather(batches)
         self._batches = Device().deliver(map(self._collator.collate, gathered))
 
     def __next__(self) -> Batch:
         batch = next(self._batches)
         self._state.position += 1
-        return {name: rows[0] for name, rows in batch.items()}
+        # The lengths of an isolated row's segments would not stack with another row's.
+        return {name: rows[0] for name, rows in batch.items() if getattr(rows, "ndim", 0) == 2}
 
     def state_dict(self) -> dict[str, Any]:
         return self._state.to_dict() | {"topology": self._topology}

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from shardmill.loader.order.row_keys import source_and_row
 from shardmill.loader.reader import ShardReader
-from shardmill.schemas.shard import Shard
+from shardmill.schemas.shard import Bits, Shard
 
 BUNDLE_ROWS = 1024
 
@@ -35,6 +35,7 @@ class Rows(NamedTuple):
     """Each row's tokens, padding aside."""
     segment_ends: Indices | None
     """Counted through the whole batch. A row's padding is a segment too."""
+    loss_mask: Bits | None = None
 
 
 class _Located(NamedTuple):
@@ -43,6 +44,7 @@ class _Located(NamedTuple):
     views: list[Any]
     viewed: list[Shard]
     filled: list[int]
+    masks: Bits | None
     segment_ends: Indices | None
 
 
@@ -69,7 +71,7 @@ class Gatherer:
                 batch.prefetch(self._readers)
         manifest, length, stop = self._readers[0].manifest, self.row_length, 0
         dtype, key_lists = np.dtype(manifest.dtype), [batch.keys for batch in bundle]
-        views, viewed, filled, ends = self._locate(np.fromiter(itertools.chain(*key_lists), np.int64))
+        views, viewed, filled, masks, ends = self._locate(np.fromiter(itertools.chain(*key_lists), np.int64))
         for keys in key_lists:
             start, stop = stop, stop + len(keys)
             if not keys:
@@ -79,17 +81,19 @@ class Gatherer:
             input_ids = np.ndarray((len(keys), length), dtype, bytearray().join(views[start:stop]))
             for shard in viewed:
                 shard.check_header()
-            if ends is None:
-                yield Rows(keys, input_ids, filled[start:stop], None)
-            else:
+            own_ends, own_masks = None, None if masks is None else masks[start:stop]
+            if ends is not None:
                 first, last = ends.searchsorted((start * length, stop * length), "right")
-                yield Rows(keys, input_ids, filled[start:stop], ends[first:last] - start * length)
+                own_ends = ends[first:last] - start * length
+            yield Rows(keys, input_ids, filled[start:stop], own_ends, own_masks)
 
     def _locate(self, keys: Indices) -> _Located:
         length, viewed = self.row_length, []
         views: list[Any] = [None] * len(keys)
         filled, ends = np.zeros(len(keys), np.int64), [np.arange(1, len(keys) + 1) * length]
-        groups = self._by_shard(keys)
+        groups, masks = self._by_shard(keys), None
+        if any(reader.manifest.has_masks for reader in self._readers):
+            masks = np.full((len(keys), -(-length // 8)), 0xFF, np.uint8)  # A plain row trains every token.
         # A view would keep a shard mapped after its reader has let go of it.
         may_view = len(groups) <= min(reader.folder.most_open for reader in self._readers)
         for reader, number, rows, targets in groups:
@@ -103,12 +107,14 @@ class Gatherer:
             for start, target in zip((places * length).tolist(), targets.tolist(), strict=True):
                 views[target] = tokens[start : start + length]
             filled[targets] = shard.index.filled[rows]
+            if masks is not None and (own := shard.copy_masks(rows)) is not None:
+                masks[targets] = own
             if self._with_segments:
                 ends.append(shard.index.segment_ends(rows, targets * length))
         if not self._with_segments:
-            return _Located(views, viewed, filled.tolist(), None)
+            return _Located(views, viewed, filled.tolist(), masks, None)
         ordered = np.sort(np.concatenate(ends))
-        return _Located(views, viewed, filled.tolist(), ordered[np.diff(ordered, prepend=0) > 0])
+        return _Located(views, viewed, filled.tolist(), masks, ordered[np.diff(ordered, prepend=0) > 0])
 
     def _by_shard(self, keys: Indices) -> list[tuple[ShardReader, int, Indices, Indices]]:
         """Of each shard with some of these rows: its reader, its number, their places in it and here."""

@@ -47,7 +47,7 @@ class ShardLoader(ShardStream):
         endless: bool = False,
         weight_schedule: WeightSchedule | None = None,
         seq_len: int | None = None,
-        isolate_documents: bool = False,
+        isolate_documents: bool | None = None,
         shift: Shift = False,
         ignore_index: int = IGNORE_INDEX,
         flatten: bool = False,

@@ -4,19 +4,20 @@ import operator
 import os
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from shardmill.loader.store.folder import open_folder
 from shardmill.loader.store.unmapped import UnmappedShard
-from shardmill.schemas.arrow import shard_schema
+from shardmill.schemas.arrow import schema_in
 from shardmill.schemas.io.mapping import UnmappedFile
-from shardmill.schemas.shard import Shard
+from shardmill.schemas.shard import Shard, unpack_bits
 
 
 class ShardReader:
     """The rows of one split, in their stored order: the shards by number, then the tail.
 
-    `reader[i]` is a dict of the row's four columns, as read-only arrays that stay valid for good.
+    `reader[i]` is a dict of the row's columns, as read-only arrays that stay valid for good.
     `data` is a path or a URL. For a path, `check_sizes` looks at every file now, and `verify_checksums` reads
     each shard whole before its first row. The other options are for URLs.
     """
@@ -54,8 +55,14 @@ class ShardReader:
         if not -len(self) <= operator.index(index) < len(self):
             raise IndexError(f"there is no row {index:,}; the split has {len(self):,}")
         number, row = self.split.find_row(operator.index(index) % len(self))
-        columns = self.shard(number).row(row)
-        return dict(zip(("input_ids", "doc_lengths", "doc_ids", "doc_offsets"), columns, strict=True))
+        shard = self.shard(number)
+        columns = dict(
+            zip(("input_ids", "doc_lengths", "doc_ids", "doc_offsets"), shard.row(row), strict=True)
+        )
+        if (bits := shard.copy_masks(np.array([row]))) is not None:
+            columns["loss_mask"] = unpack_bits(bits[0], self.max_seq_len)
+            columns["loss_mask"].flags.writeable = False
+        return columns
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_open": {}}  # Pickling a map would copy the file.
@@ -77,7 +84,7 @@ class ShardReader:
             if self._open.pop(unused, None):
                 self.folder.release(self.split.files[unused])
         file = self.split.files[number]
-        schema = shard_schema(self.manifest.dtype, self.max_seq_len, self.manifest.fingerprint, file.path)
+        schema = schema_in(self.manifest, file.path)
         data = self.folder.map(file)
         arguments = (data, f"{self.folder.location}/{file.path}", file, schema)
         shard = UnmappedShard(*arguments) if isinstance(data, UnmappedFile) else Shard(*arguments)

@@ -39,6 +39,11 @@ class Sources:
             reader.folder.location: each for reader, each in zip(self.readers, self.identities, strict=True)
         }
 
+    def isolates(self, asked: bool | None) -> bool:
+        """By default only where conversations share rows, since one must not see another."""
+        settings = [reader.manifest.settings for reader in self.readers]
+        return any(each.chat and each.packing != "pad" for each in settings) if asked is None else asked
+
     def check_sizes(self, ranks: LazyRanks) -> None:
         """Of this rank's part of the files, so that the ranks between them look at each file once."""
         task = launcher_task()

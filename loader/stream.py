@@ -47,7 +47,7 @@ class ShardStream:
         endless: bool = False,
         weight_schedule: WeightSchedule | None = None,
         seq_len: int | None = None,
-        isolate_documents: bool = False,
+        isolate_documents: bool | None = None,
         shift: Shift = False,
         ignore_index: int = IGNORE_INDEX,
         flatten: bool = False,
@@ -66,6 +66,7 @@ class ShardStream:
         self.reader = self._sources.readers[0]
         self.seq_len = self.reader.max_seq_len if seq_len is None else seq_len
         self._batch_rows = stored_rows_per_batch(self.batch_size, self.seq_len, self.reader.max_seq_len)
+        isolate_documents = self._sources.isolates(isolate_documents)
         self._gatherer = Gatherer(self._sources.readers, isolate_documents)
         self.collator = Collator(self.seq_len, isolate_documents, shift, ignore_index, flatten, with_ids)
         self._is_weighted = bool(self._sources.phases) and (split == "train" or endless)

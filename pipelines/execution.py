@@ -153,7 +153,9 @@ def prepare_job(
         output.require_object_store()
     folder: OutputFolder = output.folder
     if folder.location in _outputs.setdefault(pipeline, set()):
-        raise ConfigError(f"this pipeline already builds {folder.location}; give each transform its own output_dir")
+        raise ConfigError(
+            f"this pipeline already builds {folder.location}; give each transform its own output_dir"
+        )
     _outputs[pipeline].add(folder.location)
     folder.workspace.refuse_if_locked()
     folder.workspace.enter()

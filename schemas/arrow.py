@@ -5,7 +5,7 @@ from typing import Any
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from shardmill.schemas.manifest import FORMAT_VERSION
+from shardmill.schemas.manifest import Manifest
 
 SOURCES_SCHEMA = pa.schema([("file", pa.string()), ("first_doc_id", pa.uint64()), ("records", pa.uint64())])
 DROPPED_SCHEMA = pa.schema(
@@ -19,7 +19,7 @@ DROPPED_SCHEMA = pa.schema(
 )
 
 
-def shard_schema(dtype: str, max_seq_len: int, fingerprint: str, path: str) -> pa.Schema:
+def shard_schema(dtype: str, max_seq_len: int, fingerprint: str, path: str, version: int = 1) -> pa.Schema:
     """The schema of the shard at `path`. Its metadata exposes a foreign shard, and two swapped ones."""
     return pa.schema(
         [
@@ -27,9 +27,15 @@ def shard_schema(dtype: str, max_seq_len: int, fingerprint: str, path: str) -> p
             ("doc_lengths", pa.list_(pa.uint32())),
             ("doc_ids", pa.list_(pa.uint64())),
             ("doc_offsets", pa.list_(pa.uint32())),
+            *[("loss_mask", pa.list_(pa.bool_(), max_seq_len))] * (version == 2),
         ],
-        metadata={"format_version": str(FORMAT_VERSION), "fingerprint": fingerprint, "path": path},
+        metadata={"format_version": str(version), "fingerprint": fingerprint, "path": path},
     )
+
+
+def schema_in(manifest: Manifest, path: str) -> pa.Schema:
+    length, version = manifest.settings.max_seq_len, manifest.format_version
+    return shard_schema(manifest.dtype, length, manifest.fingerprint, path, version)
 
 
 def count_segments(lengths: NDArray[Any], offsets: NDArray[Any], max_seq_len: int) -> dict[str, int]:

@@ -8,6 +8,7 @@ from shardmill.schemas.records import WHOLE_RECORD, Fields, RecordStatus, Skip
 
 T = TypeVar("T")
 
+_CHAT_COLUMNS = ("messages", "conversations", "conversation", "instruction", "completion")
 AS_RECORDS = 'save it with to_json(path, orient="records", lines=True)'
 
 
@@ -32,7 +33,10 @@ def missing_column(names: Collection[str], wanted: str) -> Skip:
 
 def no_text_column(cause: str) -> SourceError:
     """For a corpus without any text. `cause` lists the columns that a file has."""
-    return SourceError(f"no document has any text.\n{cause}; set --text-column to one of them")
+    found = cause.rpartition("the columns found are")[2].lower()
+    is_chat = "--chat" not in cause and any(f"'{name}'" in found for name in _CHAT_COLUMNS)
+    advice = "these are conversations, so pass --chat, or else " * is_chat
+    return SourceError(f"no document has any text.\n{cause}; {advice}set --text-column to one of them")
 
 
 def find_path(fields: T, wanted: str, children: Callable[[T], Mapping[str, T]]) -> tuple[list[str], T] | Skip:

@@ -1,7 +1,9 @@
 """Every setting of a build. The command line, YAML files and `build_shards` all go through `DataConfig`."""
 
 import codecs
+import datetime
 import difflib
+import json
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -15,6 +17,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    JsonValue,
     ValidationError,
     model_validator,
 )
@@ -24,6 +27,9 @@ from shardmill.schemas.quantities import parse_count, parse_size
 
 MAX_SHARD_BYTES = 2**31
 """Most bytes of token ids in one shard, which is a single Arrow record batch."""
+
+
+CHAT_FIELDS = ("chat", "chat_template", "chat_template_kwargs", "chat_date", "train_on", "too_long")
 
 
 @dataclass(frozen=True)
@@ -49,6 +55,26 @@ def _text_encoding(name: str) -> str:
     return codecs.lookup(name).name.removesuffix("-sig")
 
 
+def _from_json(value: object) -> object:
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except ValueError:
+        raise ValueError("write it as JSON, such as '{\"enable_thinking\": false}'") from None
+
+
+def _template_kwargs(values: dict[str, JsonValue]) -> dict[str, JsonValue]:
+    for name in values.keys() & {"messages", "tools", "add_generation_prompt"}:
+        raise ValueError(f"{name} is no setting of a template, since each record decides it")
+    return values
+
+
+def _iso_date(value: object) -> str:
+    try:
+        return datetime.date.fromisoformat(str(value)).isoformat()
+    except ValueError:
+        raise ValueError("write it like 2025-01-31") from None
+
+
 Location = Annotated[str, BeforeValidator(_path_as_text), Field(min_length=1)]
 Size = Annotated[int, BeforeValidator(parse_size), Field(gt=0)]
 Count = Annotated[int, BeforeValidator(parse_count), Field(ge=0, lt=2**63)]
@@ -63,9 +89,9 @@ class Settings(BaseModel):
     max_seq_len: int = Field(default=2048, gt=0, le=2**24)
     """Tokens in a row."""
     packing: Literal["concat", "best-fit", "pad"] = "concat"
-    """How documents fill rows: end to end; cut only if longer than a row; or one a row, truncated."""
+    """How documents fill rows: end to end; cut only if longer than a row (for chat); or one a row."""
     special_tokens: Literal["text", "parse"] = "text"
-    """What text that spells a special token becomes: ordinary text, or that token (for chat data)."""
+    """What text that spells a special token becomes: ordinary text, or that token."""
     bos: bool | None = None
     """Start each document with BOS. By default, only where the tokenizer itself would."""
     eos: bool = True
@@ -92,10 +118,32 @@ class Settings(BaseModel):
     """Of equal, or also nearly equal, documents keep only the first."""
     on_error: Literal["fail", "skip"] = "fail"
     """Whether a bad record stops the build, or is counted and passed over."""
+    chat: bool = False
+    """Records are conversations. They are stored with a loss mask, and never split across rows."""
+    train_on: Literal["assistant", "last", "all"] = "assistant"
+    """What the mask trains: the assistant's turns, its last turn, or every token."""
+    too_long: Literal["drop", "truncate"] = "drop"
+    """What becomes of a conversation that is longer than a row."""
+    chat_template_kwargs: Annotated[
+        dict[str, JsonValue], BeforeValidator(_from_json), AfterValidator(_template_kwargs)
+    ] = {}
+    """Settings of the chat template, such as '{"enable_thinking": false}'."""
+    chat_date: Annotated[str, BeforeValidator(_iso_date)] = "2025-01-01"
+    """The date that a chat template takes for today's."""
 
     @property
     def document_form(self) -> str:
         return "[BOS] " * bool(self.bos) + "ids" + " [EOS]" * self.eos
+
+    @property
+    def format_version(self) -> Literal[1, 2]:
+        """Only a dataset with masks has version 2."""
+        return 2 if self.chat else 1
+
+    @property
+    def truncates(self) -> bool:
+        """Whether a stored document loses what does not fit in a row."""
+        return self.chat or self.packing == "pad"
 
 
 class DataConfig(Settings):
@@ -143,6 +191,8 @@ class DataConfig(Settings):
     """hf loads `tokenizer_path`; bytes is the built-in tokenizer."""
     tokenizer_path: Annotated[Location, Flag("tokenizer")] = "openai-community/gpt2"
     """A tokenizer's name on the Hugging Face Hub, its folder, its tokenizer.json, or bytes."""
+    chat_template: Location | None = None
+    """A file with a chat template, in place of the tokenizer's own."""
 
     # Nothing below changes a byte of the shards.
     output_dir: Annotated[Location | None, Flag("out")] = None
@@ -192,6 +242,25 @@ class DataConfig(Settings):
                 raise ValueError(f"{one} and {other} decide the same thing; give one of them")
         return self
 
+    @model_validator(mode="after")
+    def _fit_chat(self) -> Self:
+        if "packing" not in self.model_fields_set:
+            self.__dict__["packing"] = "best-fit" if self.chat else "concat"  # It stays unset.
+        if not self.chat:
+            for name in CHAT_FIELDS[1:]:
+                if getattr(self, name) != DataConfig.model_fields[name].default:
+                    raise ValueError(f"--{self.flag(name)} is for conversations; pass --chat too")
+        elif self.packing == "concat":
+            raise ValueError("--packing concat would cut conversations in two; use best-fit or pad")
+        elif self.template:
+            raise ValueError(
+                "--template makes plain text. To make conversations from other columns, use --transform; for "
+                "another chat template, --chat-template"
+            )
+        elif self.bos:
+            raise ValueError("a conversation has only the tokens of its chat template; leave out --bos")
+        return self
+
     @classmethod
     def _suggest(cls, name: str) -> str:
         spellings = {cls.flag(field) or field: field for field in cls.model_fields}
@@ -227,6 +296,11 @@ class DataConfig(Settings):
     def has_foreign_workers(self) -> bool:
         """Whether tasks run in another environment than the launcher's."""
         return self.runner != "DirectRunner" or self.worker_python is not None
+
+    @property
+    def parses_special_tokens(self) -> bool:
+        """Whether the engine does. A chat template spells its own, and those in messages are set apart."""
+        return self.special_tokens == "parse" or self.chat
 
     def settings(self) -> Settings:
         """Only the fields of `Settings`."""

@@ -12,7 +12,8 @@ from pydantic import AfterValidator, BaseModel, NonNegativeInt, PositiveInt, Val
 from shardmill.schemas.config import Settings, explain
 from shardmill.schemas.errors import DatasetError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""The newest that can be read."""
 MANIFEST_FILE = "manifest.json"
 BUILD_FILE = "build.json"
 SOURCES_FILE = "sources.arrow"
@@ -79,6 +80,8 @@ class Split(BaseModel):
     segments: NonNegativeInt | None = None
     cut_documents: NonNegativeInt | None = None
     """Those in more than one segment."""
+    trained_tokens: NonNegativeInt | None = None
+    """Those whose `loss_mask` is true, in a dataset that has one."""
     lengths: list[LengthBin] = []
     files: list[ShardFile]
     """The shards in order, then the tail if there is one."""
@@ -144,7 +147,7 @@ class Counts(BaseModel):
     """Stored documents in which the spelling of a special token became that token, though read as text."""
     truncated_documents: NonNegativeInt = 0
     truncated_tokens: NonNegativeInt = 0
-    """What `pad` left out. They are not among `tokens`."""
+    """What `pad` or `too_long` left out. They are not among `tokens`."""
 
 
 class BadRecord(BaseModel):
@@ -164,7 +167,7 @@ class RecipeStep(BaseModel):
 
 
 class Manifest(BaseModel):
-    format_version: Literal[1]
+    format_version: Literal[1, 2]
     fingerprint: str
     dtype: Literal["uint16", "uint32"]
     settings: Settings
@@ -178,6 +181,10 @@ class Manifest(BaseModel):
     dropped: list[StoredFile] = []
     """The lists of duplicate and contaminated records, in order, and then examples of them."""
     splits: dict[str, Split]
+
+    @property
+    def has_masks(self) -> bool:
+        return self.format_version == 2
 
     @classmethod
     def read(cls, folder: str | os.PathLike[str]) -> Self:

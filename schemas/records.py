@@ -33,6 +33,9 @@ class RecordStatus(enum.IntEnum):
     CONTAMINATED = 17
     DUPLICATE = 18
     NEAR_DUPLICATE = 19
+    BAD_CONVERSATION = 20
+    NOTHING_TO_TRAIN = 21
+    TOO_LONG = 22
 
     @property
     def reason(self) -> str:
@@ -48,6 +51,7 @@ ERRORS = (
     RecordStatus.DAMAGED_FILE,
     RecordStatus.TRANSFORM_ERROR,
     RecordStatus.WHERE_ERROR,
+    RecordStatus.BAD_CONVERSATION,
 )
 """These stop a build, unless it has --on-error skip."""
 LISTED = (RecordStatus.CONTAMINATED, RecordStatus.DUPLICATE, RecordStatus.NEAR_DUPLICATE)
@@ -84,6 +88,10 @@ WHOLE_RECORD = "\0record"
 """Asked for as a column, it gives a dict of all the record's columns."""
 
 
+class TableRow(dict[str, object]):
+    """A whole record of Parquet or Arrow, where a null, however deep, may only be a key of other rows."""
+
+
 class Record(NamedTuple):
     position: int
     """It differs from every other in its file, and does not depend on how the file was cut into pieces."""
@@ -110,7 +118,7 @@ def text_of(fields: Fields | Skip, column: str) -> str | Skip:
 
 def not_text(column: str, kind: object) -> Skip:
     cause = f"{column!r} holds a value of type {kind}, not text; set --text-column to the text"
-    return Skip(RecordStatus.NOT_TEXT, cause)
+    return Skip(RecordStatus.NOT_TEXT, cause + ", or pass --chat if these are messages" * (kind == "list"))
 
 
 def decode(data: bytes, encoding: str = "utf-8") -> str | Skip:

@@ -9,6 +9,9 @@ from numpy.typing import NDArray
 from shardmill.schemas.errors import DatasetError
 from shardmill.schemas.manifest import ShardFile
 
+Bits = NDArray[np.uint8]
+"""Eight to a byte, the lowest first, as Arrow stores them."""
+
 
 class SegmentIndex:
     """Which segments each row has, and where they end. It keeps no view of the file."""
@@ -47,7 +50,7 @@ class Shard:
         if not batch.schema.equals(schema) or batch.num_rows != file.rows:
             raise DatasetError(f"{path} lacks the columns or rows that the manifest gives; copy it again")
 
-        ids, *lists = batch.columns
+        ids, *lists = batch.columns[:4]
         self.input_ids = array_view(ids.values).reshape(file.rows, -1)
         self._path = path
         self._header_view = memoryview(data)[: max(0, self.input_ids.ctypes.data - data.address)]
@@ -56,6 +59,11 @@ class Shard:
         bounds, *other_bounds = (array_view(column.offsets) for column in lists)
         self.columns = [array_view(column.values) for column in lists]
         """doc_lengths, doc_ids and doc_offsets, of all rows end to end."""
+        self.mask_bits: Bits | None = None
+        """loss_mask, of all rows end to end."""
+        if batch.num_columns > 4:
+            size = -(-self.input_ids.size // 8)
+            self.mask_bits = np.frombuffer(batch["loss_mask"].values.buffers()[1], np.uint8, size)
         if not all(np.array_equal(each, bounds) for each in other_bounds):
             raise DatasetError(f"{path} is damaged (its columns disagree on the segments); copy it again")
         self.index = SegmentIndex(bounds, self.columns[0])
@@ -70,6 +78,10 @@ class Shard:
         padding_before = np.repeat(np.cumsum(padding) - padding, np.diff(self.index.bounds))
         return np.asarray(np.cumsum(lengths) - lengths + padding_before)
 
+    def loss_mask(self) -> NDArray[np.bool_] | None:
+        """Of all rows end to end."""
+        return None if self.mask_bits is None else unpack_bits(self.mask_bits, self.input_ids.size)
+
     def segments(self, row: int) -> list[NDArray[Any]]:
         """The row's doc_lengths, doc_ids and doc_offsets."""
         first, stop = self.index.segment_range(row)
@@ -78,6 +90,21 @@ class Shard:
     def row(self, row: int) -> list[NDArray[Any]]:
         """Its input_ids, and its `segments`."""
         return [self.input_ids[row], *self.segments(row)]
+
+    def copy_masks(self, rows: NDArray[np.int64]) -> Bits | None:
+        """A row of bits for each, or None in a dataset without masks."""
+        if self.mask_bits is None:
+            return None
+        length = self.input_ids.shape[1]
+        if length % 8:
+            firsts = (rows * length // 8)[:, None]
+            masks = align_bits(
+                self.mask_bits.take(firsts + np.arange(length // 8 + 2), mode="clip"), rows * length
+            )
+        else:
+            masks = self.mask_bits.reshape(-1, length // 8)[rows]
+        self.check_header()
+        return masks
 
     def copy_ids(self, rows: NDArray[np.int64]) -> NDArray[Any]:
         ids = self.input_ids[rows]
@@ -88,6 +115,16 @@ class Shard:
         """Call it after copying rows out. Whatever overwrites the file has then begun with the header."""
         if not self.header.startswith(self._header_view):
             raise changed_error(self._path, "replaced")
+
+
+def align_bits(rows: Bits, starts: NDArray[np.int64]) -> Bits:
+    """Each row has the bytes from the one with bit `start`. It then begins there, and is a byte shorter."""
+    pairs = rows[:, :-1] | rows[:, 1:].astype(np.uint16) << 8
+    return np.asarray(pairs >> (starts % 8).astype(np.uint16)[:, None]).astype(np.uint8)
+
+
+def unpack_bits(bits: Bits, length: int) -> NDArray[np.bool_]:
+    return np.unpackbits(bits, axis=-1, count=length, bitorder="little").view(bool)
 
 
 def changed_error(path: str, how: str) -> DatasetError:

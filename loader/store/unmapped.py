@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from shardmill.schemas.io.mapping import UnmappedFile
 from shardmill.schemas.manifest import ShardFile
-from shardmill.schemas.shard import Shard, changed_error
+from shardmill.schemas.shard import Bits, Shard, align_bits, changed_error
 
 # The ids come first after Arrow's header, which takes about 1 KB.
 _MAX_HEADER_BYTES = 8192
@@ -29,6 +29,7 @@ class UnmappedShard:
         self.index = shard.index
         self._header, self._ids_start = shard.header, len(shard.header)
         self._columns = [(column.ctypes.data - outline.address, column.dtype) for column in shard.columns]
+        self._masks_start = None if shard.mask_bits is None else shard.mask_bits.ctypes.data - outline.address
 
     def row(self, row: int) -> list[NDArray[Any]]:
         first, stop = self.index.segment_range(row)
@@ -40,6 +41,15 @@ class UnmappedShard:
     def copy_ids(self, rows: NDArray[np.int64]) -> NDArray[Any]:
         data = b"".join(self._read_unchanged(map(self._ids_span, rows.tolist())))
         return np.frombuffer(data, self._dtype).reshape(len(rows), self._row_length)
+
+    def copy_masks(self, rows: NDArray[np.int64]) -> Bits | None:
+        if self._masks_start is None:
+            return None
+        starts, width = rows * self._row_length, -(-self._row_length // 8) + 1
+        # The stream's end marker follows the masks, so there is always a byte more to read.
+        spans = [(at, at + width) for at in (self._masks_start + starts // 8).tolist()]
+        data = np.frombuffer(b"".join(self._read_unchanged(spans)), np.uint8)
+        return align_bits(data.reshape(len(rows), width), starts)
 
     def _ids_span(self, row: int) -> tuple[int, int]:
         row_bytes = self._row_length * self._dtype.itemsize

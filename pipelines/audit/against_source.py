@@ -3,11 +3,9 @@
 import collections
 import itertools
 import operator
-import os
 import tempfile
 import warnings
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,16 +13,15 @@ from numpy.typing import NDArray
 
 from shardmill.pipelines.audit.dataset import Dataset
 from shardmill.pipelines.audit.dropped import listed_among
+from shardmill.pipelines.audit.reference import Reference
 from shardmill.pipelines.audit.verify import Problem, SampledSegment
 from shardmill.pipelines.curation.steps import StepStats, steps_for
 from shardmill.pipelines.sources.base import Piece, describe_skip
 from shardmill.pipelines.sources.registry import build_text_source, listing_of
-from shardmill.pipelines.stages.reading import SURROGATE
-from shardmill.pipelines.tokenizer import load_frozen, reference_ids
 from shardmill.schemas.config import DataConfig
+from shardmill.schemas.conversations import TRAINED
 from shardmill.schemas.errors import ConfigError, SourceError
 from shardmill.schemas.hashing import derive_key
-from shardmill.schemas.manifest import TOKENIZER_FOLDER
 from shardmill.schemas.permute import permute
 from shardmill.schemas.records import Record, Skip
 
@@ -68,13 +65,13 @@ class Sample:
         stored: dict[int, list[int]] = collections.defaultdict(list)
         for doc_id, offset, ids in sorted(segments):
             stored[doc_id] += ids if offset == len(stored[doc_id]) else [-1]
+        reference = Reference(self._dataset)
         with tempfile.TemporaryDirectory() as folder:
-            texts, refusals = self._read(set(map(sources.locate, stored)), folder)
+            texts, refusals = self._read(set(map(sources.locate, stored)), folder, reference.template_words)
         listed = listed_among(self._dataset, self.doc_ids)
         for file, (_, cause) in refusals.items():
             advice = "The build did not pass over this record, so it may have stored it wrongly"
             yield Problem(file, f"{cause}. {advice}; build again with --overwrite")
-        tokenizer = _reference(self._dataset)
         for doc_id in self.doc_ids.tolist():
             file, record = sources.locate(doc_id)
             if file in refusals and record >= refusals[file][0]:
@@ -83,22 +80,24 @@ class Sample:
                 yield Problem(file, f"{file}, record {record} is not in the corpus")
             elif doc_id in listed:
                 self.compared += 1
-                if doc_id in stored or not self._ids(tokenizer, texts[file, record]):
+                if doc_id in stored or not reference.ids(texts[file, record]):
                     how = "is stored" if doc_id in stored else "gives no document"
                     yield Problem(file, f"{file}, record {record} {how}, but is listed as {listed[doc_id]}")
             elif doc_id in stored or "validation_copy" not in manifest.counts.skipped:
                 self.compared += 1
-                expected, actual = self._ids(tokenizer, texts[file, record]), stored.get(doc_id, [])
+                expected, actual = reference.ids(texts[file, record]), stored.get(doc_id, [])
                 if expected != actual:
                     at = sum(1 for _ in itertools.takewhile(bool, map(operator.eq, expected, actual)))
+                    is_mask = [each % TRAINED for each in expected] == [each % TRAINED for each in actual]
+                    subject = "their masks" if is_mask else "they"
                     yield Problem(
                         file,
                         f"{file}, record {record} gives {len(expected):,} tokens, and document {doc_id} has "
-                        f"{len(actual):,}; they differ from token {at:,} on",
+                        f"{len(actual):,}; {subject} differ from token {at:,} on",
                     )
 
     def _read(
-        self, stored: set[tuple[str, int]], folder: str
+        self, stored: set[tuple[str, int]], folder: str, template_words: frozenset[str]
     ) -> tuple[dict[tuple[str, int], str | Skip], dict[str, tuple[int, str]]]:
         """The drawn records, and of each file the first that is refused now and was not then, and why."""
         skipped = self._dataset.manifest.counts.skipped
@@ -107,7 +106,7 @@ class Sample:
             wanted[file].add(record)
         listing = listing_of(self._source, self._config)
         pieces, stats = itertools.chain.from_iterable(listing.tasks), StepStats()
-        steps, recipe = steps_for(self._config, listing.text_column, folder)
+        steps, recipe = steps_for(self._config, listing.text_column, folder, template_words)
         if any(each not in self._dataset.manifest.recipe for each in recipe):
             warnings.warn("a transform's code is not what it was during the build", stacklevel=1)
         texts: dict[tuple[str, int], str | Skip] = {}
@@ -132,17 +131,6 @@ class Sample:
                 break
         return texts, refusals
 
-    def _ids(self, tokenizer: Any, text: str | Skip) -> list[int]:
-        if isinstance(text, Skip) or not text:
-            return []
-        settings, identity = self._dataset.manifest.settings, self._dataset.manifest.tokenizer
-        encoded = reference_ids(
-            tokenizer, settings.special_tokens == "parse", [SURROGATE.sub("\ufffd", text)]
-        )
-        eos_id = identity.eos_id if settings.eos_token else tokenizer.eos_token_id
-        ids = [tokenizer.bos_token_id] * bool(settings.bos) + encoded.ids.tolist() + [eos_id] * settings.eos
-        return list(ids[: settings.max_seq_len] if settings.packing == "pad" else ids)
-
 
 def _with_recipe(config: DataConfig, dataset: Dataset) -> DataConfig:
     """With the steps that the manifest gives. It only names the transforms, so `config` has to have them."""
@@ -155,7 +143,8 @@ def _with_recipe(config: DataConfig, dataset: Dataset) -> DataConfig:
             "the corpus, and with `transform:` naming each as FILE.py:NAME"
         )
     single = {name: next(iter(values[name]), None) for name in ("template", "fraction")}
-    return DataConfig.model_validate(dict(config) | single | {"where": values["where"]})
+    chat = {"chat": True, "packing": "best-fit"} if dataset.manifest.settings.chat else {}
+    return DataConfig.model_validate(dict(config) | single | {"where": values["where"]} | chat)
 
 
 def _records(pieces: Iterable[Piece], columns: list[str]) -> Iterator[tuple[Piece, int, Record]]:
@@ -180,12 +169,3 @@ def corpus_settings(dataset: Dataset) -> dict[str, Any]:
     values = {name: value for name, value in info.get("config", {}).items() if name in _READING}
     values["transform"] = list(filter(None, info.get("config", {}).get("transform", [])))
     return values | {"data_files": info.get("locations", []), "revision": info.get("revision")}
-
-
-def _reference(dataset: Dataset) -> Any:
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    with tempfile.TemporaryDirectory() as folder:
-        for file in dataset.manifest.tokenizer.files:
-            Path(folder, file.path).parent.mkdir(parents=True, exist_ok=True)
-            Path(folder, file.path).write_bytes(dataset.read(file))
-        return load_frozen(Path(folder, TOKENIZER_FOLDER))

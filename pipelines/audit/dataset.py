@@ -10,7 +10,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from shardmill.loader import Folder
-from shardmill.schemas.arrow import shard_schema
+from shardmill.schemas.arrow import schema_in
 from shardmill.schemas.errors import DatasetError
 from shardmill.schemas.io.flaws import checksum_flaw, size_flaw
 from shardmill.schemas.manifest import (
@@ -58,8 +58,7 @@ class Dataset:
         return data
 
     def shard(self, file: ShardFile) -> Shard:
-        manifest = self.manifest
-        schema = shard_schema(manifest.dtype, manifest.settings.max_seq_len, manifest.fingerprint, file.path)
+        schema = schema_in(self.manifest, file.path)
         return Shard(self.read(file), f"{self.location}/{file.path}", file, schema)
 
     def row(self, split: str, index: int) -> tuple[ShardFile, Shard, int]:

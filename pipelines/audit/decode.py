@@ -3,12 +3,16 @@
 import itertools
 import json
 import sys
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
 
 from shardmill.pipelines.audit.dataset import Dataset
 from shardmill.schemas.errors import ConfigError
 from shardmill.schemas.quantities import plural
+from shardmill.schemas.shard import Shard, unpack_bits
 
 
 @dataclass(frozen=True)
@@ -16,6 +20,8 @@ class Span:
     text: str
     special_id: int | None
     """Set if the span is one special token."""
+    is_trained: bool | None = None
+    """None in a dataset without masks."""
 
 
 @dataclass(frozen=True)
@@ -58,19 +64,24 @@ class Decoder:
     def row(self, split: str, index: int) -> Row:
         file, shard, row = self._dataset.row(split, index)
         ids, segments, start = shard.input_ids[row], [], 0
+        mask = loss_mask_of(shard, row) or [None] * len(ids)
         for length, doc_id, offset in zip(*(column.tolist() for column in shard.segments(row)), strict=True):
-            segments.append(self._segment(doc_id, offset, ids[start : start + length].tolist()))
+            own = slice(start, start + length)
+            segments.append(self._segment(doc_id, offset, ids[own].tolist(), mask[own]))
             start += length
         return Row(index, file.path, segments, len(ids) - start)
 
-    def _segment(self, doc_id: int, offset: int, ids: list[int]) -> Segment:
+    def _segment(self, doc_id: int, offset: int, ids: list[int], mask: Sequence[bool | None]) -> Segment:
         spans = []
-        for special_id, run in itertools.groupby(ids, lambda each: each if each in self._special else None):
-            tokens = list(run)
+        kinds = zip((each if each in self._special else None for each in ids), mask, strict=True)
+        for (special_id, is_trained), run in itertools.groupby(
+            zip(kinds, ids, strict=True), lambda each: each[0]
+        ):
+            tokens = [id_ for _, id_ in run]
             if special_id is None:
-                spans.append(Span(self.text(tokens), None))
+                spans.append(Span(self.text(tokens), None, is_trained))
             else:
-                spans += [Span(self.text([special_id]), special_id)] * len(tokens)
+                spans += [Span(self.text([special_id]), special_id, is_trained)] * len(tokens)
         manifest = self._dataset.manifest
         first = bool(manifest.settings.bos and not offset)
         stop = len(ids) - (manifest.settings.eos and ids[-1] == manifest.tokenizer.eos_id)
@@ -81,19 +92,39 @@ class Decoder:
         return str(self._tokenizer.decode(ids, skip_special_tokens=False))
 
 
+def loss_mask_of(shard: Shard, row: int) -> list[Any] | None:
+    bits = shard.copy_masks(np.array([row]))
+    return None if bits is None else list(unpack_bits(bits[0], shard.input_ids.shape[1]).tolist())
+
+
 def row_lines(row: Row, most_characters: int | None = None) -> list[str]:
-    """Every line of the corpus starts with a bar, so none can pass for one of ours."""
-    lines = []
-    for segment in row.segments:
-        lines.append(f"  {segment.heading()}")
-        left = most_characters or sys.maxsize
-        for at, span in enumerate(segment.spans):
-            text = span.text[:left]
-            if span.special_id is not None and (left > 0 or at == len(segment.spans) - 1):
-                lines.append(f"    special token {span.special_id}: {span.text}")
-            elif left > 0:
-                lines += [f"    | {line}" for line in text.split("\n")]
-            if 0 < left <= len(span.text) and (text != span.text or segment.spans[at + 2 :]):
-                lines.append("    ...")
-            left = max(0, left - len(span.text))
+    lines = [line for segment in row.segments for line in segment_lines(segment, most_characters)]
     return [*lines, f"  padding: {plural(row.padding, 'token')}"]
+
+
+def segment_lines(segment: Segment, most_characters: int | None = None) -> list[str]:
+    """Every line of the corpus starts with a bar, so none can pass for one of ours."""
+    if segment.spans[0].is_trained is not None:
+        return [f"  {segment.heading()}", *_masked_lines(segment, most_characters)]
+    lines, left = [f"  {segment.heading()}"], most_characters or sys.maxsize
+    for at, span in enumerate(segment.spans):
+        text = span.text[:left]
+        if span.special_id is not None and (left > 0 or at == len(segment.spans) - 1):
+            lines.append(f"    special token {span.special_id}: {span.text}")
+        elif left > 0:
+            lines += [f"    | {line}" for line in text.split("\n")]
+        if 0 < left <= len(span.text) and (text != span.text or segment.spans[at + 2 :]):
+            lines.append("    ...")
+        left = max(0, left - len(span.text))
+    return lines
+
+
+def _masked_lines(segment: Segment, most_characters: int | None) -> Iterator[str]:
+    """A long stretch loses its middle, since its two ends show whether the mask is right."""
+    for is_trained, spans in itertools.groupby(segment.spans, lambda span: span.is_trained):
+        text, half = "".join(span.text for span in spans), (most_characters or sys.maxsize) // 2
+        label = "trained" if is_trained else ""
+        for at, part in enumerate([text] if len(text) <= 2 * half else [text[:half], text[-half:]]):
+            yield from [f"    {label:7} ..."] * at
+            lines = part.replace("\n", "\\n\n").removesuffix("\n").split("\n")
+            yield from (f"    {label:7} | {line}" for line in lines)

@@ -58,6 +58,11 @@ def export_megatron(dataset: Dataset, split: str, prefix: str, overwrite: bool) 
 
 
 def _require_concat(dataset: Dataset) -> None:
+    if dataset.manifest.has_masks:
+        raise ConfigError(
+            f"{dataset.location} has loss masks, which this format cannot hold, so the prompts would be "
+            "trained on; read it with shardmill.loader, or with `datasets`"
+        )
     packing = dataset.manifest.settings.packing
     if packing != "concat":
         cache = dataset.build_info().get("cache", "that build's cache")

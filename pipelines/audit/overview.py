@@ -12,7 +12,7 @@ MarkerTokens = tuple[str | None, str | None]
 # The reasons that are not here, such as a malformed record, come first.
 _FUNNEL = [
     *("transform", "where", "missing_text", "not_text", "empty", "fraction", "contaminated", "no_tokens"),
-    *("duplicate", "near_duplicate", "validation_copy"),
+    *("bad_conversation", "nothing_to_train", "too_long", "duplicate", "near_duplicate", "validation_copy"),
 ]
 
 
@@ -28,6 +28,10 @@ def overview(manifest: Manifest, tokens: MarkerTokens) -> dict[str, Any]:
 def markers(manifest: Manifest, tokens: MarkerTokens) -> str:
     """Such as `no BOS, EOS is <|endoftext|> (id 50256)`."""
     settings, tokenizer = manifest.settings, manifest.tokenizer
+    if settings.chat:
+        kwargs = f" and {json.dumps(settings.chat_template_kwargs)}" * bool(settings.chat_template_kwargs)
+        given = f"the template was given the date {settings.chat_date}{kwargs}"
+        return f"conversations, with --train-on {settings.train_on}; {given}"
     both = zip(
         ("BOS", "EOS"),
         (settings.bos, settings.eos),
@@ -99,7 +103,7 @@ def _funnel_lines(manifest: Manifest) -> list[str]:
     lines = [
         f"{counts.records:>{width},} records read",
         *(
-            f"{-count:>{width},} {reason:<15} {left / counts.records:6.1%} left"
+            f"{-count:>{width},} {reason:<16} {left / counts.records:6.1%} left"
             for reason, count, left in funnel(manifest)
         ),
         f"{counts.documents:>{width},} documents stored, as {plural(counts.tokens, 'token')}",
@@ -118,6 +122,6 @@ def _shards(split: Split, max_seq_len: int) -> str:
 def _filling(split: Split) -> str:
     cut = "" if split.cut_documents is None else f" ({split.cut_documents:,} cut)"
     padding = split.padding / (split.tokens + split.padding)
-    return (
-        f"{plural(split.documents, 'document')}{cut}, {plural(split.tokens, 'token')}, {padding:.2%} padding"
-    )
+    trained = "" if split.trained_tokens is None else f" ({split.trained_tokens / split.tokens:.1%} trained)"
+    tokens = f"{plural(split.tokens, 'token')}{trained}"
+    return f"{plural(split.documents, 'document')}{cut}, {tokens}, {padding:.2%} padding"

@@ -31,6 +31,7 @@ svg { width: 100%; } svg text { font-size: 12px; fill: currentColor; }
 .segment pre { margin: 0; white-space: pre-wrap; overflow-wrap: anywhere; font-size: 12.5px; }
 .segment pre { max-height: 11rem; overflow: auto; } small { overflow-wrap: anywhere; opacity: .75; }
 mark { background: CanvasText; color: Canvas; border-radius: 3px; padding: 0 .25rem; }
+.trained { background: #f5c51866; text-decoration: underline; } .trained mark { background: #b8860b; }
 .c0 { --c: 59 116 196 } .c1 { --c: 217 130 43 } .c2 { --c: 42 157 112 } .c3 { --c: 176 88 176 }
 .c4 { --c: 200 72 72 } .c5 { --c: 160 150 40 } .padding { --c: 170 170 170 }
 """
@@ -60,6 +61,7 @@ def report_page(dataset: Dataset) -> str:
             "<h2>Shards</h2>",
             _table(_SIZES, (_sizes(*each) for each in manifest.splits.items())),
             "<h2>Sample rows of train</h2><p>Each colour is a document, and grey is padding.</p>",
+            *['<p>Only <span class="trained">marked text</span> is trained on.</p>'] * manifest.has_masks,
             *(_row(decoder.row("train", index)) for index in _sampled_rows(manifest.splits["train"])),
             "</html>\n",
         ]
@@ -92,6 +94,8 @@ def _accounts(manifest: Manifest) -> str:
         (f"Stored in {name}", each.documents, each.tokens, f"{each.tokens / made:.2%}")
         for name, each in manifest.splits.items()
     ]
+    if trained := sum(each.trained_tokens or 0 for each in manifest.splits.values()):
+        rows.append(("Of those, trained on", "", trained, f"{trained / made:.2%}"))
     if lost := counts.truncated_tokens:
         rows.append(
             (
@@ -196,7 +200,8 @@ def _segment(segment: Segment, colour: int) -> str:
         text = _text(span.text[:_MOST_CHARACTERS])
         if rest := len(span.text[_MOST_CHARACTERS:]):
             text += f"<small> … {plural(rest, 'more character')} </small>"
-        spans.append(text if span.special_id is None else f"<mark>{text}</mark>")
+        text = text if span.special_id is None else f"<mark>{text}</mark>"
+        spans.append(f'<span class="trained">{text}</span>' if span.is_trained else text)
     if segment.spans[_MOST_SPANS:]:
         spans.append("<small> …</small>")
     # A browser drops a line feed that directly follows <pre>.

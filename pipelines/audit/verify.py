@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from shardmill.pipelines.audit.dataset import Dataset
 from shardmill.pipelines.audit.dropped import count_reasons, lists_of
 from shardmill.schemas.arrow import count_segments
+from shardmill.schemas.conversations import TRAINED
 from shardmill.schemas.errors import DatasetError
 from shardmill.schemas.manifest import DROPPED_FOLDER, MANIFEST_FILE, Manifest, ShardFile, StoredFile
 from shardmill.schemas.records import LISTED
@@ -29,6 +30,7 @@ class SampledSegment(NamedTuple):
     doc_id: int
     offset: int
     ids: list[int]
+    """With the bit `TRAINED`, in a dataset that has masks."""
 
 
 @dataclass
@@ -81,6 +83,10 @@ def _scan_shard(manifest: Manifest, shard: Shard, path: str, wanted: NDArray[np.
     starts, ids = shard.segment_starts(), shard.input_ids.reshape(-1)
     problems = [Problem(path, f"{path} {flaw}") for flaw in _flaws(manifest, shard, starts)]
     counts = count_segments(lengths, offsets, manifest.settings.max_seq_len)
+    if (mask := shard.loss_mask()) is not None:
+        counts["trained_tokens"] = int(np.count_nonzero(mask))
+        problems += [Problem(path, f"{path} {flaw}") for flaw in _mask_flaws(shard, mask, starts)]
+        ids = ids | mask * np.uint32(TRAINED) if len(wanted) else ids
     segments = [
         SampledSegment(
             int(doc_ids[at]), int(offsets[at]), ids[starts[at] : starts[at] + lengths[at]].tolist()
@@ -109,6 +115,16 @@ def _flaws(manifest: Manifest, shard: Shard, starts: NDArray[np.int64]) -> Itera
     padded = np.flatnonzero(shard.filled < settings.max_seq_len)
     if any((shard.input_ids[row, shard.filled[row] :] != tokenizer.pad_id).any() for row in padded):
         yield f"has padding other than the id {tokenizer.pad_id}"
+
+
+def _mask_flaws(shard: Shard, mask: NDArray[np.bool_], starts: NDArray[np.int64]) -> Iterator[str]:
+    rows = mask.reshape(shard.input_ids.shape)
+    if any(row[filled:].any() for row, filled in zip(rows, shard.filled.tolist(), strict=True)):
+        yield "has a loss mask that trains on padding"
+    if shard.columns[0].all() and not np.logical_or.reduceat(mask, starts).all():
+        yield "has a conversation with no trained token"
+    if shard.columns[2].any():
+        yield "has a conversation that is split across rows"
 
 
 def _sums(

@@ -127,7 +127,7 @@ def inspect(
     as_json: AsJson = False,
 ) -> None:
     """Show a dataset at a glance, one row with its boundaries, or what was dropped."""
-    from shardmill.pipelines.audit.decode import Decoder, row_lines
+    from shardmill.pipelines.audit.decode import Decoder, loss_mask_of, row_lines
     from shardmill.pipelines.audit.overview import count_lines, facts, overview
 
     dataset = _open(folder)
@@ -157,6 +157,8 @@ def inspect(
         return
     decoded, (_, shard, place) = Decoder(dataset).row(split, row), dataset.row(split, row)
     values = dataclasses.asdict(decoded) | {"input_ids": shard.input_ids[place].tolist()}
+    if mask := loss_mask_of(shard, place):
+        values["loss_mask"] = mask
     _print(as_json, values, [f"Row {row:,} of {split}, in {decoded.shard}", *row_lines(decoded)])
 
 

@@ -9,7 +9,7 @@ import typer
 from pydantic import ValidationError
 
 from shardmill.pipelines.sources.names import source_fields
-from shardmill.schemas.config import DataConfig, Settings, explain
+from shardmill.schemas.config import CHAT_FIELDS, DataConfig, Settings, explain
 from shardmill.schemas.errors import ConfigError
 
 _FLAGS = {field: f"--{flag}" for field in DataConfig.model_fields if (flag := DataConfig.flag(field))}
@@ -28,6 +28,9 @@ _METAVARS = {
     "fraction": "F",
     "val_fraction": "F",
     "decontaminate": "PATH",
+    "chat_template": "FILE",
+    "chat_template_kwargs": "JSON",
+    "chat_date": "YYYY-MM-DD",
 }
 _CLEANING = ("transform", "where", "template", "fraction", "decontaminate", "dedup")
 # The last --text-column wins, but whoever gives two wants both.
@@ -53,7 +56,7 @@ def config_options() -> list[inspect.Parameter]:
             f"{flag}/--no-{flag[2:]}" if is_switch else flag,
             help=field.description,
             metavar=None if is_switch else _metavar(name, field.annotation),
-            show_default=field.default not in (None, []) and default,
+            show_default=field.default not in (None, [], {}) and default,
             rich_help_panel=_panel(name),
         )
         kind: Any = bool if is_switch else list[str] if name in _REPEATABLE else str
@@ -65,6 +68,8 @@ def config_options() -> list[inspect.Parameter]:
 
 
 def _panel(name: str) -> str:
+    if name in CHAT_FIELDS:
+        return "Conversations"
     if name in _CLEANING:
         return "Cleaning"
     return "Documents, rows and shards" if name in Settings.model_fields else "Input and running"

@@ -3,11 +3,16 @@
 import dataclasses
 import json
 
+from shardmill.loader import open_folder
+from shardmill.pipelines.audit.dataset import Dataset
+from shardmill.pipelines.audit.decode import Decoder, segment_lines
 from shardmill.pipelines.audit.overview import count_lines, markers, overview
 from shardmill.pipelines.build import BuildResult
+from shardmill.pipelines.runtime.terminal import one_line
 from shardmill.pipelines.stages.forecast import Forecast
 from shardmill.schemas.quantities import format_size, plural
 
+_SHOWN_CHARACTERS, _SHOWN_LINES = 240, 40
 _NOT_SUBMITTED = "Beam has checked and packaged the job. Because of --dry_run, it was not submitted."
 
 
@@ -33,6 +38,8 @@ def summary_text(result: BuildResult) -> str:
         lines.append(
             f"  cache: {format_size(result.cache_bytes)} in {result.cache_dir}, safe to delete between builds"
         )
+    if manifest.has_masks:
+        lines += ["", "One conversation, with what is trained on:", *_conversation_lines(result.output_dir)]
     batch_size = min(8, manifest.splits["train"].rows)
     lines += [
         "",
@@ -42,6 +49,14 @@ def summary_text(result: BuildResult) -> str:
         f"    loader = ShardLoader({result.output_dir!r}, batch_size={batch_size}, num_workers=2)",
     ]
     return "\n".join(lines)
+
+
+def _conversation_lines(location: str) -> list[str]:
+    segments = Decoder(Dataset(open_folder(location))).row("train", 0).segments
+    lines = segment_lines(min(segments, key=lambda each: each.length), _SHOWN_CHARACTERS)
+    if len(lines) > _SHOWN_LINES:
+        lines = [*lines[: _SHOWN_LINES // 2], "    ...", *lines[-_SHOWN_LINES // 2 :]]
+    return list(map(one_line, lines))
 
 
 def _forecast_text(forecast: Forecast) -> str:

@@ -8,6 +8,7 @@ from typing import Protocol, cast
 from pydantic import BaseModel
 
 from shardmill.pipelines.curation.benchmarks import Benchmarks
+from shardmill.pipelines.curation.conversations import TakeConversation
 from shardmill.schemas.columns import is_missing
 from shardmill.schemas.config import DataConfig
 from shardmill.schemas.manifest import RecipeStep
@@ -134,13 +135,16 @@ def columns_of(steps: Sequence[Step]) -> list[str]:
     return list(dict.fromkeys(column for step in reversed(steps) for column in step.columns))
 
 
-def steps_for(config: DataConfig, text_column: str, folder: str) -> tuple[Steps, list[RecipeStep]]:
+def steps_for(
+    config: DataConfig, text_column: str, folder: str, template_words: frozenset[str] = frozenset()
+) -> tuple[Steps, list[RecipeStep]]:
     """The steps, and what the manifest says of them.
 
     `text_column` is the source's, which a plug-in may choose for itself. Workers must see `folder`.
     """
+    take: Step = TakeConversation(text_column, template_words) if config.chat else TakeText(text_column)
     if not (config.transform or config.where or config.template or config.fraction):
-        return Steps([TakeText(text_column)]), []
+        return Steps([take]), []
     # Only now, so that a plain build's workers need not import Jinja.
     from shardmill.pipelines.curation.filters import Fraction, Template, Where
     from shardmill.pipelines.curation.transforms import pack_transforms
@@ -151,7 +155,7 @@ def steps_for(config: DataConfig, text_column: str, folder: str) -> tuple[Steps,
     if config.template:
         recipe.append(RecipeStep(step="template", value=config.template))
     else:
-        steps.append(TakeText(text_column))
+        steps.append(take)
     if config.fraction:
         steps.append(Fraction(config.fraction))
         recipe.append(RecipeStep(step="fraction", value=str(config.fraction)))

@@ -8,13 +8,15 @@ from shardmill.schemas.manifest import Checksum, Manifest
 CARD_FILE = "README.md"
 
 _SEAL = "\n<!-- Written by shardmill, which leaves it alone once it is edited. {} -->\n"
+_CONVERSATION = "one conversation, as the chat template renders it"
+_MASK = "| `loss_mask` | true where a token is trained on, by `--train-on {}` |\n"
 _BODY = """---
 {header}---
 
 # Tokenized shards
 
 {documents:,} documents, as {tokens:,} tokens of <code>{tokenizer}</code> in rows of {settings.max_seq_len:,},
-packed by `{settings.packing}`. A document is `{form}`. The tokenizer is in `tokenizer/`.
+packed by `{settings.packing}`. A document is {form}. The tokenizer is in `tokenizer/`.
 
 | Split | Documents | Tokens | Rows | Shards |
 |---|---|---|---|---|
@@ -28,7 +30,7 @@ A segment is the part of a document that lies in one row.
 | `doc_lengths` | the lengths of its segments; what follows their sum is padding |
 | `doc_ids` | each segment's document; `sources.arrow` leads from it to a file and a record |
 | `doc_offsets` | the token of its document at which each segment starts |
-
+{mask}
 Open this folder with `datasets.load_dataset`, or train on it with `shardmill.loader.ShardLoader`.
 `shardmill verify` checks it against `manifest.json`. Its fingerprint is `{fingerprint}`.
 """
@@ -51,7 +53,8 @@ def make_card(manifest: Manifest) -> bytes:
         tokenizer=_as_text(manifest.tokenizer.name),
         recipe=_recipe(manifest),
         settings=manifest.settings,
-        form=manifest.settings.document_form,
+        form=_CONVERSATION if manifest.has_masks else f"`{manifest.settings.document_form}`",
+        mask=_MASK.format(manifest.settings.train_on) * manifest.has_masks,
         splits="\n".join(rows),
         dtype=manifest.dtype,
         fingerprint=manifest.fingerprint,

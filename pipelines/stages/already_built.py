@@ -4,13 +4,13 @@ from collections.abc import Iterable, Iterator
 
 from shardmill.pipelines.sources.base import Listing
 from shardmill.pipelines.stages.context import BuildContext
-from shardmill.schemas.config import DataConfig, Settings
+from shardmill.schemas.config import CHAT_FIELDS, DataConfig, Settings
 from shardmill.schemas.errors import BuildError
 from shardmill.schemas.hashing import fingerprint_of
 from shardmill.schemas.manifest import BUILD_FILE, Manifest
 
 # Added since the first release. They are left out at their defaults, so that its builds are still the same.
-_LATER_SETTINGS = {"eos_token", "dedup", "val_fraction"}
+_LATER_SETTINGS = {"eos_token", "dedup", "val_fraction", *CHAT_FIELDS}
 
 
 def inputs_fingerprint(context: BuildContext, stamp: str | None) -> str:
@@ -22,7 +22,8 @@ def inputs_fingerprint(context: BuildContext, stamp: str | None) -> str:
     }
     inputs = [settings, context.tokenizer.identity.fingerprint, context.source_fingerprint, stamp]
     steps = [context.steps.fingerprints, [step.model_dump() for step in context.recipe]]
-    return fingerprint_of(inputs + steps * bool(context.recipe))
+    chat = [context.chat.fingerprint] if context.chat else []
+    return fingerprint_of(inputs + steps * bool(context.recipe) + chat)
 
 
 def require_same(existing: Manifest, context: BuildContext, stamps: Iterable[str | None]) -> None:

@@ -10,7 +10,7 @@ from shardmill.pipelines.curation.steps import Steps
 from shardmill.pipelines.output.folder import OutputFolder
 from shardmill.pipelines.output.workspace import Workspace
 from shardmill.pipelines.stages.cache import TokenCache
-from shardmill.pipelines.tokenizer import FrozenTokenizer
+from shardmill.pipelines.tokenizer import ChatFormat, FrozenTokenizer
 from shardmill.schemas.config import Settings
 from shardmill.schemas.manifest import RecipeStep
 
@@ -28,6 +28,7 @@ class BuildContext:
     remove_cache: bool = False
     recipe: Sequence[RecipeStep] = ()
     """What the manifest says of the steps."""
+    chat: ChatFormat | None = None
 
     @property
     def workspace(self) -> Workspace:
@@ -36,6 +37,11 @@ class BuildContext:
     @property
     def dtype(self) -> np.dtype[np.unsignedinteger]:
         return np.dtype(self.tokenizer.identity.dtype)
+
+    @property
+    def part_dtype(self) -> np.dtype[np.unsignedinteger]:
+        """Of the tokens in parts. A conversation's need room for the bit `TRAINED`."""
+        return np.dtype(np.uint32) if self.chat else self.dtype
 
     @property
     def markers(self) -> int:

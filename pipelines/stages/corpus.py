@@ -39,11 +39,16 @@ class Selection(NamedTuple):
     """No text with a hash up to this is trained on."""
     validation_below: int = 0
     """Under `val_fraction`, every document whose text has a lower hash is held out."""
+    fitting: tuple[str, int] | None = None
+    """A conversation is too long unless this field of its entry is at most this."""
 
     def statuses(self, entries: Entries) -> NDArray[np.uint16]:
         status = np.array(entries["status"], np.uint16)
         if not self.markers:
             status[(status == RecordStatus.STORED) & (entries["length"] == 0)] = RecordStatus.NO_TOKENS
+        if self.fitting:
+            field, most = self.fitting
+            status[(status == RecordStatus.STORED) & (entries[field] > most)] = RecordStatus.TOO_LONG
         status[entries["doc_id"] >= self.records] = RecordStatus.PAST_LIMIT
         if self.last_held_out is not None:
             status[(status == RecordStatus.STORED) & (entries["text_hash"] <= self.last_held_out)] = (
@@ -109,13 +114,22 @@ def describe_corpus(context: BuildContext, last_wave: Wave) -> Corpus:
     return Corpus(
         parts,
         prefix.parts[-1].high if prefix.parts else 0,
-        Selection(prefix.records, context.markers, settings.shuffle, widths),
+        Selection(prefix.records, context.markers, settings.shuffle, widths, fitting=_fitting(settings)),
         stats,
         prefix.reused_documents,
         [key for key, lasts in prefix.cache_keys.items() if context.remove_cache or not lasts],
         np.empty(0, np.uint64),
         parts.checksum(),
     )
+
+
+def _fitting(settings: Settings) -> tuple[str, int] | None:
+    """Truncated, a conversation has to keep a trained token."""
+    by_choice = {
+        "drop": ("length", settings.max_seq_len),
+        "truncate": ("first_trained", settings.max_seq_len - 1),
+    }
+    return by_choice[settings.too_long] if settings.chat else None
 
 
 def bucket_keys_for(settings: Settings, records: int, documents: int, tokens: int) -> dict[str, int]:

@@ -85,7 +85,7 @@ def _count_part(context: BuildContext, task: CountTask, part: Part, tally: Tally
         status[firsts] = records.entries["status"][firsts] = RecordStatus.VALIDATION
     if len(held_out := np.flatnonzero(status == RecordStatus.VALIDATION)):
         location = f"{context.workspace.scratch}/validation-{part.first_doc_id}.part"
-        copy, chunks = lay_out_copy(location, records.take(held_out), context.dtype, part.low, part.high)
+        copy, chunks = lay_out_copy(location, records.take(held_out), context.part_dtype, part.low, part.high)
         context.workspace.storage.write(location, chunks)
         tally.validation.append(copy)
 

@@ -12,7 +12,7 @@ import pyarrow as pa
 from shardmill.pipelines.output.card import CARD_FILE, is_current
 from shardmill.pipelines.stages.context import BuildContext
 from shardmill.pipelines.stages.corpus import SPLITS, Corpus
-from shardmill.pipelines.stages.plan import Layout, Plan
+from shardmill.pipelines.stages.plan import Layout, Plan, too_long_advice
 from shardmill.pipelines.stages.write import Written
 from shardmill.pipelines.storage.arrow import store_batch
 from shardmill.pipelines.tokenizer import special_token_warnings
@@ -35,6 +35,8 @@ from shardmill.schemas.manifest import (
 )
 from shardmill.schemas.quantities import plural
 from shardmill.schemas.records import RecordStatus
+
+_MANY = 0.05
 
 
 class _AstrayError(BuildError):
@@ -91,7 +93,7 @@ def _manifest(context: BuildContext, plan: Plan, written: Written) -> Manifest:
         skipped[status.reason] += tally.statuses[status]
     truncated = [_truncated(context, split.lengths) for split in splits.values()]
     manifest = Manifest(
-        format_version=1,
+        format_version=context.settings.format_version,
         fingerprint=plan.fingerprint(context),
         dtype=context.tokenizer.identity.dtype,
         settings=context.settings,
@@ -123,9 +125,9 @@ def _manifest(context: BuildContext, plan: Plan, written: Written) -> Manifest:
 
 
 def _truncated(context: BuildContext, lengths: list[LengthBin]) -> tuple[int, int]:
-    """The documents that `pad` shortens, and the tokens that they lose."""
+    """The documents that are shortened to a row, and the tokens that they lose."""
     row_length = context.settings.max_seq_len
-    longer = [each for each in lengths if each.up_to > row_length and context.settings.packing == "pad"]
+    longer = [each for each in lengths if each.up_to > row_length and context.settings.truncates]
     documents = sum(each.documents for each in longer)
     return documents, sum(each.tokens for each in longer) - documents * row_length
 
@@ -150,6 +152,7 @@ def _split(context: BuildContext, plan: Plan, name: str, layout: Layout, written
         num_shards=layout.num_shards,
         segments=counts["segments"],
         cut_documents=counts["cut_documents"],
+        trained_tokens=counts["trained_tokens"] if context.chat else None,
         lengths=lengths,
         files=[
             ShardFile(path=path, rows=rows, size=written.files[path][0], checksum=written.files[path][1])
@@ -180,6 +183,12 @@ def _warnings(
         warnings.append(f"{step} failed on {plural(count, 'record')}, as in: {stats.steps.causes[step]}")
     if (share := context.settings.val_fraction) and "validation" not in manifest.splits:
         warnings.append(f"--val-fraction {share} chose no document, so there is no validation split")
+    too_long = manifest.counts.skipped.get("too_long", 0)
+    if context.chat and (count := too_long + manifest.counts.truncated_documents):
+        share = count / (too_long + manifest.counts.documents)
+        warnings += [f"{share:.0%} are too long: {too_long_advice(count, context.settings)}"] * (
+            share >= _MANY
+        )
     warnings += special_token_warnings(context.tokenizer, counts, stats.spelling_special, stats.sampled)
     if (card := context.output.edited_card()) is not None and not is_current(card, manifest):
         warnings.append(

@@ -18,6 +18,7 @@ from shardmill.pipelines.stages.parts import Part, read_entries, read_tokens
 from shardmill.pipelines.storage.arrow import numbers_array, store_batch, strings_array
 from shardmill.pipelines.storage.base import store_file
 from shardmill.schemas.arrow import DROPPED_SCHEMA
+from shardmill.schemas.conversations import TRAINED
 from shardmill.schemas.manifest import DROPPED_FOLDER, EXAMPLES_FILE, StoredFile
 from shardmill.schemas.records import LISTED, RecordStatus
 
@@ -138,4 +139,5 @@ def _pair(context: BuildContext, parts: list[Part], drop: Drop) -> dict[str, Any
 def _tokens(context: BuildContext, part: Part, doc_id: int) -> NDArray[Any]:
     records = read_entries([part])
     document = records.take(records.entries["doc_id"] == doc_id)
-    return np.asarray(next(read_tokens(document, context.dtype).views([0], document.entries["length"])))
+    tokens = next(read_tokens(document, context.part_dtype).views([0], document.entries["length"]))
+    return np.asarray(tokens, np.uint32) % np.uint32(TRAINED)

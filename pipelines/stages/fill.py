@@ -13,6 +13,7 @@ from shardmill.pipelines.stages.pack import read_segments
 from shardmill.pipelines.stages.packing import Segments, pack_concat
 from shardmill.pipelines.stages.parts import Entries, Tokens, read_tokens
 from shardmill.pipelines.tokenizer import count_special_tokens
+from shardmill.schemas.conversations import TRAINED
 
 
 class Filled(NamedTuple):
@@ -27,6 +28,7 @@ class Filled(NamedTuple):
     """The documents whose first segment is here."""
     special: collections.Counter[str]
     """How many of those have special tokens that came from their text."""
+    loss_mask: NDArray[np.bool_] | None
 
 
 class _Placed(NamedTuple):
@@ -54,7 +56,7 @@ def fill_shards(
     A shard's tokens last only until the next is asked for: fresh memory costs as much as the copying.
     """
     row_length = context.settings.max_seq_len
-    buffer = np.empty(max(rows) * row_length, context.dtype)
+    buffer = np.empty(max(rows) * row_length, context.part_dtype)
     coming = (_place(context, bucket, origin, sum(rows) * row_length) for bucket, origin in buckets)
     placed, stop = next(coming, None), 0
     for count in rows:
@@ -71,7 +73,11 @@ def fill_shards(
             placed = None  # Its tokens go before the next bucket's come.
             placed = next(coming, None)
         starts, lengths, doc_ids, offsets, begun = map(np.concatenate, zip(*found, strict=True))
-        yield Filled(block, starts, lengths, doc_ids, offsets, begun, special)
+        mask = None
+        if context.chat:
+            mask = block >= TRAINED
+            block &= TRAINED - 1
+        yield Filled(block, starts, lengths, doc_ids, offsets, begun, special, mask)
 
 
 def _place(context: BuildContext, bucket: Bucket, origin: int, size: int) -> _Placed:
@@ -83,7 +89,7 @@ def _place(context: BuildContext, bucket: Bucket, origin: int, size: int) -> _Pl
     needed, which = np.unique(segments.document, return_inverse=True)
     documents = documents.take(needed)
     return _Placed(
-        segments._replace(document=which), documents.entries, read_tokens(documents, context.dtype)
+        segments._replace(document=which), documents.entries, read_tokens(documents, context.part_dtype)
     )
 
 

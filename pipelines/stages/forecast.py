@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from shardmill.pipelines.curation.conversations import spoken_text
 from shardmill.pipelines.curation.steps import CONTAMINATED, Steps, StepStats
 from shardmill.pipelines.curation.words import words_in_groups
 from shardmill.pipelines.sources.base import Listing, Piece, Task
@@ -13,15 +14,19 @@ from shardmill.pipelines.stages import parts as part_files
 from shardmill.pipelines.stages.buckets import find_parts
 from shardmill.pipelines.stages.budget import Budget
 from shardmill.pipelines.stages.context import BuildContext
+from shardmill.pipelines.stages.conversations import ConversationEncoder, encoder_for
 from shardmill.pipelines.stages.corpus import bucket_keys_for
 from shardmill.pipelines.stages.merge import fan_in, in_key_order, plan_round
 from shardmill.pipelines.stages.parts import Part
 from shardmill.pipelines.stages.plan import lay_out
+from shardmill.pipelines.stages.reading import SURROGATE
 from shardmill.pipelines.stages.write import plan_writers
 from shardmill.pipelines.tokenizer import CheckedEncoder
 from shardmill.schemas.config import Settings
+from shardmill.schemas.conversations import TRAINED
 from shardmill.schemas.errors import SourceError
 from shardmill.schemas.io.urls import is_object_url
+from shardmill.schemas.records import RecordStatus, Skip
 
 _SAMPLED_TASKS = 8
 _SAMPLED_BYTES = 2**21
@@ -64,8 +69,8 @@ def make_forecast(context: BuildContext, listing: Listing, tokenizer_home: str) 
     files, size = len({piece.name for task in tasks for piece in task}), listing.size
     if size is None:
         return Forecast(files, None, len(tasks), None)
-    sampler = _Sampler(context.steps)
-    rates = _rates(context, tasks, CheckedEncoder(context.tokenizer, tokenizer_home), sampler)
+    sampler = _Sampler(context.steps, context.settings.chat)
+    rates = _rates(context, tasks, encoder_for(context, tokenizer_home), sampler)
     documents, tokens = (size * rate for rate in rates)
     limits = Budget.of(context.settings)
     share = min(1, limits.documents / documents, limits.tokens / tokens)
@@ -88,7 +93,9 @@ def estimate(
     rows = max(1, documents if settings.packing == "pad" else -(-tokens // settings.max_seq_len))
     layout = lay_out(rows, settings.max_seq_len * itemsize, settings)
     dataset_bytes = rows * settings.max_seq_len * itemsize + (rows + documents) * _SEGMENT_BYTES
-    cache_bytes = Part("", documents, tokens).size(itemsize)
+    dataset_bytes += rows * settings.max_seq_len // 8 * settings.chat
+    part_itemsize = 4 if settings.chat else itemsize
+    cache_bytes = Part("", documents, tokens).size(part_itemsize)
     count = tasks * -(-cache_bytes // (tasks * part_files.PART_BYTES))
     parts = [Part("", documents // count, tokens // count)] * count
     if not settings.shuffle:
@@ -101,7 +108,7 @@ def estimate(
     reads, writes, rounds = tasks + count * (2 + bool(settings.val_size)), 2 * count, 0
 
     width = bucket_keys_for(settings, documents, documents, tokens)["train"]
-    while settings.shuffle and (merges := list(plan_round(parts, most, width, itemsize))):
+    while settings.shuffle and (merges := list(plan_round(parts, most, width, part_itemsize))):
         # A task reads its list of parts, then their entries, then their tokens.
         reads += sum(1 + 2 * (each.stop - each.start) for each in merges)
         writes, rounds = writes + 2 * len(merges), rounds + 1
@@ -126,7 +133,10 @@ def estimate(
 
 
 def _rates(
-    context: BuildContext, tasks: list[Task], encoder: CheckedEncoder, sampler: "_Sampler"
+    context: BuildContext,
+    tasks: list[Task],
+    encoder: CheckedEncoder | ConversationEncoder,
+    sampler: "_Sampler",
 ) -> tuple[float, float]:
     """Documents and tokens for each byte of the source, from the starts of tasks all through it."""
     weight = documents = tokens = 0.0
@@ -137,7 +147,11 @@ def _rates(
         size, texts = sampler.sample(tasks[first + stretch.index(max(stretch))])
         characters = sum(map(len, texts))
         weight += sum(stretch)
-        if size and texts:
+        if size and texts and isinstance(encoder, ConversationEncoder):
+            lengths = sampler.conversation_lengths(texts, encoder, context.settings)
+            documents += sum(stretch) * len(lengths) / size
+            tokens += sum(stretch) * sum(lengths) / size
+        elif size and texts and isinstance(encoder, CheckedEncoder):
             shares = texts[:: -(-characters // _ENCODED_CHARACTERS)]
             shares = [text[:_ENCODED_CHARACTERS] for text in shares]
             encodable = [text.encode("utf-8", "replace").decode() for text in shares]
@@ -156,8 +170,22 @@ def _rates(
 
 
 class _Sampler:
-    def __init__(self, steps: Steps) -> None:
-        self._steps, self.stats, self.records = steps, StepStats(), 0
+    def __init__(self, steps: Steps, is_chat: bool) -> None:
+        self._steps, self._is_chat, self.stats, self.records = steps, is_chat, StepStats(), 0
+
+    def conversation_lengths(
+        self, texts: list[str], encoder: ConversationEncoder, settings: Settings
+    ) -> list[int]:
+        """Of those that would be stored."""
+        lengths, row = [], settings.max_seq_len
+        for ids in encoder.encode_each([SURROGATE.sub("\ufffd", text) for text in texts]):
+            if isinstance(ids, Skip):
+                self.stats.count(ids)
+            elif (len(ids) > row and settings.too_long == "drop") or ids[:row].max() < TRAINED:
+                self.stats.count(Skip(RecordStatus.TOO_LONG, step=f"--max-seq-len {row}"))
+            else:
+                lengths.append(min(len(ids), row))
+        return lengths
 
     def sample(self, task: Task) -> tuple[int, list[str]]:
         """Some bytes from the task's start, and the documents in them."""
@@ -196,7 +224,8 @@ class _Sampler:
         """The documents among the first `count` records."""
         self.records += len(texts)
         if benchmarks := self._steps.benchmarks:
-            for first, words in words_in_groups(texts):
+            spoken = [text and spoken_text(text, True) for text in texts] if self._is_chat else texts
+            for first, words in words_in_groups(spoken):
                 for text, _, _ in benchmarks.overlaps(words):
                     texts[first + text] = ""
                     self.stats.count(CONTAMINATED)

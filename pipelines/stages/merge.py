@@ -110,7 +110,7 @@ def list_merges(context: BuildContext, plan: Plan) -> Iterator[MergeTask]:
     for split, parts in plan.parts.items():
         if not selection.shuffle or parts.length <= most:
             continue
-        for each in plan_round(parts.read(), most, selection.bucket_keys[split], context.dtype.itemsize):
+        for each in plan_round(parts.read(), most, selection.bucket_keys[split], context.part_dtype.itemsize):
             path = f"merged/{each.name(f'{split}-{plan.rounds[split] + 1}')}"
             group = parts.between(each.start, each.stop)
             yield MergeTask(split, group, each.low, each.high, selection, plan.finished, path)
@@ -123,7 +123,7 @@ def merge(context: BuildContext, task: MergeTask) -> Merged:
     documents = task.selection.read(task.split, task.parts.read(), task.low, task.high)
     if not len(documents.entries):
         return Merged(task.split, None)
-    part, chunks = lay_out_copy(location, documents, context.dtype, task.low, task.high)
+    part, chunks = lay_out_copy(location, documents, context.part_dtype, task.low, task.high)
     stored = store_file(task.finished.location, task.path, chunks)
     context.workspace.storage.flush([location])  # The parts that it is made of will be deleted.
     task.finished.keep(stored, part[1:])

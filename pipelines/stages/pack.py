@@ -40,6 +40,7 @@ def pack(context: BuildContext, bucket: Bucket) -> PackedBucket:
         segments, rows = pack_pad(lengths, settings.max_seq_len)
     else:
         key = derive_key("rows", settings.seed, bucket.number) if settings.shuffle else None
+        lengths = lengths.clip(max=settings.max_seq_len) if settings.truncates else lengths
         segments, rows = pack_best_fit(lengths, settings.max_seq_len, key)
     stored = np.empty(len(segments.start), _SEGMENT)
     for name, column in segments._asdict().items():

@@ -29,6 +29,7 @@ ENTRY = np.dtype(
         ("token_hash", "<u8"),
         ("doc_id", "<u8"),  # less the part's `first_doc_id`
         ("start", "<u8"),  # among the part's tokens
+        ("first_trained", "<u8"),  # a conversation's first such token, which truncating must leave
         ("length", "<u4"),
         ("status", "<u2"),
         ("repaired", "<u2"),

@@ -16,7 +16,6 @@ from shardmill.schemas.columns import no_text_column
 from shardmill.schemas.config import MAX_SHARD_BYTES, Settings
 from shardmill.schemas.errors import ConfigError, ShardmillError, SourceError
 from shardmill.schemas.hashing import fingerprint_of
-from shardmill.schemas.manifest import FORMAT_VERSION
 from shardmill.schemas.quantities import format_size, plural
 from shardmill.schemas.records import RecordStatus
 
@@ -74,9 +73,8 @@ class Plan:
         # Defaults are left out, so that a setting added later changes no fingerprint.
         shape = context.settings.model_dump(exclude_defaults=True)
         shards = [layout.num_shards for layout in self.layouts(context).values()]
-        return fingerprint_of(
-            [FORMAT_VERSION, shape, context.tokenizer.identity.fingerprint, shards, self.tally.digest]
-        )
+        version, tokenizer = context.settings.format_version, context.tokenizer.identity.fingerprint
+        return fingerprint_of([version, shape, tokenizer, shards, self.tally.digest])
 
 
 def lay_out(rows: int, row_bytes: int, settings: Settings) -> Layout:
@@ -137,6 +135,14 @@ def make_plan(context: BuildContext, corpus: Corpus, tally: Tally) -> Plan:
     return plan
 
 
+def too_long_advice(count: int, settings: Settings) -> str:
+    other = ", or pass --too-long truncate" * (settings.too_long == "drop")
+    return (
+        f"{plural(count, 'conversation')} did not fit in a row of {settings.max_seq_len:,} tokens. Raise "
+        f"--max-seq-len{other}; the tokens then come from the cache"
+    )
+
+
 def _nothing_to_train_on(settings: Settings, tally: Tally, corpus: Corpus) -> ShardmillError:
     if held_out := tally.statuses[RecordStatus.VALIDATION]:
         if settings.val_fraction:
@@ -148,6 +154,8 @@ def _nothing_to_train_on(settings: Settings, tally: Tally, corpus: Corpus) -> Sh
             f"the corpus has only {plural(held_out, 'distinct document')}, so --val-size {settings.val_size} "
             "leaves none to train on; lower it"
         )
+    if too_long := tally.statuses[RecordStatus.TOO_LONG]:
+        return ConfigError(f"nothing is left, since {too_long_advice(too_long, settings)}")
     if settings.max_tokens and any(part.tokens for part in corpus.parts.read()):
         return ConfigError(f"the first document alone exceeds --max-tokens {settings.max_tokens}; raise it")
     if drops := corpus.stats.steps.describe_drops():

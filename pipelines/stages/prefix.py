@@ -31,12 +31,13 @@ class Prefix:
     def extend(self, task: Tokenized) -> None:
         """An error past the limits is ignored: whether a task got that far is chance."""
         self.cache_keys[task.key] = task.is_lasting
+        first = self.records
         if not self.is_complete:
             self.stats.add(task.stats)
         for stored in task.parts:
             if not self.is_complete:
                 self._add(stored)
-        if task.failure and not self.is_complete:
+        if task.failure and (not self.is_complete or self.records - first > task.records_before_failure):
             raise SourceError(task.failure)
 
     def _add(self, stored: Stored) -> None:

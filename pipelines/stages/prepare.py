@@ -1,6 +1,7 @@
 """What comes before the job: check the locations, list the corpus, and begin build.json."""
 
 import datetime
+import functools
 import json
 import platform
 import uuid
@@ -25,7 +26,7 @@ from shardmill.pipelines.stages.benchmark_files import read_benchmarks
 from shardmill.pipelines.stages.cache import TokenCache
 from shardmill.pipelines.stages.context import BuildContext
 from shardmill.pipelines.stages.tokenize import cache_key
-from shardmill.pipelines.tokenizer import FrozenTokenizer, chat_eos_warning
+from shardmill.pipelines.tokenizer import ChatFormat, FrozenTokenizer, chat_eos_warning, read_frozen_file
 from shardmill.schemas.config import MAX_SHARD_BYTES, DataConfig
 from shardmill.schemas.errors import BuildError, ConfigError
 from shardmill.schemas.io.urls import absolute, is_object_url
@@ -104,14 +105,19 @@ def make_context(
     tokenizer: FrozenTokenizer,
     folder: str | None = None,
 ) -> BuildContext:
-    """What the steps need is stored in `folder`, by default the workspace's."""
-    folder = folder or output.folder.workspace.scratch
-    steps, recipe = steps_for(config, corpus.listing.text_column, folder)
+    """`folder` has the frozen tokenizer, and gets what the steps need. By default the workspace does."""
+    settings, workspace, chat = tokenizer.decide_markers(config.settings()), output.folder.workspace, None
+    if config.chat:
+        read = functools.partial(read_frozen_file, dataset=folder or workspace.draft)
+        chat = ChatFormat.of(tokenizer.identity, tokenizer.named_tokens, tokenizer.adds_bos, settings, read)
+        chat.check()
+    folder = folder or workspace.scratch
+    steps, recipe = steps_for(config, corpus.listing.text_column, folder, chat.words if chat else frozenset())
     if config.decontaminate:
         benchmarks, their_recipe = read_benchmarks(config, folder)
         steps, recipe = replace(steps, benchmarks=benchmarks), recipe + their_recipe
     context = BuildContext(
-        settings=tokenizer.decide_markers(config.settings()),
+        settings=settings,
         steps=steps,
         tokenizer=tokenizer,
         source_kind=corpus.kind,
@@ -121,6 +127,7 @@ def make_context(
         started=output.started,
         remove_cache=config.remove_cache,
         recipe=recipe,
+        chat=chat,
     )
     size, row_bytes = config.shard_size, config.max_seq_len * context.dtype.itemsize
     if size and not row_bytes <= size <= MAX_SHARD_BYTES:

@@ -10,9 +10,10 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from shardmill.pipelines.curation.conversations import spoken_text
 from shardmill.pipelines.curation.minhash import band_hashes
 from shardmill.pipelines.curation.steps import CONTAMINATED, Steps
-from shardmill.pipelines.curation.words import words_in_groups
+from shardmill.pipelines.curation.words import Words, words_in_groups
 from shardmill.pipelines.runtime.events import Note, collecting_warnings, emit
 from shardmill.pipelines.sources.base import Piece, Task, describe_skip
 from shardmill.pipelines.stages.annexes import EXAMPLES, SIGNED
@@ -32,6 +33,10 @@ _RECORD_CHARACTERS = 32
 SURROGATE = re.compile("[\ud800-\udfff]")
 
 
+Origin = tuple[Piece, int, Record]
+"""A record, and its number in its piece."""
+
+
 @dataclass
 class TextBatch:
     entries: Entries
@@ -44,6 +49,8 @@ class TextBatch:
     """The MinHash bands of its documents."""
     passages: dict[int, str] = field(default_factory=dict)
     """By record, what the first few that are contaminated share with a benchmark."""
+    origins: list[Origin] = field(default_factory=list)
+    """Of every record, under --chat, where a document may yet turn out to be bad."""
 
     def digest(self) -> int:
         """A sum, so that it does not depend on where batches end."""
@@ -59,6 +66,7 @@ class _Pending:
     characters: int = 0
     stats: ReadStats = field(default_factory=ReadStats)
     source_bytes: int = 0
+    origins: list[Origin] = field(default_factory=list)
 
 
 class TaskReader:
@@ -66,6 +74,7 @@ class TaskReader:
 
     def __init__(self, task: Task, steps: Steps, settings: Settings, may_stop_early: bool) -> None:
         self._steps, self._signs = steps, settings.dedup == "near"
+        self._is_chat = settings.chat
         self._batch_characters = BATCH_CHARACTERS // (8 if may_stop_early else 1)
         self._pieces, self._skips_errors = list(reversed(task)), settings.on_error == "skip"
         self._records: Iterator[Record] | None = None
@@ -99,26 +108,35 @@ class TaskReader:
             for cause in pending.stats.steps.unknown_columns():
                 emit(Note(f"in the first records of a file, {cause}", warning=True))
         self.position += len(entries)
-        batch = TextBatch(entries, pending.texts, pending.stats, pending.source_bytes)
+        batch = TextBatch(
+            entries, pending.texts, pending.stats, pending.source_bytes, origins=pending.origins
+        )
         if self._signs or self._steps.benchmarks:
             self._look_at_words(batch)
         return batch
 
     def _look_at_words(self, batch: TextBatch) -> None:
-        entries, texts, benchmarks = batch.entries, batch.texts, self._steps.benchmarks
+        entries, benchmarks = batch.entries, self._steps.benchmarks
         records = np.flatnonzero(entries["status"] == RecordStatus.STORED)
-        for first, words in words_in_groups(texts):
-            for text, word, cause in benchmarks.overlaps(words) if benchmarks else ():
-                record = records.item(first + text)
-                entries["status"][record], entries["detail"][record] = RecordStatus.CONTAMINATED, cause
-                batch.stats.steps.count(CONTAMINATED)
-                if len(batch.passages) < EXAMPLES:
-                    batch.passages[record] = words.passage(word, texts[first + text])
-            if self._signs:
-                numbers, bands = band_hashes(words)
-                batch.signed.append(signed := np.empty(len(numbers), SIGNED))
-                signed["record"], signed["bands"] = records[first + numbers], bands
-        batch.texts = list(itertools.compress(texts, entries["status"][records] == RecordStatus.STORED))
+        passes = [(batch.texts, benchmarks, self._signs)]
+        if self._is_chat:  # A long system prompt would make near copies of all that share it.
+            passes = (
+                [([spoken_text(each, True) for each in batch.texts], benchmarks, False)] if benchmarks else []
+            )
+            passes += (
+                [([spoken_text(each, False) for each in batch.texts], None, True)] if self._signs else []
+            )
+        for texts, searched, signs in passes:
+            for first, words in words_in_groups(texts):
+                for text, word, cause in searched.overlaps(words) if searched else ():
+                    record = records.item(first + text)
+                    entries["status"][record], entries["detail"][record] = RecordStatus.CONTAMINATED, cause
+                    batch.stats.steps.count(CONTAMINATED)
+                    if len(batch.passages) < EXAMPLES:
+                        batch.passages[record] = words.passage(word, texts[first + text])
+                if signs:
+                    batch.signed.append(_sign(words, records[first:]))
+        batch.texts = list(itertools.compress(batch.texts, entries["status"][records] == RecordStatus.STORED))
 
     def _read_piece(self, piece: Piece, most_records: int) -> bool:
         """Whether the piece ended before the batch was full."""
@@ -141,6 +159,10 @@ class TaskReader:
                     pending.characters += len(text)
                 else:
                     statuses.append(RecordStatus.EMPTY)
+                if self._is_chat:
+                    pending.origins.append(
+                        (piece, self._index + len(seeds) - first, record._replace(fields={}))
+                    )
                 seeds.append(salt ^ record.position)
                 pending.characters += _RECORD_CHARACTERS
                 if pending.characters >= self._batch_characters or len(seeds) >= most_records:
@@ -162,13 +184,24 @@ class TaskReader:
     def _judge(self, skip: Skip, piece: Piece, index: int, record: Record) -> None:
         stats = self._pending.stats
         if skip.is_error and not self._skips_errors:
-            raise SourceError(
-                f"{describe_skip(skip, piece, index, record)}.\n"
-                "To pass over bad records and count them, use --on-error skip"
-            )
+            raise bad_record_error(skip, piece, index, record)
         stats.errors += skip.is_error
         if skip.status == RecordStatus.MISSING_TEXT and piece.is_first and piece.name not in stats.missing:
             stats.missing[piece.name] = describe_skip(skip, piece, index, record)
+
+
+def _sign(words: Words, records: NDArray[np.intp]) -> NDArray[np.void]:
+    numbers, bands = band_hashes(words)
+    signed = np.empty(len(numbers), SIGNED)
+    signed["record"], signed["bands"] = records[numbers], bands
+    return signed
+
+
+def bad_record_error(skip: Skip, piece: Piece, index: int, record: Record) -> SourceError:
+    return SourceError(
+        f"{describe_skip(skip, piece, index, record)}.\n"
+        "To pass over bad records and count them, use --on-error skip"
+    )
 
 
 def _hash_and_repair(texts: list[str]) -> tuple[NDArray[Any], ...]:

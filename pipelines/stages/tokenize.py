@@ -13,12 +13,13 @@ from shardmill.pipelines.stages.annexes import BANDS_SUFFIX, PASSAGES_SUFFIX, An
 from shardmill.pipelines.stages.budget import UNLIMITED, Budget
 from shardmill.pipelines.stages.cache import CACHE_VERSION, PartMeta, ReadStats
 from shardmill.pipelines.stages.context import BuildContext
+from shardmill.pipelines.stages.conversations import ConversationEncoder, encoder_for
 from shardmill.pipelines.stages.parts import ENTRY, Entries, Part, Tokens, lay_out_part
-from shardmill.pipelines.stages.reading import TaskReader, TextBatch
+from shardmill.pipelines.stages.reading import TaskReader, TextBatch, bad_record_error
 from shardmill.pipelines.tokenizer import REFERENCE_LABEL, CheckedEncoder, engine_label
 from shardmill.schemas.hashing import fingerprint_of
 from shardmill.schemas.manifest import Checksum
-from shardmill.schemas.records import RecordStatus
+from shardmill.schemas.records import RecordStatus, Skip
 
 
 class TokenizeTask(NamedTuple):
@@ -53,6 +54,8 @@ class Tokenized:
     stats: ReadStats = field(default_factory=ReadStats)
     failure: str | None = None
     """The error that follows the last record, under a limit that may end before it."""
+    records_before_failure: int = UNLIMITED
+    """Of a bad conversation, which is found only after later records have been read."""
 
 
 class _StaleCacheError(Exception):
@@ -67,6 +70,7 @@ def cache_key(context: BuildContext, pieces: Task) -> str | None:
         tokenizer.identity.fingerprint,
         tokenizer.parse_special,
         context.steps.fingerprints,
+        context.chat and context.chat.fingerprint,
     ]
     return None if None in identities else fingerprint_of([*shape, identities])
 
@@ -142,7 +146,7 @@ class _Run:
 
     def _make_part(self, first: int) -> PartMeta:
         context, reader = self._context, self._reader
-        encoder = CheckedEncoder(context.tokenizer, context.workspace.draft)
+        encoder = encoder_for(context, context.workspace.draft)
         entries: list[Entries] = []
         buffers, stats, annexes = [], ReadStats(), Annexes()
         size = source_bytes = digest = 0
@@ -152,12 +156,12 @@ class _Run:
             batch = reader.read()
             if reader.failure and not self._budget:
                 raise reader.failure
+            source_bytes, digest = source_bytes + batch.source_bytes, digest + batch.digest()
             buffers.append(self._encode(batch, encoder))
             entries.append(batch.entries)
             stats.add(batch.stats)
             annexes.add(len(batch.entries), batch.signed, batch.passages)
             size += buffers[-1].nbytes + batch.entries.nbytes
-            source_bytes, digest = source_bytes + batch.source_bytes, digest + batch.digest()
         stats.sampled, stats.spelling_special = encoder.sampled, encoder.spelling_special
 
         batches = np.repeat(np.arange(len(entries)), [len(each) for each in entries])
@@ -165,7 +169,7 @@ class _Run:
         entries.clear()
         tokens = Tokens(buffers, batches, whole["start"].astype(np.int64))
         whole["doc_id"], whole["token_hash"] = np.arange(len(whole)), tokens.hashes(whole["length"])
-        chunks = lay_out_part(whole, tokens, context.dtype)
+        chunks = lay_out_part(whole, tokens, context.part_dtype)
         lengths = whole["length"][whole["status"] == RecordStatus.STORED]
         meta = PartMeta(
             first=first,
@@ -184,16 +188,27 @@ class _Run:
             context.cache.store(self._result.key, meta, chunks, annexes.files(self._annexes))
         return meta
 
-    def _encode(self, batch: TextBatch, encoder: CheckedEncoder) -> memoryview:
+    def _encode(self, batch: TextBatch, encoder: CheckedEncoder | ConversationEncoder) -> memoryview:
         """The batch's tokens. Its entries get their places among them."""
-        ids, lengths = encoder.encode(batch.texts)
+        if isinstance(encoder, ConversationEncoder):
+            (ids, lengths), bad = encoder.encode_batch(batch)
+            if bad and self._context.settings.on_error == "fail":
+                self._fail(batch, *bad)
+        else:
+            ids, lengths = encoder.encode(batch.texts)
         stored = batch.entries["status"] == RecordStatus.STORED
         batch.entries["length"][stored], batch.entries["start"][stored] = (
             lengths,
             np.cumsum(lengths) - lengths,
         )
         self._count(batch.source_bytes, int(np.count_nonzero(lengths + self._context.markers)), len(ids))
-        return ids.astype(self._context.dtype).data
+        return ids.astype(self._context.part_dtype).data
+
+    def _fail(self, batch: TextBatch, record: int, skip: Skip) -> None:
+        self._reader.failure = bad_record_error(skip, *batch.origins[record])
+        self._result.records_before_failure = self._reader.position - len(batch.entries) + record
+        if not self._budget:
+            raise self._reader.failure
 
     def _documents(self, meta: PartMeta) -> int:
         return meta.documents - (0 if self._context.markers else meta.tokenless)

@@ -125,6 +125,7 @@ def write(context: BuildContext, task: WriteTask) -> Written:
 
 def _write_shards(context: BuildContext, task: WriteTask) -> Written:
     row_length, finished = context.settings.max_seq_len, task.finished
+    version = context.settings.format_version
     shards = fill_shards(context, task.buckets, [rows for _, rows in task.files])
     selection, written, keeping = task.buckets[0][0].selection, Written(), []
 
@@ -136,9 +137,11 @@ def _write_shards(context: BuildContext, task: WriteTask) -> Written:
     # A shard goes out to the disk while the next is filled, which leaves Commit nothing to wait for.
     with ThreadPoolExecutor(1) as behind:
         for (path, rows), shard in zip(task.files, shards, strict=True):
-            schema = shard_schema(context.dtype.name, row_length, task.fingerprint, path)
+            schema = shard_schema(context.dtype.name, row_length, task.fingerprint, path, version)
             stored = store_batch(finished.location, path, _record_batch(schema, shard, row_length))
             counts = {**count_segments(shard.lengths, shard.offsets, row_length), **shard.special}
+            if shard.loss_mask is not None:
+                counts["trained_tokens"] = int(np.count_nonzero(shard.loss_mask))
             result = WrittenShard(
                 stored.size, stored.checksum, counts, selection.digest(task.split, shard.begun)
             )
@@ -154,7 +157,7 @@ def _record_batch(schema: pa.Schema, shard: Filled, row_length: int) -> pa.Recor
     def flat(values: NDArray[Any], kind: pa.DataType) -> pa.Array:
         return numbers_array(np.asarray(values, str(kind)))
 
-    ids_type, *list_types = schema.types
+    ids_type, *list_types = schema.types[:4]
     rows = len(shard.tokens) // row_length
     bounds = pa.py_buffer(shard.starts.searchsorted(np.arange(rows + 1) * row_length).astype(np.int32))
     arrays = [
@@ -164,4 +167,8 @@ def _record_batch(schema: pa.Schema, shard: Filled, row_length: int) -> pa.Recor
         arrays.append(
             pa.Array.from_buffers(kind, rows, [None, bounds], children=[flat(column, kind.value_type)])
         )
+    if shard.loss_mask is not None:
+        bits = pa.py_buffer(np.packbits(shard.loss_mask, bitorder="little"))
+        mask = pa.Array.from_buffers(pa.bool_(), len(shard.tokens), [None, bits])
+        arrays.append(pa.Array.from_buffers(schema.types[4], rows, [None], children=[mask]))
     return pa.RecordBatch.from_arrays(arrays, schema=schema)

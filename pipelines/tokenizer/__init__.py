@@ -2,12 +2,14 @@
 
 The launcher calls `obtain_tokenizer`, which loads the tokenizer, saves it, and chooses an engine by a probe.
 A task gives that `FrozenTokenizer` to a `CheckedEncoder`, and never learns which engine runs.
+Conversations pass through chat/ on their way to it.
 """
 
-from shardmill.pipelines.tokenizer.auto import load_frozen, reference_ids
+from shardmill.pipelines.tokenizer.auto import adds_bos, load_frozen, reference_ids
+from shardmill.pipelines.tokenizer.chat.format import ChatFormat
 from shardmill.pipelines.tokenizer.checked import CheckedEncoder, unload, warm_up
 from shardmill.pipelines.tokenizer.environment import REFERENCE_LABEL, Workers, engine_label, faster_workers
-from shardmill.pipelines.tokenizer.frozen import FrozenTokenizer
+from shardmill.pipelines.tokenizer.frozen import FrozenTokenizer, read_frozen_file
 from shardmill.pipelines.tokenizer.markers import (
     chat_eos_warning,
     count_special_tokens,
@@ -17,15 +19,18 @@ from shardmill.pipelines.tokenizer.obtain import obtain_tokenizer
 
 __all__ = [
     "REFERENCE_LABEL",
+    "ChatFormat",
     "CheckedEncoder",
     "FrozenTokenizer",
     "Workers",
+    "adds_bos",
     "chat_eos_warning",
     "count_special_tokens",
     "engine_label",
     "faster_workers",
     "load_frozen",
     "obtain_tokenizer",
+    "read_frozen_file",
     "reference_ids",
     "special_token_warnings",
     "unload",

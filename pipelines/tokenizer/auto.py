@@ -46,6 +46,11 @@ def reference_ids(tokenizer: Any, parse_special: bool, texts: Sequence[str]) -> 
     return Encoded.join([np.array(each, np.uint32) for each in ids])
 
 
+def adds_bos(tokenizer: Any) -> bool:
+    marked = tokenizer("a", return_special_tokens_mask=True)
+    return bool(marked["special_tokens_mask"][:1] == [1] and marked["input_ids"][0] == tokenizer.bos_token_id)
+
+
 @optional_locks()
 def _from_pretrained(location: str, revision: str | None, name: str) -> Any:
     # transformers imports torch wherever it is installed, which takes seconds and serves no tokenizer.

@@ -1,6 +1,7 @@
 """Encode a task's texts, and keep watch on a sample of them."""
 
 import threading
+from collections.abc import Sequence
 from typing import cast
 
 import numpy as np
@@ -46,7 +47,7 @@ class CheckedEncoder:
         self.spelling_special = 0
         """How many of the `sampled` texts spell a special token that is being read as text."""
 
-    def encode(self, texts: list[str]) -> Encoded:
+    def encode(self, texts: Sequence[str]) -> Encoded:
         if not texts:
             return Encoded.join([])
         encoded = self._encoder.encode(texts)
@@ -60,7 +61,7 @@ class CheckedEncoder:
         return encoded
 
 
-def _compare_one(encoder: Encoder, texts: list[str], encoded: Encoded) -> None:
+def _compare_one(encoder: Encoder, texts: Sequence[str], encoded: Encoded) -> None:
     # Differences are likelier outside ASCII.
     index = next((index for index, text in enumerate(texts) if not text.isascii()), len(texts) // 2)
     text = texts[index][:_CHECKED_CHARACTERS]

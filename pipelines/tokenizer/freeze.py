@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from shardmill.pipelines.runtime.code_version import engine_versions
-from shardmill.pipelines.tokenizer.auto import GENERIC_CLASS, load_tokenizer, reference_ids
+from shardmill.pipelines.tokenizer.auto import GENERIC_CLASS, adds_bos, load_tokenizer, reference_ids
 from shardmill.pipelines.tokenizer.choose import choose_engine
 from shardmill.pipelines.tokenizer.cuts import Encode, possible_cuts
 from shardmill.pipelines.tokenizer.frozen import PROBE_FILE, FrozenTokenizer
@@ -34,7 +34,7 @@ def freeze(
     tokenizer, folder = load_tokenizer(location, revision), dataset / TOKENIZER_FOLDER
     _save(tokenizer, folder)
     definition = (folder / "tokenizer.json").read_text("utf-8")
-    values, parse_special = json.loads(definition), config.special_tokens == "parse"
+    values, parse_special = json.loads(definition), config.parses_special_tokens
 
     reference = functools.partial(reference_ids, tokenizer, parse_special)
     cuts = possible_cuts(tokenizer.backend_tokenizer, values)
@@ -56,10 +56,11 @@ def freeze(
         identity=identity,
         bos_token=tokenizer.bos_token,
         eos_token=tokenizer.eos_token,
-        adds_bos=_adds_bos(tokenizer),
+        adds_bos=adds_bos(tokenizer),
         eos_ends_turns=_eos_ends_turns(tokenizer),
         document_end=next((token for token in _DOCUMENT_ENDS if token in special.values()), None),
         special_tokens=tuple(special.values()),
+        named_tokens={name: str(token) for name, token in tokenizer.special_tokens_map.items()},
         parse_special=parse_special,
         unsplittable={} if parse_special else _unsplittable(special, tokenizer.unk_token_id, reference),
         engine=engine,
@@ -72,11 +73,6 @@ def freeze(
 def _describe(dataset: Path, path: Path) -> StoredFile:
     data = path.read_bytes()
     return StoredFile(path=path.relative_to(dataset).as_posix(), size=len(data), checksum=str(Checksum(data)))
-
-
-def _adds_bos(tokenizer: Any) -> bool:
-    marked = tokenizer("a", return_special_tokens_mask=True)
-    return bool(marked["special_tokens_mask"][:1] == [1] and marked["input_ids"][0] == tokenizer.bos_token_id)
 
 
 def _eos_ends_turns(tokenizer: Any) -> bool:

@@ -26,6 +26,8 @@ class FrozenTokenizer(BaseModel, frozen=True):
     """The special token that looks like the end of a document."""
 
     special_tokens: tuple[str, ...]
+    named_tokens: dict[str, str]
+    """Such as `eos_token`. A chat template gets them as variables."""
     parse_special: bool
     unsplittable: dict[int, str]
     """Special tokens that their spelling gives even when it is read as ordinary text."""
@@ -39,6 +41,10 @@ class FrozenTokenizer(BaseModel, frozen=True):
 
     def decide_markers(self, settings: Settings) -> Settings:
         """`settings` with BOS decided. Raises if they ask for a marker that the tokenizer lacks."""
+        # Naming the tokenizer's own EOS gives the same rows, and so the same fingerprint.
+        settings = settings.model_copy(update={"eos_token": None if self.eos_is_own else self.eos_token})
+        if settings.chat:
+            return settings.model_copy(update={"bos": False, "eos": False})
         name, bos = self.identity.name, self.adds_bos if settings.bos is None else settings.bos
         if bos and self.identity.bos_id is None:
             raise TokenizerError(
@@ -53,10 +59,7 @@ class FrozenTokenizer(BaseModel, frozen=True):
                 f"the tokenizer {name} has no EOS token. Pass --no-eos to do without, or name the token that "
                 f"ends a document with --eos-token{known}"
             )
-        # Naming the tokenizer's own EOS gives the same rows, and so the same fingerprint.
-        return settings.model_copy(
-            update={"bos": bos, "eos_token": None if self.eos_is_own else self.eos_token}
-        )
+        return settings.model_copy(update={"bos": bos})
 
 
 def read_frozen_file(file: StoredFile, dataset: str) -> bytes:

@@ -53,7 +53,7 @@ def count_special_tokens(
         tokenizer.identity,
         set(tokenizer.unsplittable),
     )
-    if tokenizer.parse_special or unsplittable:
+    if (tokenizer.parse_special or unsplittable) and not settings.chat:
         for ids in filter(len, documents):
             counts["doubled_bos"] += bool(settings.bos) and ids[0] == identity.bos_id
             counts["doubled_eos"] += settings.eos and ids[-1] == identity.eos_id
@@ -76,7 +76,7 @@ def special_token_warnings(
         outcome = "" if tokenizer.unsplittable else ", which was encoded as ordinary text"
         yield (
             f"{spelling:,} of {sampled:,} sampled documents spell a special token{outcome}. "
-            "If this is chat-formatted data, build with --special-tokens parse"
+            "If they are meant as tokens, build with --special-tokens parse"
         )
     for marker, token, verb in (
         ("bos", tokenizer.bos_token, "starting"),

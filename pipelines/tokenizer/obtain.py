@@ -11,6 +11,7 @@ from shardmill.pipelines.runtime.pool import run_in_subprocess
 from shardmill.pipelines.storage.base import storage_for
 from shardmill.pipelines.storage.library_locks import optional_locks
 from shardmill.pipelines.tokenizer.cache import entry_for, remember
+from shardmill.pipelines.tokenizer.chat.format import with_template
 from shardmill.pipelines.tokenizer.frozen import FrozenTokenizer, read_frozen_file
 from shardmill.pipelines.tokenizer.markers import with_eos_token
 from shardmill.schemas.config import DataConfig
@@ -25,6 +26,8 @@ def obtain_tokenizer(config: DataConfig, dataset: str, for_any_workers: bool = F
     if config.eos_token and not config.eos:
         raise ConfigError("--eos-token names the token that --no-eos leaves out; give one of them")
     frozen = _recall_or_freeze(config, dataset, for_any_workers or config.has_foreign_workers)
+    if config.chat_template:
+        frozen = with_template(frozen, config.chat_template, dataset)
     if config.eos_token is None:
         return frozen
     definition = read_frozen_file(frozen.identity.definition(), dataset).decode()
@@ -46,7 +49,7 @@ def _recall_or_freeze(config: DataConfig, dataset: str, has_foreign_workers: boo
         )
     else:
         state = revision = _hub_revision(location)
-    entry = entry_for(name, state, config.engine, config.special_tokens, version("transformers"))
+    entry = entry_for(name, state, config.engine, config.parses_special_tokens, version("transformers"))
     with contextlib.suppress(OSError, ValueError, TokenizerError):  # Absent or damaged: freeze it again.
         frozen = FrozenTokenizer.model_validate_json((entry / "frozen.json").read_bytes())
         return _copy(frozen, str(entry), dataset, _needs_probe(frozen, has_foreign_workers))

@@ -219,7 +219,7 @@ def test_sliding_windows_and_one_folder_for_two_transforms_are_refused(out):
 
 
 def test_nested_rows_and_odd_keys_are_read_and_a_refusal_leaves_nothing(out):
-    elements = [beam.Row(doc=beam.Row(body="a")), {"doc": {"body": "b"}, None: []}, {1: "c"}]
+    elements = [{"doc": {"body": "b"}, None: []}, beam.Row(doc=beam.Row(body="a")), {1: "c"}]
     write_shards(elements, out, text_column="doc.body")
     assert sorted(read_texts(out)) == ["a", "b"]
     assert "1 element gave no text" in (out / "build.json").read_text()

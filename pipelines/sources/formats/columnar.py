@@ -11,7 +11,16 @@ from shardmill.pipelines.sources.base import Advance, RawFile, Span
 from shardmill.pipelines.sources.formats.piece import FilePiece
 from shardmill.pipelines.sources.formats.streams import open_content, raise_if_out_of_memory
 from shardmill.schemas.columns import find_path
-from shardmill.schemas.records import BAD_ENCODING, WHOLE_RECORD, Fields, Record, RecordStatus, Skip, numbered
+from shardmill.schemas.records import (
+    BAD_ENCODING,
+    WHOLE_RECORD,
+    Fields,
+    Record,
+    RecordStatus,
+    Skip,
+    TableRow,
+    numbered,
+)
 
 _BATCH_BYTES = 2**21
 _BATCH_ROWS = 1024
@@ -33,7 +42,7 @@ def fields_of_rows(batch: pa.RecordBatch, columns: Sequence[str]) -> Iterator[Fi
 def _records(batch: pa.RecordBatch) -> Iterator[object]:
     names = batch.schema.names
     for row in zip(*map(_in_python, batch.columns, names), strict=True):
-        yield next((value for value in row if type(value) is Skip), None) or dict(
+        yield next((value for value in row if type(value) is Skip), None) or TableRow(
             zip(names, row, strict=True)
         )
 
@@ -65,7 +74,8 @@ def _one_in_python(value: pa.Scalar, column: str, options: dict[str, str]) -> ob
     except UnicodeError:
         return BAD_ENCODING
     except (ValueError, OverflowError) as error:
-        return Skip(RecordStatus.NOT_TEXT, f"Python cannot hold the {value.type} in {column!r} ({error})")
+        cause = f"{column!r} has a value of type {value.type} that Python cannot hold ({error})"
+        return Skip(RecordStatus.NOT_TEXT, cause)
 
 
 def _damaged(format_name: str, error: Exception) -> Skip:

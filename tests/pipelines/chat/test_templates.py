@@ -1,0 +1,149 @@
+"""Every template that trl ships, against `apply_chat_template` and the masks of trl's `_training` twins."""
+
+import datetime
+import importlib.util
+import re
+from pathlib import Path
+
+import pytest
+from transformers import AutoTokenizer
+
+from chats import WEATHER, assistant, call, result, system, trained_texts, user
+from reference import GPT2
+from shardmill.pipelines.curation.conversations import TakeConversation
+from shardmill.pipelines.tokenizer import ChatFormat, reference_ids
+from shardmill.pipelines.tokenizer.chat.encoder import ChatEncoder
+from shardmill.schemas.config import Settings
+from shardmill.schemas.conversations import TRAINED
+from shardmill.schemas.records import WHOLE_RECORD, Skip
+
+FOLDER = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
+SOURCES = {path.stem: path.read_text() for path in sorted(FOLDER.glob("*.jinja"))}
+TEMPLATES = [name for name in SOURCES if "_training" not in name]
+
+# What the model says has "said" in it, and what it is given has "given".
+CONVERSATIONS = {
+    "plain": [user("One given."), assistant("Two said.")],
+    "multi-turn": [
+        user("One given?"),
+        assistant("Two said!"),
+        user("Three\ngiven"),
+        assistant("Four\n\nsaid"),
+    ],
+    "system": [system("Rules given."), user("One given."), assistant("Two said.")],
+    "white space": [
+        user(" One given\n"),
+        assistant("\n\nTwo said \n"),
+        user("3 given"),
+        assistant("四 said"),
+    ],
+    "unanswered": [user("One given."), assistant("Two said."), user("Three given.")],
+    "reasoning": [
+        user("One given."),
+        assistant("Two said.", reasoning_content="First thought said."),
+        user("Three given."),
+        assistant("Four said.", reasoning_content="Second thought said."),
+    ],
+    "inline reasoning": [
+        user("One given."),
+        assistant("<think>\nFirst thought said.\n</think>\n\nTwo said."),
+        user("Three given."),
+        assistant("<think>\nSecond thought said.\n</think>\n\nFour said."),
+    ],
+    "tool": [
+        user("One given."),
+        assistant("", tool_calls=[call("Oslo said")]),
+        result('{"sky": "given"}'),
+        assistant("Two said."),
+    ],
+    "tools and reasoning": [
+        user("One given."),
+        assistant(
+            "", reasoning_content="Thought said.", tool_calls=[call("Oslo said"), call("Rome said", 2)]
+        ),
+        result("Rain given."),
+        result("Sun given.", 2),
+        assistant("Two said.", reasoning_content="More thought said."),
+        user("Three given."),
+        assistant("", tool_calls=[call("Bern said", 3)]),
+    ],
+}
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    """GPT-2's, with a token for each tag of any template."""
+    tokenizer = AutoTokenizer.from_pretrained(GPT2, bos_token="<|bos|>", eos_token="<|eos|>")
+    tags = re.findall(r"<[\w|/\u2581\uff5c]+>|\[/?[A-Z_]{4,}\]", " ".join(SOURCES.values()))
+    tokenizer.add_tokens(["<think>", "</think>"])
+    tokenizer.add_tokens(sorted({*tags} - {"<think>", "</think>"}), special_tokens=True)
+    tokenizer.definition = tokenizer.backend_tokenizer.to_str()
+    return tokenizer
+
+
+def encoder_for(tokenizer, name, **settings):
+    """A function from messages to their ids and mask, or to a `Skip`."""
+    chat = ChatFormat(
+        templates={"default": SOURCES[name]},
+        named_tokens=tokenizer.special_tokens_map,
+        pair_bos=[],
+        pair_eos=[],
+        settings=Settings(chat=True, chat_date=datetime.date.today(), **settings),
+    )
+    encoder = ChatEncoder(chat, tokenizer.definition, lambda texts: reference_ids(tokenizer, True, texts))
+
+    def encode(messages):
+        record = {"messages": messages, "tools": tools_of(messages)}
+        document = TakeConversation("text", chat.words)({WHOLE_RECORD: record})["text"]
+        (ids,) = encoder.encode([document])
+        return ids if isinstance(ids, Skip) else ((ids % TRAINED).tolist(), (ids >= TRAINED).tolist())
+
+    return encode
+
+
+def tools_of(messages):
+    return [WEATHER] if any("tool_calls" in each for each in messages) else None
+
+
+def other_forms(messages):
+    """As given, with arguments as JSON text, and with content in parts."""
+    yield messages
+    yield [
+        each | {"tool_calls": [call(c["function"]["arguments"]["city"], c["id"][-1], True) for c in calls]}
+        if (calls := each.get("tool_calls"))
+        else each
+        for each in messages
+    ]
+    yield [each | {"content": [{"type": "text", "text": each["content"]}]} for each in messages]
+
+
+def reference(tokenizer, name, messages, **options):
+    """For the first form of which the template shows the first message, and any call."""
+    for form in other_forms(messages):
+        arguments = {"chat_template": SOURCES[name], "tools": tools_of(messages)}
+        try:
+            text = tokenizer.apply_chat_template(form, tokenize=False, **arguments)
+        except Exception:
+            continue
+        if "One given" in text and (not tools_of(messages) or "Oslo" in text):
+            return tokenizer.apply_chat_template(form, **arguments, **options)
+    return None
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_a_template_gives_the_references_ids_and_trains_only_what_is_said(tokenizer, name):
+    encode = encoder_for(tokenizer, name)
+    for kind, messages in CONVERSATIONS.items():
+        ours, theirs = encode(messages), reference(tokenizer, name, messages)
+        if isinstance(ours, Skip):
+            assert ours.is_error, kind
+            assert kind not in ("plain", "multi-turn") or name == "llava_next", (kind, ours.cause)
+            assert re.search("raised|leaves out|with no token", ours.cause), (kind, ours.cause)
+            continue
+        ids, mask = ours
+        assert ids == theirs["input_ids"], kind
+        trained = trained_texts(tokenizer, ids, mask)
+        untrained = trained_texts(tokenizer, ids, [not each for each in mask])
+        assert not any("given" in text for text in trained), (kind, trained)
+        assert not any("said" in text for text in untrained), (kind, untrained)
+        assert len(trained) == sum(each["role"] == "assistant" for each in messages), (kind, trained)

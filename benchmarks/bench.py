@@ -8,7 +8,7 @@ import chart
 from measure import ROOT
 from suites import Bench
 
-SUITES = ("build", "clean", "scale", "loader", "start")
+SUITES = ("build", "clean", "chat", "scale", "loader", "start")
 
 
 def main() -> None:

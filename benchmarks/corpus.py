@@ -19,6 +19,7 @@ MANUALS = ("linux-doc-6.1", "python3.11-doc", "perl-doc", "dict-gcide", "dict-wn
 TRANSLATIONS = ("manpages-ja", "manpages-zh", "manpages-de", "manpages-ru", "debian-handbook")
 KERNEL, KERNEL_BYTES = "linux-source-6.1", 250_000_000
 FILES, TINY_FILES, DISTINCT_WORDS = 16, 100_000, 30_000_000
+CONVERSATIONS = 100_000
 
 # The suffix of a package's uncompressed text, where it is not Perl's.
 _PLAIN = {"python3.11-doc": ".txt", "debian-handbook": ".html"}
@@ -43,6 +44,7 @@ class Corpus:
             "tenfold-gzip": lambda out: _join(self._files("gzip") * 10, out / "all.json.gz"),
             "words": _distinct_words,
             "evals": self._evals,
+            "chats": self._chats,
         }
 
     def __getitem__(self, layout: str) -> Path:
@@ -82,6 +84,29 @@ class Corpus:
             questions.append({"question": " ".join(words)[:1000]})
             size += len(questions[-1]["question"].encode())
         (out / "test.jsonl").write_bytes(_lines(questions))
+
+    def _chats(self, out: Path) -> None:
+        """Conversations of one to three exchanges, with about 3 KB of the corpus's text in each."""
+        rng, texts = random.Random(0), [text for text in self._texts() if len(text) > 2000]
+
+        def message(role: str, most: int) -> dict[str, str]:
+            text = rng.choice(texts)
+            start = rng.randrange(len(text) - most)
+            return {
+                "role": role,
+                "content": text[start : start + rng.randrange(most // 4, most)].strip() or "?",
+            }
+
+        for file in range(FILES):
+            chats = (
+                [
+                    each
+                    for _ in range(rng.randint(1, 3))
+                    for each in (message("user", 500), message("assistant", 1900))
+                ]
+                for _ in range(CONVERSATIONS // FILES)
+            )
+            (out / f"part-{file:02d}.jsonl").write_bytes(_lines({"messages": each} for each in chats))
 
     def _tiny_files(self, out: Path) -> None:
         """A document a file. There are a few too few, so the first long ones are halved."""

@@ -27,6 +27,7 @@ _ENVIRONMENTS = {
         "transformers",
         "gigatoken>=0.10,<0.11",
         "litdata",
+        "trl>=1.20,<1.21",
     ],
     "mosaic": [_TORCH, "mosaicml-streaming"],
 }

@@ -179,6 +179,17 @@ class Bench:
                 f"Near duplicates: removed by both / by {name}", len(ours & theirs), len(removed), "documents"
             )
 
+    def chat(self) -> Iterator[Ratio]:
+        """TRL has one round, since it takes minutes."""
+        options = ("--chat", "--tokenizer", SMOLLM2, "--max-seq-len=4096")
+        peak = self._build("chats", *options, watch=True).peak_bytes / 1e6  # It also freezes the tokenizer.
+        ours = in_turn({"chat": self._ours("chats", *options)}, self.rounds)["chat"]
+        yield Ratio("Chat: peak memory / 1 GB", peak, 1000, "MB", "at most 1")
+        if self.slow_rounds:
+            arguments = (self.corpus["chats"], self._scratch(), SMOLLM2, 4096)
+            theirs = run(python_of("peers", self.work), HERE / "peer_sft.py", *arguments).seconds
+            yield Ratio("Chat: TRL's SFTTrainer / shardmill", theirs, ours, "s", "at least 5")
+
     def scale(self) -> Iterator[Ratio]:
         """One round, since these take minutes."""
         self._build("quarter")

@@ -11,5 +11,11 @@ TRAINED = 2**31
 """Until a shard is written, this bit of a token is its loss mask, so the two cannot come apart."""
 
 
+def content_text(message: Message) -> str:
+    """Its content is text, a list of text parts, or, beside tool calls, nothing."""
+    content = message.get("content") or ""
+    return content if isinstance(content, str) else "".join(part["text"] for part in content)
+
+
 class BadConversationError(ValueError):
     """Its message is the cause. It makes a bad record, and never reaches the caller."""

@@ -8,6 +8,7 @@ import old_packages
 import refusing
 import seaweed
 import stores
+from chats import TINY_TEMPLATE
 from corpora import ROOT, jsonl, make_texts, write
 from stages import Stages
 from stand_in import StandIn
@@ -31,6 +32,14 @@ def _private_cache(tmp_path_factory):
 @pytest.fixture(scope="session")
 def stages(tmp_path_factory, _private_cache):
     return Stages(tmp_path_factory.mktemp("bytes"), tokenizer_path="bytes")
+
+
+@pytest.fixture(scope="session")
+def chat_stages(tmp_path_factory, _private_cache):
+    """The built-in tokenizer, with the template `chats.TINY_TEMPLATE`."""
+    folder = tmp_path_factory.mktemp("chat")
+    template = write(folder / "template.jinja", TINY_TEMPLATE.encode())
+    return Stages(folder, tokenizer_path="bytes", chat=True, chat_template=template)
 
 
 @pytest.fixture(scope="session")

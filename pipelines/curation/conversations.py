@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from shardmill.schemas.columns import find_path
-from shardmill.schemas.conversations import REASONING_KEYS, BadConversationError, Message
+from shardmill.schemas.conversations import REASONING_KEYS, BadConversationError, Message, content_text
 from shardmill.schemas.records import EMPTY, WHOLE_RECORD, Fields, RecordStatus, Skip, TableRow
 
 _ROLES = {
@@ -108,7 +108,10 @@ class TakeConversation:
         if spelt == "function_call":  # ShareGPT gives the call a message of its own.
             content, calls = "", content
         calls = calls or given.get("function_call")
-        message: Message = {"role": role, "content": _content(content, role)}
+        message: Message = {
+            "role": role,
+            "content": None if calls and content is None else _content(content, role),
+        }
         if calls:
             if role != "assistant":
                 raise BadConversationError(f"a {role} makes no tool calls")
@@ -225,8 +228,7 @@ def spoken_text(document: str, with_system: bool) -> str:
 
 def _texts(message: Message) -> Iterator[str]:
     yield next(filter(None, map(message.get, REASONING_KEYS)), "")
-    content = message["content"]
-    yield content if isinstance(content, str) else "".join(part["text"] for part in content)
+    yield content_text(message)
     for call in message.get("tool_calls", ()):
         arguments = _parsed(call["function"]["arguments"], dict, "")
         yield from map(str, (call["function"]["name"], *arguments.values()))

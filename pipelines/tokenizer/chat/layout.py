@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from shardmill.pipelines.tokenizer.chat.marks import render_marked, unsure
 from shardmill.pipelines.tokenizer.chat.template import ChatTemplate
-from shardmill.schemas.conversations import BadConversationError, Message
+from shardmill.schemas.conversations import BadConversationError, Message, content_text
 
 _ARGUMENTS = {"city": "Oslo"}
 _USER = {"role": "user", "content": "Question"}
@@ -52,11 +52,12 @@ class Layout:
     def adapt(self, message: Message) -> Message:
         """With its content and its calls' arguments in a form that the template takes."""
         content, calls = message["content"], message.get("tool_calls")
-        if isinstance(content, str):
-            if not self._takes_text:
-                message = message | {"content": [{"type": "text", "text": content}]}
-        elif not self._takes_parts(message["role"]):
-            message = message | {"content": "".join(part["text"] for part in content)}
+        if content is None and self._takes_no_content:
+            message = _without_content(message)
+        elif not self._takes_text:
+            message = message if isinstance(content, list) else _in_parts(message)
+        elif not isinstance(content, str) and not (content and message["role"] in self._roles_with_parts):
+            message = message | {"content": content_text(message)}
         return message | {"tool_calls": list(map(self._adapt_call, calls))} if calls else message
 
     @functools.cached_property
@@ -149,8 +150,10 @@ class Layout:
         """The templates of some vision models take only parts."""
         return "Question" in self._try([_USER]) or "Question" not in self._try([_in_parts(_USER)])
 
-    def _takes_parts(self, role: str) -> bool:
-        return not self._takes_text or role in self._roles_with_parts
+    @functools.cached_property
+    def _takes_no_content(self) -> bool:
+        call = _without_content(self.adapt(_call(_ARGUMENTS)))
+        return "Oslo" in self._try([self.adapt(_USER), call], tools=_TOOLS)
 
     @functools.cached_property
     def _roles_with_parts(self) -> set[str]:
@@ -187,7 +190,11 @@ class Layout:
 
 
 def _in_parts(message: Message) -> Message:
-    return message | {"content": [{"type": "text", "text": message["content"]}]}
+    return message | {"content": [{"type": "text", "text": content_text(message)}]}
+
+
+def _without_content(message: Message) -> Message:
+    return {key: value for key, value in message.items() if key != "content"}
 
 
 def _shared(one: list[str], other: list[str]) -> list[str]:

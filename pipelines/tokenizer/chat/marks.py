@@ -67,12 +67,12 @@ def unsure(cause: str) -> BadConversationError:
 
 
 def _marked_message(message: Message, number: int, marked: Callable[[str, int, str], str]) -> Message:
-    copy, content = message.copy(), message["content"]
+    copy, content = message.copy(), message.get("content")
     if isinstance(content, str):
         copy["content"] = marked(content, number, CONTENT)
-    else:
+    elif content:
         copy["content"] = [part | {"text": marked(part["text"], number, CONTENT)} for part in content]
-    if len(message) > 2:
+    if len(message) > 2 or content is None:
         for key in filter(message.get, REASONING_KEYS):
             copy[key] = marked(message[key], number, REASONING)
         if calls := message.get("tool_calls"):

@@ -39,6 +39,8 @@ def encode_masked(
     stretches: Sequence[Stretch], encode: Encode, vocabulary: Vocabulary
 ) -> list[Ids | BadConversationError]:
     """Each one's ids, with the bit `TRAINED` on every token that overlaps a trained span."""
+    if not stretches:
+        return []
     anchors = [list(vocabulary.anchor.finditer(each.text)) for each in stretches]
     places = [
         _places(each, [found.start() for found in own]) for each, own in zip(stretches, anchors, strict=True)

@@ -13,7 +13,7 @@ from shardmill.pipelines.tokenizer.chat.marks import render_marked, unsure, unus
 from shardmill.pipelines.tokenizer.chat.template import ChatTemplate, compile_template, default_variables
 from shardmill.pipelines.tokenizer.chat.turns import Span, check_losses, find_turns
 from shardmill.pipelines.tokenizer.chat.vocabulary import Vocabulary, pattern_for
-from shardmill.schemas.conversations import Message
+from shardmill.schemas.conversations import Message, content_text
 from shardmill.schemas.errors import TokenizerError
 
 # Many datasets have these in the assistant's text, and templates look for them there. They open no turn.
@@ -140,9 +140,8 @@ class Renderer:
 
 
 def _says_something(message: Message) -> bool:
-    content = message["content"]
-    text = content if isinstance(content, str) else "".join(part["text"] for part in content)
-    return bool(text.strip()) or any(message[key] for key in message.keys() - {"role", "content", "name"})
+    others = message.keys() - {"role", "content", "name"}
+    return bool(content_text(message).strip()) or any(map(message.get, others))
 
 
 def _map_texts(value: Any, change: Callable[[str], str]) -> Any:

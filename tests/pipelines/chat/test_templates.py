@@ -56,6 +56,7 @@ CONVERSATIONS = {
         result('{"sky": "given"}'),
         assistant("Two said."),
     ],
+    "null content": [user("One given."), assistant(None, tool_calls=[call("Oslo said")])],
     "tools and reasoning": [
         user("One given."),
         assistant(
@@ -106,8 +107,9 @@ def tools_of(messages):
 
 
 def other_forms(messages):
-    """As given, with arguments as JSON text, and with content in parts."""
+    """As given, with no null, with arguments as JSON text, and with content in parts."""
     yield messages
+    yield (messages := [each | {"content": each["content"] or ""} for each in messages])
     yield [
         each | {"tool_calls": [call(c["function"]["arguments"]["city"], c["id"][-1], True) for c in calls]}
         if (calls := each.get("tool_calls"))

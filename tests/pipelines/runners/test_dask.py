@@ -11,8 +11,10 @@ import time
 import psutil
 import pytest
 
+from chats import make_chats, write_records
 from cleaning import recipe_flags, write_raw_corpus
 from corpora import ROOT, SHARDMILL, build, jsonl, make_texts, run_cli, snapshot, write
+from reference import SMOLLM2
 from seaweed import free_ports
 from shardmill.schemas import ConfigError
 from stores import wait_for_port
@@ -110,6 +112,17 @@ def test_other_workers_give_the_local_bytes_or_refuse(cluster, worker_environmen
 def test_a_cleaning_recipe_gives_the_local_bytes(cluster, on_s3, tmp_path):
     write_raw_corpus(tmp_path)
     words = ["build", tmp_path / "in", "--tokenizer=bytes", *recipe_flags(tmp_path), "--out"]
+    assert run_cli(*words, tmp_path / "out").returncode == 0
+    done = run_cli(*words, f"{on_s3.url}/out", *cluster[0])
+    assert on_s3.snapshot("out") == snapshot(tmp_path / "out"), done.stderr
+
+
+@pytest.mark.integration
+@pytest.mark.timeout(900)
+def test_conversations_give_the_local_bytes_on_workers_without_transformers(cluster, on_s3, tmp_path):
+    for number in range(4):
+        write_records(tmp_path / f"in/{number}.jsonl", make_chats(100, number))
+    words = ["build", tmp_path / "in", "--chat", f"--tokenizer={SMOLLM2}", "--max-seq-len=512", "--out"]
     assert run_cli(*words, tmp_path / "out").returncode == 0
     done = run_cli(*words, f"{on_s3.url}/out", *cluster[0])
     assert on_s3.snapshot("out") == snapshot(tmp_path / "out"), done.stderr

@@ -2,12 +2,17 @@
 
 import enum
 import itertools
+import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 MAX_RECORD_BYTES = 2**30
 """A longer record is refused, so that an endless line or a decompression bomb cannot fill the memory."""
+
+
+SURROGATE = re.compile("[\ud800-\udfff]")
+"""JSON can spell one alone, and no tokenizer takes that."""
 
 
 class RecordStatus(enum.IntEnum):

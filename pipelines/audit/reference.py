@@ -8,12 +8,11 @@ from typing import Any
 from unittest import mock
 
 from shardmill.pipelines.audit.dataset import Dataset
-from shardmill.pipelines.stages.reading import SURROGATE
 from shardmill.pipelines.tokenizer import ChatFormat, adds_bos, load_frozen, reference_ids
 from shardmill.pipelines.tokenizer.chat.encoder import ChatEncoder
 from shardmill.schemas.conversations import TRAINED
 from shardmill.schemas.manifest import TOKENIZER_FOLDER
-from shardmill.schemas.records import Skip
+from shardmill.schemas.records import SURROGATE, Skip
 
 
 class Reference:

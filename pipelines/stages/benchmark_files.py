@@ -16,7 +16,6 @@ from shardmill.pipelines.sources.formats.piece import FilePiece
 from shardmill.pipelines.sources.names import names_hub_dataset
 from shardmill.pipelines.sources.paths import LocalLineTextSource
 from shardmill.pipelines.sources.remote.fetching import Fetching
-from shardmill.pipelines.stages.reading import SURROGATE
 from shardmill.schemas.config import DataConfig
 from shardmill.schemas.errors import ConfigError, SourceError
 from shardmill.schemas.hashing import fingerprint_of
@@ -24,7 +23,7 @@ from shardmill.schemas.io.hub import parse_hub_url
 from shardmill.schemas.io.urls import without_secrets
 from shardmill.schemas.manifest import RecipeStep
 from shardmill.schemas.quantities import format_size, plural
-from shardmill.schemas.records import WHOLE_RECORD, Skip
+from shardmill.schemas.records import SURROGATE, WHOLE_RECORD, Skip
 
 MAX_BENCHMARK_BYTES = 200_000_000
 """Of all their files, and of the text in those. Every worker maps an index of them."""

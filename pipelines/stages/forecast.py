@@ -19,14 +19,13 @@ from shardmill.pipelines.stages.corpus import bucket_keys_for
 from shardmill.pipelines.stages.merge import fan_in, in_key_order, plan_round
 from shardmill.pipelines.stages.parts import Part
 from shardmill.pipelines.stages.plan import lay_out
-from shardmill.pipelines.stages.reading import SURROGATE
 from shardmill.pipelines.stages.write import plan_writers
 from shardmill.pipelines.tokenizer import CheckedEncoder
 from shardmill.schemas.config import Settings
 from shardmill.schemas.conversations import TRAINED
 from shardmill.schemas.errors import SourceError
 from shardmill.schemas.io.urls import is_object_url
-from shardmill.schemas.records import RecordStatus, Skip
+from shardmill.schemas.records import SURROGATE, RecordStatus, Skip
 
 _SAMPLED_TASKS = 8
 _SAMPLED_BYTES = 2**21

@@ -1,7 +1,6 @@
 """A task's records, in batches that are ready to encode."""
 
 import itertools
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -23,14 +22,13 @@ from shardmill.pipelines.stages.parts import ENTRY, Entries
 from shardmill.schemas.config import Settings
 from shardmill.schemas.errors import SourceError
 from shardmill.schemas.hashing import derive_key, mix
-from shardmill.schemas.records import Record, RecordStatus, Skip
+from shardmill.schemas.records import SURROGATE, Record, RecordStatus, Skip
 
 # The parser and the tokenizer each keep the CPU's caches for longer in a large batch.
 BATCH_CHARACTERS = 2**22
 
 # What a record weighs in a batch besides its text, so that a batch of empty records ends too.
 _RECORD_CHARACTERS = 32
-SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 Origin = tuple[Piece, int, Record]

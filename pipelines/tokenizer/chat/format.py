@@ -93,9 +93,9 @@ def _read_template(file: str) -> str:
     try:
         if path.stat().st_size > _MAX_TEMPLATE_BYTES:
             raise ValueError(f"it has over {_MAX_TEMPLATE_BYTES >> 20} MiB")
-        source = path.read_text("utf-8-sig")
+        source: object = path.read_text("utf-8-sig")
         if path.suffix.lower() == ".json":
-            source = dict(json.loads(source)).get("chat_template")
+            source = dict(json.loads(str(source))).get("chat_template")
         if not (isinstance(source, str) and "messages" in source):
             raise ValueError("it holds no template that reads `messages`")
     except (OSError, ValueError, TypeError) as error:

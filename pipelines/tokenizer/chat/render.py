@@ -13,8 +13,9 @@ from shardmill.pipelines.tokenizer.chat.marks import render_marked, unsure, unus
 from shardmill.pipelines.tokenizer.chat.template import ChatTemplate, compile_template, default_variables
 from shardmill.pipelines.tokenizer.chat.turns import Span, check_losses, find_turns
 from shardmill.pipelines.tokenizer.chat.vocabulary import Vocabulary, pattern_for
-from shardmill.schemas.conversations import Message, content_text
+from shardmill.schemas.conversations import BadConversationError, Message, content_text
 from shardmill.schemas.errors import TokenizerError
+from shardmill.schemas.records import SURROGATE
 
 # Many datasets have these in the assistant's text, and templates look for them there. They open no turn.
 _REASONING_TAGS = {"<think>", "</think>"}
@@ -47,6 +48,16 @@ class Renderer:
         """`document` is what the step of --chat leaves."""
         conversation = json.loads(document)
         setup = None if "prompt" in conversation else self._setup_for(conversation)
+        if (
+            setup
+            and (adapted := list(map(setup.layout.adapt, conversation["messages"])))
+            != conversation["messages"]
+        ):
+            # Joined parts and parsed arguments can spell what the record did not.
+            conversation["messages"] = adapted
+            document = json.dumps(conversation, ensure_ascii=False)
+            if SURROGATE.search(document):
+                raise BadConversationError("a tool call's arguments spell a lone surrogate, which is no text")
         conversation, escape = self._escape(conversation, document, setup.layout if setup else None)
         if setup:
             return self._render_messages(conversation, setup, escape)
@@ -60,14 +71,14 @@ class Renderer:
 
     def _render_messages(self, conversation: dict[str, Any], setup: _Setup, escape: str) -> Rendered:
         template, layout, variables = setup
-        messages = list(map(layout.adapt, conversation["messages"]))
+        messages = conversation["messages"]
         given = conversation.get("chat_template_kwargs", {}) | {"tools": conversation.get("tools")}
         render = functools.partial(
             template.render, variables=variables | given | {"add_generation_prompt": False}
         )
         marked = render_marked(render, messages, template.endings)
         text, anchor = marked.text, self._vocabulary.anchor
-        is_joined = any(isinstance(each["content"], list) for each in conversation["messages"])
+        is_joined = any(isinstance(each.get("content"), list) for each in messages)
         if is_joined and len(anchor.findall(text)) != len(anchor.findall(marked.with_marks)):
             raise unsure("two parts of a message spell a special token together")
         for warning in check_losses(messages, marked.marks):

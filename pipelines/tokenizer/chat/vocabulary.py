@@ -17,7 +17,7 @@ from shardmill.schemas.conversations import BadConversationError
 
 def pattern_for(words: Iterable[str]) -> str:
     """It matches the longest. Words share their starts, since there may be a thousand that start alike."""
-    branches, can_end = [], False
+    branches, can_end = list[str](), False
     for first, group in itertools.groupby(sorted(set(words)), lambda word: word[:1]):
         rests = [word[1:] for word in group]
         can_end |= not first

@@ -174,10 +174,10 @@ def test_a_template_takes_settings_and_a_pinned_date(tmp_path):
 @pytest.mark.parametrize(
     ("template", "cause"),
     [
-        ("{{ raise_exception('no way') if messages[1].tool_calls }}" + TINY_TEMPLATE, "raised no way"),
+        ("{{ raise_exception('no way') if messages[-1].tool_calls }}" + TINY_TEMPLATE, "raised no way"),
         (TINY_TEMPLATE.replace("m.tool_calls", "[]"), "leaves out a tool call of message 2"),
-        ("{{ messages[0].content | length if messages[1].tool_calls }}" + TINY_TEMPLATE, "masked for sure"),
-        ("{{ messages.__class__.__mro__ if messages[1].tool_calls }}" + TINY_TEMPLATE, "unsafe"),
+        ("{{ messages[0].content | length if messages[-1].tool_calls }}" + TINY_TEMPLATE, "masked for sure"),
+        ("{{ messages.__class__.__mro__ if messages[-1].tool_calls }}" + TINY_TEMPLATE, "unsafe"),
     ],
 )
 def test_what_a_template_cannot_do_makes_a_bad_record(tmp_path, template, cause):

@@ -13,7 +13,10 @@ from shardmill.schemas import SourceError
 GOOD = {"messages": [user("q"), assistant("a")]}
 FORMS = {
     "messages": ({"messages": [system("s"), user("q"), assistant("a")]}, "^s:s$ ^u:q$ ^a:[a$] "),
-    "parts": ({"messages": [user([{"type": "text", "text": "q"}]), assistant("a")]}, "^u:q$ ^a:[a$] "),
+    "parts": (
+        {"messages": [user([{"type": "text", "text": "q"}]), assistant([{"type": "text", "text": "a"}])]},
+        "^u:q$ ^a:[a$] ",
+    ),
     "weights": (
         {"messages": [user("q"), assistant("a", weight=0), user("r"), assistant("b", weight=1)]},
         "^u:q$ ^a:a$ ^u:r$ ^a:[b$] ",
@@ -135,6 +138,13 @@ def test_two_parts_cannot_spell_a_token_together(chat_stages, tmp_path, out):
     parts = [{"type": "text", "text": text} for text in ("<|endof", "text|>")]
     chat_stages.run(write_records(tmp_path / "a.jsonl", [{"messages": [user(parts), assistant("a")]}]), out)
     assert shown(out) == ["^u:<|endoftext|>$ ^a:[a$] "]
+
+
+def test_escapes_in_a_calls_arguments_cannot_spell_a_token(chat_stages, tmp_path, out):
+    escaped = {"function": {"name": "f", "arguments": r'{"a": "\u003c|endoftext|>"}'}}
+    record = {"messages": [user("q"), assistant("", tool_calls=[escaped])]}
+    chat_stages.run(write_records(tmp_path / "a.jsonl", [record]), out)
+    assert shown(out) == ['^u:q$ ^a:[f{"a": "<|endoftext|>"}$] ']
 
 
 def test_a_record_with_nothing_to_train_on_is_counted(chat_stages, tmp_path, out):

@@ -2,6 +2,7 @@
 
 import datetime
 import importlib.util
+import itertools
 import re
 from pathlib import Path
 
@@ -68,6 +69,17 @@ CONVERSATIONS = {
         user("Three given."),
         assistant("", tool_calls=[call("Bern said", 3)]),
     ],
+}
+
+# The first leaves out a header after a tool's result, and the second the end of a turn without content.
+BROKEN = {("deepseekv3", "tools and reasoning"), ("lfm2_2_5_vl_v2", "null content")}
+# Each is explained in docs/chat.md.
+ONLY_THE_TWIN_TRAINS = r"\n?(<\|eos\|>)?|<think>"
+ONLY_WE_TRAIN = {
+    "qwen3_": r"\n\n",
+    "deepseekv4": "</think>",
+    "laguna": r"<think>\n.* said.\n</think>",
+    "diffusion_gemma": r"<\|turn>model\n",
 }
 
 
@@ -139,8 +151,11 @@ def test_a_template_gives_the_references_ids_and_trains_only_what_is_said(tokeni
         ours, theirs = encode(messages), reference(tokenizer, name, messages)
         if isinstance(ours, Skip):
             assert ours.is_error, kind
-            assert kind not in ("plain", "multi-turn") or name == "llava_next", (kind, ours.cause)
-            assert re.search("raised|leaves out|with no token", ours.cause), (kind, ours.cause)
+            assert kind not in ("plain", "multi-turn"), (kind, ours.cause)
+            expected = (
+                "masked for sure" if (name, kind) in BROKEN else "template (raised|leaves out a tool call)"
+            )
+            assert re.search(expected, ours.cause), (kind, ours.cause)
             continue
         ids, mask = ours
         assert ids == theirs["input_ids"], kind
@@ -149,3 +164,15 @@ def test_a_template_gives_the_references_ids_and_trains_only_what_is_said(tokeni
         assert not any("given" in text for text in trained), (kind, trained)
         assert not any("said" in text for text in untrained), (kind, untrained)
         assert len(trained) == sum(each["role"] == "assistant" for each in messages), (kind, trained)
+        if f"{name}_training" in SOURCES:
+            twin = reference(tokenizer, f"{name}_training", messages, return_assistant_tokens_mask=True)
+            if twin and twin["input_ids"] == ids:
+                compare_with_twin(tokenizer, name, ids, mask, twin["assistant_masks"])
+
+
+def compare_with_twin(tokenizer, name, ids, ours, theirs):
+    only_ours = next((text for start, text in ONLY_WE_TRAIN.items() if name.startswith(start)), "(?!)")
+    for masks, run in itertools.groupby(zip(ids, ours, theirs, strict=True), lambda each: each[1:]):
+        if masks[0] != masks[1]:
+            text = tokenizer.decode([each[0] for each in run])
+            assert re.fullmatch(only_ours if masks[0] else ONLY_THE_TWIN_TRAINS, text), (masks, text)

@@ -304,6 +304,7 @@ class DataConfig(Settings):
 
     def settings(self) -> Settings:
         """Only the fields of `Settings`."""
+        self._fit_chat()  # type: ignore[operator]  # `model_copy` skips the validators.
         return Settings(**{name: getattr(self, name) for name in Settings.model_fields})
 
 

@@ -7,7 +7,8 @@ import pytest
 import torch
 import typer
 
-from corpora import ROOT, jsonl, run_cli, write
+from chats import make_chats, write_records
+from corpora import ROOT, run_cli, write
 from shardmill.loader import ShardLoader
 from shardmill.pipelines.cli.app import app
 from shardmill.schemas import DataConfig
@@ -53,7 +54,7 @@ def test_the_commands_name_only_flags_that_exist(line):
 # The rest are patterns, or name somebody's bucket, repository or corpus.
 @pytest.mark.parametrize("line", [line for line in commands() if not re.search("DIR|://|edu", line)])
 def test_the_local_commands_run(line, make_dataset, tmp_path):
-    write(tmp_path / "instructions.jsonl", jsonl(["What is a shard?", "A file of rows."]))
+    write_records(tmp_path / "chats.jsonl", make_chats(2))
     write(tmp_path / "articles.csv", b"title,body\nShards,Files of rows.\n")
     (tmp_path / "out").mkdir()
     data = {tmp_path / "out/web": 3, tmp_path / "out/code": 1}

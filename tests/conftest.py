@@ -10,6 +10,7 @@ import seaweed
 import stores
 from chats import TINY_TEMPLATE
 from corpora import ROOT, jsonl, make_texts, write
+from layouts import add_presets
 from stages import Stages
 from stand_in import StandIn
 
@@ -115,6 +116,17 @@ def site():
     site = StandIn()
     yield site
     site.close()
+
+
+@pytest.fixture
+def hub(site, monkeypatch, tmp_path):
+    """For the processes that a test starts. This one's huggingface_hub may have read its settings already."""
+    monkeypatch.setenv("HF_ENDPOINT", site.hub)
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
+    for name in ("RED_PAJAMA_DATA_DIR", "HF_TOKEN", "HF_HUB_CACHE", "HF_HUB_OFFLINE"):
+        monkeypatch.delenv(name, raising=False)
+    add_presets(site)
+    return site
 
 
 @pytest.fixture

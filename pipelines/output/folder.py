@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 from shardmill.pipelines.output.card import CARD_FILE, is_unedited, make_card
 from shardmill.pipelines.output.finished import FinishedWork
+from shardmill.pipelines.output.origin import Origin
 from shardmill.pipelines.output.workspace import Workspace
 from shardmill.pipelines.storage.base import Storage
 from shardmill.schemas.errors import BuildError, DatasetError
@@ -120,7 +121,7 @@ class OutputFolder:
         """By this very build."""
         return self.build_info().get("build_id") == self.workspace.build_id and self._has_manifest()
 
-    def complete_draft(self, manifest: Manifest, finished: FinishedWork) -> list[Move]:
+    def complete_draft(self, manifest: Manifest, origin: Origin, finished: FinishedWork) -> list[Move]:
         """Check that all is there and durable. Gives every file's way into place, but for the manifest's."""
         draft, shards = (
             self.workspace.draft,
@@ -133,7 +134,7 @@ class OutputFolder:
         self._storage.write(f"{draft}/{MANIFEST_FILE}", [text.encode()])
         drafted = [BUILD_FILE, *(file.path for file in others)]
         if self.edited_card() is None:
-            self._storage.write(f"{draft}/{CARD_FILE}", [make_card(manifest)])
+            self._storage.write(f"{draft}/{CARD_FILE}", [make_card(manifest, origin)])
             drafted.append(CARD_FILE)
         # The draft's go first: a build that has been overtaken has lost those, and so stops at once.
         moves = [Move(draft, path) for path in drafted] + [

@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from shardmill.pipelines.runtime.events import Note, log, warn
 from shardmill.pipelines.sources.archives.piece import Archive
@@ -79,7 +79,14 @@ def side_by_side(ask: Callable[[SourceFile], T], files: Sequence[SourceFile]) ->
     return map_in_threads(ask, files, 8 if any(file.is_remote for file in files) else 1)
 
 
+class HubDataset(NamedTuple):
+    name: str
+    revision: str | None
+    licenses: Sequence[str] = ()
+
+
 class FileSource:
+    on_hub: HubDataset | None = None
     revision: str | None = None
     """The commit that a Hub dataset is pinned to."""
 
@@ -122,7 +129,7 @@ class FileSource:
 
     def _fingerprinted_parts(self) -> Iterator[object]:
         """What stands for it in the fingerprint of a user's code that holds or extends it."""
-        own = {"files", "revision", "_reading", "_notes", "_origin"}
+        own = {"files", "revision", "on_hub", "_reading", "_notes", "_origin"}
         yield from (type(self), FileSource.source_fingerprint(self))
         yield [piece.file.identity for piece in self.files]
         yield {name: each for name, each in vars(self).items() if name not in own}

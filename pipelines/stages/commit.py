@@ -35,7 +35,7 @@ def begin_commit(context: BuildContext, plan: Plan, written: Written) -> Draft:
         if not output.is_published():
             workspace.require_ticket()
             manifest = describe(context, plan, written)
-            moves = output.complete_draft(manifest, plan.finished)
+            moves = output.complete_draft(manifest, context.origin, plan.finished)
             output.make_room(manifest, moves)
             if is_object_url(output.location):
                 copies = moves

@@ -8,6 +8,7 @@ import numpy as np
 
 from shardmill.pipelines.curation.steps import Steps
 from shardmill.pipelines.output.folder import OutputFolder
+from shardmill.pipelines.output.origin import Origin
 from shardmill.pipelines.output.workspace import Workspace
 from shardmill.pipelines.stages.cache import TokenCache
 from shardmill.pipelines.tokenizer import ChatFormat, FrozenTokenizer
@@ -25,6 +26,8 @@ class BuildContext:
     output: OutputFolder
     cache: TokenCache
     started: datetime.datetime
+    origin: Origin
+    """What the card says of the corpus and the command."""
     remove_cache: bool = False
     recipe: Sequence[RecipeStep] = ()
     """What the manifest says of the steps."""

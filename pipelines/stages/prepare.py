@@ -14,6 +14,7 @@ from shardmill.pipelines.curation.steps import check_expressions, steps_for
 from shardmill.pipelines.curation.transforms import as_flag
 from shardmill.pipelines.output.folder import OutputFolder
 from shardmill.pipelines.output.locations import cache_location, output_location
+from shardmill.pipelines.output.origin import Origin, build_command
 from shardmill.pipelines.output.workspace import Workspace
 from shardmill.pipelines.runtime.events import Note, emit, warn
 from shardmill.pipelines.sources.base import Listing, TextSource
@@ -30,7 +31,7 @@ from shardmill.pipelines.tokenizer import ChatFormat, FrozenTokenizer, chat_eos_
 from shardmill.schemas.config import MAX_SHARD_BYTES, DataConfig
 from shardmill.schemas.errors import BuildError, ConfigError
 from shardmill.schemas.io.urls import absolute, is_object_url
-from shardmill.schemas.manifest import BUILD_FILE, Manifest
+from shardmill.schemas.manifest import BUILD_FILE, Manifest, RecipeStep
 from shardmill.schemas.quantities import format_size
 
 CANNOT_SEE = "is on this machine, which Dataflow's workers cannot see"
@@ -73,6 +74,13 @@ class OpenCorpus:
     def may_hold_secrets(self) -> bool:
         """Whether its tasks may."""
         return type(self.source).__module__.partition(".")[0] != "shardmill" or bool(self._signed_location())
+
+    def origin(self, config: DataConfig, recipe: list[RecipeStep]) -> Origin:
+        if self.source is None:
+            return Origin()
+        hub = self.source.on_hub if isinstance(self.source, FileSource) else None
+        name, revision, licenses = hub or (None, None, ())
+        return Origin(name, revision, licenses, build_command(config, self.kind, revision, recipe))
 
     def require_no_signed_url(self) -> None:
         if location := self._signed_location():
@@ -125,6 +133,7 @@ def make_context(
         output=output.folder,
         cache=output.cache,
         started=output.started,
+        origin=corpus.origin(config, recipe),
         remove_cache=config.remove_cache,
         recipe=recipe,
         chat=chat,

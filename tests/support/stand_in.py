@@ -11,6 +11,8 @@ import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, quote, unquote, urlsplit
 
+import hub_writes
+
 PAGE = 1000
 Request = collections.namedtuple("Request", "host method path headers time")
 
@@ -27,6 +29,10 @@ class StandIn:
 
     def __init__(self, certificate=None):
         self.repos, self.files, self.requests = {}, {}, []
+        self.info = collections.defaultdict(dict)
+        """By repository, what the Hub says besides its id and commit."""
+        self.history, self.large_files = collections.defaultdict(list), {}
+        """A repository's files after each commit, and what LFS holds."""
         self.fault = lambda request: None
         self.file_headers = {}
         self.sent = collections.Counter()
@@ -59,7 +65,7 @@ class StandIn:
         return f"{self.cdn}/{quote(path)}"
 
     def commit(self, repo):
-        return hashlib.sha1(repo.encode()).hexdigest()
+        return hashlib.sha1(repo.encode() + b"+" * len(self.history[repo])).hexdigest()
 
     def asked(self, pattern):
         return [request for request in self.requests if re.search(pattern, request.path)]
@@ -90,11 +96,18 @@ class _Handler(BaseHTTPRequestHandler):
     do_HEAD = do_GET
 
     def do_POST(self):
-        """The Hub renews a login."""
+        body = self.rfile.read(int(self.headers["Content-Length"]))
+        request = Request(self.host, self.command, urlsplit(self.path).path, self.headers, time.monotonic())
         self.fault = None
-        self.rfile.read(int(self.headers["Content-Length"]))
-        token = {"access_token": "renewed", "expires_in": 10**6}
-        self.answer(200 if self.path == "/oauth/token" else 404, json.dumps(token).encode())
+        if request.path != "/oauth/token":
+            self.site.requests.append(request)
+            self.fault = self.site.fault(request)
+        if isinstance(self.fault, tuple):
+            return self.answer(self.fault[0], b"{}", self.fault[1])
+        status, values = hub_writes.answer(self.site, request, body)
+        return self.answer(status, json.dumps(values).encode(), {"Content-Type": "application/json"})
+
+    do_PUT = do_POST
 
     def gcs_object(self, is_download, bucket, name):
         data = self.site.files.get(f"/{bucket}/{name}")
@@ -114,7 +127,7 @@ class _Handler(BaseHTTPRequestHandler):
         if revision not in (None, "main", "v1", commit):
             return self.answer(404, b"{}", {"X-Error-Code": "RevisionNotFound"})
         if verb in (None, "revision"):
-            return self.answer(200, json.dumps({"id": repo, "sha": commit}).encode())
+            return self.answer(200, json.dumps({"id": repo, "sha": commit} | self.site.info[repo]).encode())
         if verb == "tree":
             return self.tree(path, files, rest)
         if rest not in files:
@@ -140,9 +153,8 @@ class _Handler(BaseHTTPRequestHandler):
                 entries[entry] = {
                     "type": kind,
                     "path": entry,
-                    "oid": etag(files.get(entry, entry.encode()))[1:-1],
                     "size": size,
-                }
+                } | hub_writes.hashes(entry, files.get(entry, entry.encode()))
         if not entries:
             return self.answer(404, b"{}", {"X-Error-Code": "EntryNotFound"})
         start = int(self.query.get("cursor", [0])[0])

@@ -4,7 +4,14 @@ import posixpath
 
 from shardmill.pipelines.runtime.pool import run_in_subprocess
 from shardmill.pipelines.sources.archives.peek import first_files
-from shardmill.pipelines.sources.files import FileSource, find_archives, piece_for, pieces_for, side_by_side
+from shardmill.pipelines.sources.files import (
+    FileSource,
+    HubDataset,
+    find_archives,
+    piece_for,
+    pieces_for,
+    side_by_side,
+)
 from shardmill.pipelines.sources.folders.split_names import ALL, TRAIN, may_hold_other_split
 from shardmill.pipelines.sources.formats.choose import (
     is_named_archive,
@@ -59,13 +66,14 @@ class HFStreamTextSource(FileSource):
         if dataset_name == REDPAJAMA:
             files, notes = redpajama_files(dataset_config or "", dataset_split, revision, fetching)
             super().__init__([piece_for(file, reading) for file in files], reading, notes, REDPAJAMA)
+            self.on_hub = HubDataset(REDPAJAMA, None)  # Its files lie elsewhere, where no commit pins them.
             return
         repo, inner = split_repo(dataset_name)
         pattern = inner or _UNLISTED_SPLITS.get((repo, dataset_split))
         listed = run_in_subprocess(
             list_files, repo, dataset_config, dataset_split, pattern, revision, fetching, reading
         )
-        self.revision = listed.commit
+        self.revision, self.on_hub = listed.commit, HubDataset(repo, listed.commit, listed.licenses)
         notes = [f"From {repo} ({listed.config}, {dataset_split}) at commit {listed.commit}", *listed.notes]
         if unused := [path for path in listed.beside if named_format(path) or is_named_archive(path)]:
             notes.append(

@@ -10,7 +10,7 @@ import posixpath
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import httpx2
 
@@ -62,6 +62,7 @@ class HubFiles:
     builder_options: dict[str, Any]
     """What the dataset's card sets, such as a CSV's column names."""
     notes: list[str] = dataclasses.field(default_factory=list)
+    licenses: list[str] = dataclasses.field(default_factory=list)
 
 
 class _RetryingClient(httpx2.Client):
@@ -121,7 +122,8 @@ def _ask(repo: str, revision: str | None, fetching: Fetching, question: Callable
             raise
 
     try:
-        commit = str(hub.HfApi().dataset_info(repo, revision=revision).sha)
+        info = hub.HfApi().dataset_info(repo, revision=revision)
+        commit = str(info.sha)
         answer = Retry(f"the dataset {repo}", fetching.retries, note).run(lambda: attempt(commit))
     except SourceError:
         raise
@@ -138,7 +140,15 @@ def _ask(repo: str, revision: str | None, fetching: Fetching, question: Callable
         raise SourceError(f"`datasets` cannot open {repo}: {str(error).strip()[:1500]}") from None
     if failures:  # The libraries pass over some failures, and would leave the list short.
         raise failures[0]
+    if isinstance(answer, HubFiles):
+        return cast(T, dataclasses.replace(answer, licenses=_licenses(info.card_data)))
     return answer
+
+
+def _licenses(card: Any) -> list[str]:
+    """The Hub's identifiers, of which a card has none, one or a list."""
+    given = getattr(card, "license", None)
+    return [each for each in (given if isinstance(given, list) else [given]) if isinstance(each, str)]
 
 
 def list_files(

@@ -1,7 +1,13 @@
+import os
+import subprocess
+import textwrap
+
 import datasets
 import pytest
+import yaml
 
-from corpora import read_rows, write
+from chats import TINY_TEMPLATE, make_chats, write_records
+from corpora import SHARDMILL, build, jsonl, read_manifest, read_rows, snapshot, write
 
 
 @pytest.mark.parametrize("streaming", [False, True])
@@ -24,3 +30,44 @@ def test_a_card_is_renewed_until_somebody_edits_it(stages, source, out):
     assert stages.run(source, out, val_size=2, seed=1, overwrite=True).warnings == []
     assert "does not list this dataset's files" in stages.run(source, out, overwrite=True).warnings[0]
     assert (out / "README.md").read_bytes() == edited
+
+
+def build_again(dataset, folder, **words):
+    """Run the card's command in bash, with `words` for its placeholders."""
+    card = (dataset / "README.md").read_text()
+    command = textwrap.dedent(card.partition("This builds it again:\n\n")[2].partition("\n\n")[0])
+    for placeholder, word in (words | {"DIR": "again"}).items():
+        command = command.replace(f" {placeholder}", f" {word}", 1)
+    path = f"{os.path.dirname(SHARDMILL)}:{os.environ['PATH']}"
+    subprocess.run(["bash", "-c", command], cwd=folder, env=os.environ | {"PATH": path}, check=True)
+    return folder / "again"
+
+
+def test_the_card_pins_a_hub_corpus_and_its_command_gives_the_same_bytes(hub, tmp_path, out, texts):
+    hub.repos["lab/pages"] = {"train.jsonl": jsonl(texts, "body")}
+    hub.repos["lab/exam"] = {"a/test.jsonl": jsonl([texts[1] * 9]), "b/test.jsonl": jsonl(texts[2:50])}
+    hub.info["lab/pages"] = {"cardData": {"license": "odc-by"}}
+    settings = {
+        "template": "it's\t{{ body }}\n$HOME \\",
+        "where": 'body != "$(x)"',
+        "decontaminate": "hf://lab/exam/a",
+    }
+    build([], out, dataset_name="lab/pages", eos=False, seed=3, shard_size="4kB", dedup="exact", **settings)
+    card = (out / "README.md").read_text()
+    header = yaml.safe_load(card.split("---")[1])
+    assert (header["license"], header["source_datasets"]) == (["odc-by"], ["lab/pages"])
+    assert f"--revision {hub.commit('lab/pages')}" in card
+    assert snapshot(build_again(out, tmp_path)) == snapshot(out)
+
+
+def test_the_card_has_no_path_or_secret_and_still_builds_the_dataset(site, tmp_path, out):
+    chats = write_records(tmp_path / "chats.jsonl", make_chats(20))
+    url = site.put("private/chats.jsonl", chats.read_bytes()).replace("//", "//me:password@") + "?sig=secret"
+    template = write(tmp_path / "template.jinja", TINY_TEMPLATE.encode())
+    build(url, out, chat=True, chat_template=template, max_seq_len=4096, chat_template_kwargs={"a": "'"})
+    card = (out / "README.md").read_text()
+    assert [
+        word for word in (str(tmp_path), "127.0.0.1", "private", "password", "secret") if word in card
+    ] == []
+    again = build_again(out, tmp_path, CORPUS=chats, THIS_DATASET=out)
+    assert read_manifest(again)["fingerprint"] == read_manifest(out)["fingerprint"]

@@ -15,7 +15,6 @@ from layouts import (
     REDPAJAMA,
     REDPAJAMA_FILES,
     REDPAJAMA_ROOT,
-    add_presets,
     card,
     content,
     repo,
@@ -25,16 +24,6 @@ from layouts import (
 )
 from shardmill.pipelines import HFStreamTextSource, source_fingerprint_from_config
 from shardmill.schemas import DataConfig, SourceError, apply_to_config, list_presets, resolve_preset
-
-
-@pytest.fixture
-def hub(site, monkeypatch, tmp_path):
-    monkeypatch.setenv("HF_ENDPOINT", site.hub)
-    monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
-    for name in ("RED_PAJAMA_DATA_DIR", "HF_TOKEN", "HF_HUB_CACHE", "HF_HUB_OFFLINE"):
-        monkeypatch.delenv(name, raising=False)
-    add_presets(site)
-    return site
 
 
 @pytest.mark.parametrize(("name", "kept"), [("lab/exam", ["c"]), ("hf://lab/exam/maths", ["b", "c"])])

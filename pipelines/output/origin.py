@@ -1,0 +1,76 @@
+"""Where a dataset came from, as its card tells it. The card is shared, so it gets no path, host or secret."""
+
+import json
+import os
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from shardmill.schemas.config import DataConfig, Settings
+from shardmill.schemas.manifest import TOKENIZER_FOLDER, RecipeStep
+
+CORPUS, THIS_DATASET = "CORPUS", "THIS_DATASET"
+"""What the command has in place of the corpus's and this dataset's locations."""
+
+_READING = ("dataset_config", "dataset_split", "format", "quoting", "text_column", "encoding", "text_unit")
+
+
+@dataclass(frozen=True)
+class Origin:
+    hub_dataset: str | None = None
+    """OWNER/NAME."""
+    revision: str | None = None
+    licenses: Sequence[str] = ()
+    command: Sequence[str] = ()
+    """Its lines. Empty where no command can build the dataset."""
+
+
+def build_command(
+    config: DataConfig, kind: str, revision: str | None, recipe: Sequence[RecipeStep]
+) -> list[str]:
+    """One line for each setting that shapes the bytes and is not at its default."""
+    corpus = {"demo": "demo", "hf": config.dataset_name}.get(kind) or CORPUS
+    if kind == "hf" and corpus.count("/") > 1:
+        corpus = f"hf://{corpus}"
+    values: list[tuple[str, object]] = [("revision", revision or config.revision)]
+    if kind not in ("demo", "hf", "local"):
+        values.append(("data_source", kind))
+    values += [(name, getattr(config, name)) for name in _READING]
+    benchmarks = iter(config.decontaminate)
+    for step in recipe:
+        given = next(benchmarks) if step.step == "decontaminate" else None
+        # Of a benchmark, the recipe has a slash only in a Hub dataset's name, and lacks its folder there.
+        values.append((step.step, given if given and "/" in step.value else step.value))
+    values.append(("tokenizer_path", _tokenizer(config)))
+    settings = config.settings()
+    values += [(name, getattr(settings, name)) for name in Settings.model_fields]
+    flags = [_flag(name, value) for name, value in values if value != DataConfig.model_fields[name].default]
+    return [f"shardmill build {_quoted(corpus)} --out DIR", *flags]
+
+
+def _tokenizer(config: DataConfig) -> str:
+    """The dataset's copy stands in for local files, and has the chat template that was used."""
+    name = "bytes" if config.tokenizer_type == "bytes" else config.tokenizer_path
+    is_local = name != "bytes" and os.path.lexists(os.path.expanduser(name))
+    return f"{THIS_DATASET}/{TOKENIZER_FOLDER}" if is_local or config.chat_template else name
+
+
+def _flag(name: str, value: object) -> str:
+    flag = DataConfig.flag(name)
+    if isinstance(value, bool):
+        return f"--{flag}" if value else f"--no-{flag}"
+    text = json.dumps(value) if isinstance(value, dict) else str(value)
+    return f"--{flag} {_quoted(text)}"
+
+
+def _quoted(text: str) -> str:
+    """One word of bash, on one line, with no control character."""
+    if text.isprintable():
+        return shlex.quote(text)
+    escaped = (
+        char
+        if char.isprintable() and char not in "\\'"
+        else "".join(f"\\x{byte:02x}" for byte in os.fsencode(char))
+        for char in text
+    )
+    return f"$'{''.join(escaped)}'"

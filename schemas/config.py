@@ -87,11 +87,11 @@ class Settings(BaseModel):
     model_config = ConfigDict(use_attribute_docstrings=True)
 
     max_seq_len: int = Field(default=2048, gt=0, le=2**24)
-    """Tokens in a row."""
+    """The length of a row, in tokens."""
     packing: Literal["concat", "best-fit", "pad"] = "concat"
-    """How documents fill rows: end to end; cut only if longer than a row (for chat); or one a row."""
+    """concat joins documents end to end; best-fit, the default for chat, keeps them whole; pad truncates."""
     special_tokens: Literal["text", "parse"] = "text"
-    """What text that spells a special token becomes: ordinary text, or that token."""
+    """text encodes a special token in the corpus as ordinary text; parse encodes it as that token."""
     bos: bool | None = None
     """Start each document with BOS. By default, only where the tokenizer itself would."""
     eos: bool = True
@@ -99,37 +99,37 @@ class Settings(BaseModel):
     eos_token: str | None = Field(default=None, min_length=1)
     """The token that ends each document, in place of the tokenizer's EOS, such as <|endoftext|>."""
     num_shards: int | None = Field(default=None, gt=0, le=1_000_000)
-    """Number of shards. By default one that common GPU counts divide."""
+    """Number of shards. By default a number that divides evenly over common GPU counts."""
     shard_size: Size | None = None
-    """Most bytes of token ids in a shard, such as 64MB."""
+    """The largest size of a shard's token ids, such as 64MB."""
     shuffle: bool = True
     """Shuffle documents across the whole corpus."""
     seed: int = Field(default=0, ge=0, lt=2**63)
     """Seed of the shuffle."""
     max_samples: Annotated[Count, Field(gt=0)] | None = None
-    """Take only this many documents, from the corpus's start."""
+    """Read only this many documents, from the start of the corpus."""
     max_tokens: Annotated[Count, Field(gt=0)] | None = None
-    """Take only the first documents that fit in this many tokens, such as 10B."""
+    """Stop before this many tokens, such as 100M or 10B."""
     val_size: Annotated[Count, Field(le=10_000_000)] = 0
-    """Documents to hold out as a validation split."""
+    """The number of documents to hold out for validation."""
     val_fraction: float = Field(default=0.0, ge=0, lt=1)
-    """The share of documents to hold out, by a hash of their text, such as 0.001."""
+    """The share of documents to hold out for validation, such as 0.001."""
     dedup: Literal["none", "exact", "near"] = "none"
-    """Of equal, or also nearly equal, documents keep only the first."""
+    """exact removes copies of earlier documents; near removes near copies too; none keeps all."""
     on_error: Literal["fail", "skip"] = "fail"
-    """Whether a bad record stops the build, or is counted and passed over."""
+    """fail stops at a bad record; skip counts it and goes on."""
     chat: bool = False
-    """Records are conversations. They are stored with a loss mask, and never split across rows."""
+    """Read the records as conversations, and store them with loss masks."""
     train_on: Literal["assistant", "last", "all"] = "assistant"
-    """What the mask trains: the assistant's turns, its last turn, or every token."""
+    """Train on every turn of the assistant, on only its last, or on all tokens."""
     too_long: Literal["drop", "truncate"] = "drop"
-    """What becomes of a conversation that is longer than a row."""
+    """Whether to drop or truncate a conversation that is longer than a row."""
     chat_template_kwargs: Annotated[
         dict[str, JsonValue], BeforeValidator(_from_json), AfterValidator(_template_kwargs)
     ] = {}
     """Settings of the chat template, such as '{"enable_thinking": false}'."""
     chat_date: Annotated[str, BeforeValidator(_iso_date)] = "2025-01-01"
-    """The date that a chat template takes for today's."""
+    """The date given to a chat template that asks for today's."""
 
     @property
     def document_form(self) -> str:
@@ -152,7 +152,7 @@ class DataConfig(Settings):
     model_config = ConfigDict(extra="forbid", validate_assignment=True, hide_input_in_errors=True)
 
     data_source: str | None = None
-    """The kind of source: local, hf, demo or a plug-in's. By default DATASET tells."""
+    """A source plug-in's name. Otherwise it follows from DATASET: local, hf or demo."""
     data_files: Annotated[list[Location], OneOrMany, Flag(None)] = []
     """Files, folders, globs and URLs."""
     dataset_name: Annotated[str | None, Flag(None)] = None
@@ -160,37 +160,37 @@ class DataConfig(Settings):
     dataset_config: str | None = None
     """The configuration of a dataset that is on the Hub, or was downloaded from it."""
     dataset_split: Annotated[str, Flag("split")] = "train"
-    """The split to read, of a Hub dataset, a folder or an archive. Of the last two, all reads every split."""
+    """The split to read. For a folder or an archive, all reads every split."""
     revision: str | None = None
     """The Hub dataset's branch, tag or commit."""
     source_options: Annotated[dict[str, Any], Flag(None)] = {}
     """Settings of a plug-in source."""
     format: Literal["jsonl", "json", "parquet", "arrow", "csv", "tsv", "text"] | None = None
-    """The format of files whose names don't say."""
+    """For files without a known suffix: jsonl, json, parquet, arrow, csv, tsv or text."""
     quoting: bool | None = None
-    """Whether cells of CSV and TSV are quoted. By default they are, unless a quote seems to swallow rows."""
+    """Whether CSV and TSV cells are quoted. By default they are, and a doubtful quote is an error."""
     text_column: str = Field(default="text", min_length=1)
     """The column or JSON key that holds the text; doc.body for a nested one."""
     encoding: Annotated[str, AfterValidator(_text_encoding)] = "utf-8"
     """The encoding of text, JSON and CSV files."""
     text_unit: Literal["line", "file"] = "line"
-    """What one document is in a text file."""
+    """Whether a document is one line of a text file, or the whole file."""
 
     transform: Annotated[list[str | Callable[[dict[str, Any]], Any]], OneOrMany] = []
-    """A function from a record's dict to a dict, or to None to drop it. Repeatable."""
+    """Your function, as FILE.py:NAME. It returns the changed record, or None to drop it. Repeatable."""
     where: Annotated[list[str], OneOrMany] = []
     """Keep a record if this Jinja expression is true: 'score >= 3 and meta.language == "en"'. Repeatable."""
     template: str | None = Field(default=None, min_length=1)
     r"""The document's text, as a Jinja template: '{{ title }}\n\n{{ body }}'."""
     fraction: float | None = Field(default=None, gt=0, le=1)
-    """Keep this share of the documents, by a hash of their text, such as 0.1."""
+    """Keep a random share of the documents, such as 0.1."""
     decontaminate: Annotated[list[Location], OneOrMany] = []
     """Drop documents that overlap this benchmark: a file, folder, URL or Hub dataset. Repeatable."""
 
     tokenizer_type: Annotated[Literal["hf", "bytes"], Flag(None)] = "hf"
     """hf loads `tokenizer_path`; bytes is the built-in tokenizer."""
     tokenizer_path: Annotated[Location, Flag("tokenizer")] = "openai-community/gpt2"
-    """A tokenizer's name on the Hugging Face Hub, its folder, its tokenizer.json, or bytes."""
+    """A tokenizer on the Hugging Face Hub, a local folder, or bytes for the built-in one."""
     chat_template: Location | None = None
     """A file with a chat template, in place of the tokenizer's own."""
 
@@ -198,9 +198,9 @@ class DataConfig(Settings):
     output_dir: Annotated[Location | None, Flag("out")] = None
     """The folder to write the dataset to: a path, s3:// or gs://."""
     overwrite: bool = False
-    """Replace the dataset that is in that folder."""
+    """Replace a different dataset in --out."""
     engine: Literal["auto", "gigatoken", "tokenizers"] = "auto"
-    """The library that computes the ids. auto takes gigatoken where it matches the reference."""
+    """gigatoken, tokenizers, or auto, which takes gigatoken wherever it matches AutoTokenizer."""
     cache_dir: Location | None = None
     """Where tokens are kept for restarts and later builds. By default .shardmill-cache, beside --out."""
     remove_cache: bool = False
@@ -220,9 +220,9 @@ class DataConfig(Settings):
     prefetch_blocks: int = Field(default=4, gt=0, le=1024)
     """Blocks that each worker fetches ahead."""
     read_timeout: float = Field(default=60, gt=0, le=86_400)
-    """Seconds of silence after which a connection is made anew."""
+    """Reconnect after this many seconds without data."""
     retries: int = Field(default=10, ge=0)
-    """Failures in a row that a remote read rides out."""
+    """How often in a row a failed remote read is tried again."""
     beam_options: Annotated[list[str], Flag(None)] = []
     """Further Beam options; on the command line, whatever follows `--`."""
 

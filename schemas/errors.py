@@ -29,5 +29,9 @@ class DatasetError(ShardmillError):
     """A built dataset is absent, damaged or too new to read."""
 
 
+class UploadError(ShardmillError):
+    """The Hub cannot take a dataset, or its repository holds other files."""
+
+
 class StateError(ShardmillError, ValueError):
     """A loader's state is damaged, too new, or of other data."""

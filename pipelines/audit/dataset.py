@@ -24,7 +24,7 @@ from shardmill.schemas.manifest import (
 from shardmill.schemas.shard import Shard, array_view
 from shardmill.schemas.vocabulary import token_ids
 
-_MAX_JSON_BYTES = 2**30
+_MAX_UNLISTED_BYTES = 2**30
 
 
 class SourceIndex(NamedTuple):
@@ -56,6 +56,10 @@ class Dataset:
         if flaw := checksum_flaw(file, data):
             raise DatasetError(f"{location} {flaw}{_true_name(data, file)}; copy it again")
         return data
+
+    def read_unlisted(self, path: str) -> bytes:
+        """A file that has no checksum: the manifest, build.json or the card."""
+        return bytes(self._folder.read(path, _MAX_UNLISTED_BYTES).to_pybytes())
 
     def shard(self, file: ShardFile) -> Shard:
         schema = schema_in(self.manifest, file.path)
@@ -97,15 +101,12 @@ class Dataset:
 
     def has_its_seal(self) -> bool:
         """Whether the manifest is the one that the build wrote, as far as sources.arrow tells."""
-        return self.sources.seal in (
-            None,
-            seal_of(self._folder.read(MANIFEST_FILE, _MAX_JSON_BYTES).to_pybytes()),
-        )
+        return self.sources.seal in (None, seal_of(self.read_unlisted(MANIFEST_FILE)))
 
     def build_info(self) -> dict[str, Any]:
         """build.json, or nothing. A dataset is whole without it."""
         try:
-            return dict(json.loads(self._folder.read(BUILD_FILE, _MAX_JSON_BYTES).to_pybytes()))
+            return dict(json.loads(self.read_unlisted(BUILD_FILE)))
         except (DatasetError, ValueError, TypeError):
             return {}
 

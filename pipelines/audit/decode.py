@@ -88,6 +88,9 @@ class Decoder:
         place = self._dataset.sources.locate(doc_id)
         return Segment(doc_id, *place, offset, len(ids), self.text(ids[first:stop]), spans)
 
+    def ordinary(self, ids: list[int]) -> list[int]:
+        return [each for each in ids if each not in self._special]
+
     def text(self, ids: list[int]) -> str:
         return str(self._tokenizer.decode(ids, skip_special_tokens=False))
 

@@ -47,18 +47,19 @@ def markers(manifest: Manifest, tokens: MarkerTokens) -> str:
 
 def facts(manifest: Manifest, tokens: MarkerTokens) -> dict[str, str]:
     settings, tokenizer, source = manifest.settings, manifest.tokenizer, manifest.source
+    kind = {"hf": "Hugging Face Hub", "local": "files"}.get(source.kind, source.kind)
     records = plural(manifest.counts.records, "record")
+    is_parsed = settings.special_tokens == "parse"
     return {
-        "source": f"{source.kind}, {plural(source.files, 'file')}, {records}",
-        "tokenizer": f"{tokenizer.name}, {tokenizer.vocab_size:,} ids, stored as {manifest.dtype}",
-        "a document": f"{settings.document_form}; {markers(manifest, tokens)}",
-        "special tokens in the text": "parsed"
-        if settings.special_tokens == "parse"
-        else "encoded as ordinary text",
-        "a row": f"{settings.max_seq_len:,} tokens, packed by {settings.packing}; pad is {tokenizer.pad_id}",
-        "order": f"shuffled with seed {settings.seed}" if settings.shuffle else "the corpus's",
-        **({"recipe": " ".join(manifest.recipe_flags())} if manifest.recipe_flags() else {}),
-        "size": format_size(sum(file.size for file in manifest.files())),
+        "source": f"{kind}; {records} in {plural(source.files, 'file')}",
+        "tokenizer": f"{tokenizer.name}, vocabulary of {tokenizer.vocab_size:,}, stored as {manifest.dtype}",
+        "chat" if settings.chat else "added to each document": markers(manifest, tokens),
+        "special tokens in the text": "encoded as those tokens" if is_parsed else "encoded as ordinary text",
+        "row length": plural(settings.max_seq_len, "token"),
+        "packing": f"{settings.packing}, padded with id {tokenizer.pad_id}",
+        "document order": f"shuffled with seed {settings.seed}" if settings.shuffle else "as in the corpus",
+        **({"cleaning": " ".join(manifest.recipe_flags())} if manifest.recipe_flags() else {}),
+        "size on disk": format_size(sum(file.size for file in manifest.files())),
         "fingerprint": manifest.fingerprint,
     }
 
@@ -116,11 +117,11 @@ def _shards(split: Split, max_seq_len: int) -> str:
     tail = split.rows - split.num_shards * split.rows_per_shard
     shape = f"{plural(split.rows_per_shard, 'row')} x {max_seq_len:,} tokens"
     shards = f"{plural(split.num_shards, 'shard')} of {shape}, {format_size(split.files[0].size)} each"
-    return f"{shards}, and a tail of {plural(tail, 'row')}" if tail else shards
+    return f"{shards}, and {plural(tail, 'more row')} in tail.arrow" if tail else shards
 
 
 def _filling(split: Split) -> str:
-    cut = "" if split.cut_documents is None else f" ({split.cut_documents:,} cut)"
+    cut = "" if split.cut_documents is None else f" ({split.cut_documents:,} split across rows)"
     padding = split.padding / (split.tokens + split.padding)
     trained = "" if split.trained_tokens is None else f" ({split.trained_tokens / split.tokens:.1%} trained)"
     tokens = f"{plural(split.tokens, 'token')}{trained}"

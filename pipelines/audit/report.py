@@ -1,11 +1,13 @@
 """One self-contained HTML page about a dataset. It has no script, and its policy lets none run."""
 
 import html
+import itertools
 from collections.abc import Iterable, Sequence
 
 from shardmill.pipelines.audit.dataset import Dataset
 from shardmill.pipelines.audit.decode import Decoder, Row, Segment
 from shardmill.pipelines.audit.overview import facts, funnel
+from shardmill.pipelines.audit.sample import TokenSample, sample_tokens
 from shardmill.pipelines.runtime.terminal import printable
 from shardmill.schemas.manifest import Manifest, Split, length_edges
 from shardmill.schemas.quantities import format_size, plural
@@ -14,7 +16,8 @@ MARK = '<meta name="generator" content="shardmill">'
 
 _SAMPLED_SHARDS, _ROWS_PER_SHARD = 3, 2
 _MOST_SEGMENTS, _MOST_SPANS, _MOST_CHARACTERS = 40, 60, 700
-_COLOURS = 6
+_COLOURS, _MOST_FILES = 6, 10
+_PLOT_LEFT = 100
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _STYLE = """
 :root { color-scheme: light dark; --line: #8884; --blue: #3b74c4; --orange: #d9822b; }
@@ -39,6 +42,7 @@ mark { background: CanvasText; color: Canvas; border-radius: 3px; padding: 0 .25
 
 def report_page(dataset: Dataset) -> str:
     manifest, decoder = dataset.manifest, Decoder(dataset)
+    sample = sample_tokens(dataset, decoder)
     title = _text(dataset.location.rpartition("/")[2])
     return "\n".join(
         [
@@ -47,20 +51,22 @@ def report_page(dataset: Dataset) -> str:
             f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">',
             '<meta name="viewport" content="width=device-width, initial-scale=1">',
             f"<title>{title}: shardmill report</title><style>{_STYLE}</style><h1>{title}</h1>",
-            _table(None, facts(manifest, dataset.marker_tokens).items()),
-            "<h2>Where every record and token went</h2>",
+            _table(None, (facts(manifest, dataset.marker_tokens) | _bytes_per_token(sample)).items()),
+            "<h2>Records and tokens</h2>",
             _accounts(manifest),
             *(
                 ["<h2>From records read to tokens stored</h2>", _funnel(manifest)]
                 * bool(manifest.recipe_flags())
             ),
-            "<h2>Documents' lengths against a row's</h2>",
+            "<h2>Largest source files</h2>",
+            _largest_files(dataset, sample),
+            "<h2>Document lengths</h2>",
             _length_chart(manifest),
-            "<h2>Padding and cuts</h2>",
+            "<h2>Padding and split documents</h2>",
             _table(_FILLING, (_filling(manifest, *each) for each in manifest.splits.items())),
             "<h2>Shards</h2>",
             _table(_SIZES, (_sizes(*each) for each in manifest.splits.items())),
-            "<h2>Sample rows of train</h2><p>Each colour is a document, and grey is padding.</p>",
+            "<h2>Sample training rows</h2><p>Each colour is a document, and grey is padding.</p>",
             *['<p>Only <span class="trained">marked text</span> is trained on.</p>'] * manifest.has_masks,
             *(_row(decoder.row("train", index)) for index in _sampled_rows(manifest.splits["train"])),
             "</html>\n",
@@ -87,7 +93,7 @@ def _accounts(manifest: Manifest) -> str:
     made = counts.tokens + counts.truncated_tokens
     added = markers * counts.documents
     rows: list[Sequence[object]] = [
-        ("Read, with the tokens of their text", counts.records, made - added, ""),
+        ("Read from the corpus", counts.records, made - added, ""),
         ("Added as BOS and EOS", "", added, ""),
     ]
     rows += [
@@ -128,9 +134,9 @@ def _length_chart(manifest: Manifest) -> str:
     ends = [row_length, *(each.up_to for each in bins)]
     edges = [edge for edge in length_edges(row_length) if min(ends) <= edge <= max(ends)]
     counts = [sum(each.documents for each in bins if each.up_to == edge) for edge in edges]
-    width, shapes = min(80, 900 / len(edges)), []
+    width, (top, shapes) = min(80, 860 / len(edges)), _y_axis(max(counts))
     for at, (edge, count) in enumerate(zip(edges, counts, strict=True)):
-        left, height = 20 + at * width, count and max(1, 140 * count / max(counts))
+        left, height = _PLOT_LEFT + at * width, count and max(1, 140 * count / top)
         box = f'x="{left + 1:.1f}" y="{170 - height:.1f}" width="{width - 2:.1f}" height="{height:.1f}"'
         tip = f"<title>{plural(count, 'document')} of up to {edge:,} tokens</title>"
         shapes.append(f'<rect class="{"fits" if edge <= row_length else "longer"}" {box}>{tip}</rect>')
@@ -140,19 +146,68 @@ def _length_chart(manifest: Manifest) -> str:
             shapes.append(
                 f'<path d="M{left + width:.1f} 14v158" stroke="currentColor" stroke-dasharray="4"/>'
             )
-            shapes.append(f'<text x="{left + width:.1f}" y="10" text-anchor="middle">a row</text>')
+            shapes.append(f'<text x="{left + width:.1f}" y="10" text-anchor="middle">row length</text>')
     longer = [each for each in bins if each.up_to > row_length]
     share = sum(each.tokens for each in longer) / sum(each.tokens for each in bins)
     return (
         f"<p>Longer than a row: {sum(each.documents for each in longer):,} of "
-        f"{plural(sum(counts), 'document')}, with {share:.1%} of the tokens. The axis is tokens, on a log "
-        f"scale, and the tallest bar is {plural(max(counts), 'document')}.</p>"
-        f'<svg viewBox="0 0 960 194" role="img" aria-label="Documents by length">{"".join(shapes)}</svg>'
+        f"{plural(sum(counts), 'document')}, with {share:.1%} of the tokens.</p>"
+        f'<svg viewBox="0 0 990 212" role="img" aria-label="Documents by length">{"".join(shapes)}'
+        f'<text x="{_PLOT_LEFT}" y="208">length in tokens, on a log scale</text></svg>'
     )
 
 
-_FILLING = ("Split", "Padding", "Share of rows", "Segments", "Documents cut", "Cut though they fit a row")
-_SIZES = ("Split", "Shards", "Rows each", "Smallest", "Largest", "Rows in the tail", "In all")
+def _y_axis(most: int) -> tuple[int, list[str]]:
+    """The count at its top, and its lines and labels."""
+    steps = (digit * 10**power for power in itertools.count() for digit in (1, 2, 5))
+    step = next(each for each in steps if 4 * each >= most)
+    top = -(-most // step) * step
+    shapes = [f'<text x="{_PLOT_LEFT - 6}" y="14" text-anchor="end">documents</text>']
+    for count in range(0, top + 1, step):
+        y = 170 - 140 * count / top
+        shapes.append(f'<path d="M{_PLOT_LEFT} {y:.1f}h860" stroke="currentColor" opacity=".2"/>')
+        shapes.append(f'<text x="{_PLOT_LEFT - 6}" y="{y + 4:.1f}" text-anchor="end">{count:,}</text>')
+    return top, shapes
+
+
+def _bytes_per_token(sample: TokenSample) -> dict[str, str]:
+    if not sample.decoded_tokens:
+        return {}
+    ratio, basis = sample.decoded_bytes / sample.decoded_tokens, plural(sample.decoded_tokens, "token")
+    return {"bytes per token": f"{ratio:.2f}, as UTF-8 text, in a sample of {basis}"}
+
+
+def _largest_files(dataset: Dataset, sample: TokenSample) -> str:
+    sources, shares = dataset.sources, sample.tokens_by_file / sample.tokens_by_file.sum()
+    if not (
+        sample.is_whole or dataset.manifest.settings.shuffle
+    ):  # Its few shards say nothing of the others.
+        largest = (-sources.records.astype(float)).argsort(kind="stable")[:_MOST_FILES]
+        return _table(
+            ("File", "Records read"), [(sources.files[at], sources.records.item(at)) for at in largest]
+        )
+    tokens = (shares * dataset.manifest.splits["train"].tokens).round()
+    rows = [
+        (sources.files[at], sources.records.item(at), int(tokens[at]), f"{shares[at]:.1%}")
+        for at in (-shares).argsort(kind="stable")[:_MOST_FILES]
+    ]
+    heading = "Tokens in train" if sample.is_whole else "Tokens in train, estimated from a sample"
+    return _table(("File", "Records read", heading, "Share"), rows)
+
+
+_FILLING = (
+    *("Split", "Padding tokens", "Share of padding", "Segments"),
+    *("Documents split across rows", "Of those, short enough for one row"),
+)
+_SIZES = (
+    "Split",
+    "Shards",
+    "Rows per shard",
+    "Smallest shard",
+    "Largest shard",
+    "Rows in tail.arrow",
+    "Total",
+)
 
 
 def _filling(manifest: Manifest, name: str, split: Split) -> Sequence[object]:

@@ -1,6 +1,7 @@
 """The `shardmill` command. Commands import what they need when they run, so that help is instant."""
 
 import gc
+import importlib.metadata
 import importlib.util
 import inspect
 import io
@@ -13,17 +14,40 @@ from typing import Annotated, Any, NoReturn
 
 import typer
 
-from shardmill.pipelines.cli.audit_commands import commands
-from shardmill.pipelines.cli.flags import config_options, make_config
+from shardmill.pipelines.cli import audit_commands, share_commands
+from shardmill.pipelines.cli.flags import MAIN_PANEL, config_options, make_config
+from shardmill.pipelines.cli.help import PlainHelp
 from shardmill.pipelines.cli.preset_table import presets_json, presets_table
 from shardmill.pipelines.runtime.terminal import printable
 from shardmill.schemas.errors import BuildError, ShardmillError
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"max_content_width": 100},
+)
+
+_EXAMPLES = """\
+shardmill build demo --out out/demo
+shardmill build fineweb-edu --max-tokens 1B --out out/edu
+shardmill build ./crawl --where 'score >= 3' --dedup near --out out/web
+shardmill build chats.jsonl --chat --tokenizer ./my-model --out out/sft"""
 
 
-@app.callback()
-def shardmill() -> None:
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"shardmill {importlib.metadata.version('shardmill')}")
+        raise typer.Exit
+
+
+@app.callback(epilog="Start with: shardmill build demo --out out/demo")
+def shardmill(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
     """Turn text corpora into equal-sized, tokenized Arrow shards."""
 
 
@@ -38,12 +62,18 @@ def build(
         ),
     ] = None,
     config: Annotated[
-        str | None, typer.Option(metavar="FILE.yaml", help="Settings in YAML. Flags win over the file.")
+        str | None,
+        typer.Option(metavar="FILE", help="Settings in YAML. Flags override it.", rich_help_panel=MAIN_PANEL),
     ] = None,
-    json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
+    json: Annotated[
+        bool, typer.Option("--json", help="Print the result as JSON.", rich_help_panel=MAIN_PANEL)
+    ] = False,
     **options: Any,
 ) -> None:
-    """Tokenize, shuffle and pack a corpus into shards. Whatever follows `--` goes to Beam."""
+    """Tokenize, shuffle and pack a corpus into shards.
+
+    Options after a lone `--` are passed to Beam.
+    """
     settings = make_config(datasets or [], config, options, context.obj)
     if not all(map(importlib.util.find_spec, ("apache_beam", "datasets", "gigatoken", "transformers"))):
         raise BuildError(
@@ -63,18 +93,20 @@ def build(
     print(summary_json(result) if json else printable(summary_text(result)))
 
 
-_own = list(inspect.signature(build).parameters.values())[:-1]
-build.__signature__ = inspect.Signature([*_own, *config_options()])  # type: ignore[attr-defined]
-app.command()(build)
+_context, _datasets, *_own, _ = inspect.signature(build).parameters.values()
+_own = [each.replace(kind=each.KEYWORD_ONLY) for each in _own]
+build.__signature__ = inspect.Signature([_context, _datasets, *config_options(), *_own])  # type: ignore[attr-defined]
+app.command(cls=PlainHelp, epilog=_EXAMPLES)(build)
 
 
-@app.command()
+@app.command(cls=PlainHelp)
 def presets(json: Annotated[bool, typer.Option("--json", help="Print them as JSON.")] = False) -> None:
     """List the public corpora that have a short name."""
     print(presets_json() if json else presets_table())
 
 
-app.add_typer(commands)
+app.add_typer(audit_commands.commands)
+app.add_typer(share_commands.commands)
 
 
 def _stop(number: int, frame: object) -> NoReturn:

@@ -1,49 +1,36 @@
 """The commands that look into a dataset. Each imports what it needs when it runs, so that help is instant."""
 
 import dataclasses
-import enum
 import importlib.util
-import json
 import os
 import shutil
-from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
+from shardmill.pipelines.cli.arguments import (
+    AsJson,
+    Folder,
+    Overwrite,
+    SplitName,
+    number,
+    open_dataset,
+    print_result,
+)
 from shardmill.pipelines.cli.flags import make_config
-from shardmill.pipelines.runtime.terminal import one_line
+from shardmill.pipelines.cli.help import PlainHelp
 from shardmill.schemas.errors import ConfigError, DatasetError
 from shardmill.schemas.manifest import ELEMENTS, MANIFEST_FILE
 from shardmill.schemas.quantities import format_size, plural
 
-if TYPE_CHECKING:
-    from shardmill.pipelines.audit.dataset import Dataset
-
 commands = typer.Typer()
 
-Folder = Annotated[str, typer.Argument(metavar="DIR", help="A built dataset: a path or a URL.")]
-AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
-SplitName = Annotated[str, typer.Option(metavar="NAME", help="train or validation.")]
-Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace what is at --out.")]
-
 _TRACED_CHARACTERS = 300
-_RUN = "The loader's arguments"
+_RUN = "The loader's arguments, as the training run had them"
 
 
-def _open(folder: str) -> "Dataset":
-    from shardmill.loader import open_folder
-    from shardmill.pipelines.audit.dataset import Dataset
-
-    return Dataset(open_folder(folder))
-
-
-def _print(as_json: bool, values: dict[str, Any], lines: Iterable[str]) -> None:
-    print(json.dumps(values, indent=2) if as_json else "\n".join(map(one_line, lines)))
-
-
-@commands.command()
+@commands.command(cls=PlainHelp, epilog="shardmill verify out/web\nshardmill verify out/web --source")
 def verify(
     folder: Folder,
     corpus: Annotated[
@@ -57,14 +44,17 @@ def verify(
         ),
     ] = False,
     config: Annotated[
-        str | None, typer.Option(metavar="FILE.yaml", help="With --source: the build's settings.")
+        str | None, typer.Option(metavar="FILE", help="With --source: the build's settings, in YAML.")
     ] = None,
-    sample: Annotated[int, typer.Option(min=1, max=10**7, help="With --source: records to compare.")] = 500,
-    seed: Annotated[int, typer.Option(min=0, help="With --source: chooses the sample.")] = 0,
-    workers: Annotated[int, typer.Option(min=1, max=256, help="Files to check at once.")] = 8,
+    sample: Annotated[int, number("With --source: how many records to compare.", 1, 10**7)] = 500,
+    seed: Annotated[int, number("With --source: another seed draws another sample.", 0)] = 0,
+    workers: Annotated[int, number("Files to check at once.", 1, 256)] = 8,
     as_json: AsJson = False,
 ) -> None:
-    """Check every file and count of a dataset. The exit status is 1 if anything is wrong."""
+    """Check every file and count of a dataset.
+
+    The exit status is 1 if anything is wrong.
+    """
     import numpy as np
 
     from shardmill.pipelines.audit.verify import Problem, scan_dataset
@@ -74,9 +64,9 @@ def verify(
     if source and not all(map(importlib.util.find_spec, ("transformers", "isal"))):
         raise ConfigError("--source needs the reference tokenizer; install shardmill with its [build] extra")
     try:
-        dataset = _open(folder)
+        dataset = open_dataset(folder)
     except DatasetError as error:
-        _print(
+        print_result(
             as_json,
             {"ok": False, "problems": [Problem(MANIFEST_FILE, str(error))._asdict()]},
             str(error).splitlines(),
@@ -106,7 +96,7 @@ def verify(
         f"{dataset.location} {verdict}. Checked {plural(len(files), 'file')}, {format_size(size)}{sampled}."
     )
     values = {"ok": not problems, "files": len(files), "bytes": size, "compared_records": compared}
-    _print(
+    print_result(
         as_json,
         values | {"problems": [each._asdict() for each in problems]},
         [*(each.message for each in problems), ending],
@@ -114,7 +104,7 @@ def verify(
     raise typer.Exit(bool(problems))
 
 
-@commands.command()
+@commands.command(cls=PlainHelp, epilog="shardmill inspect out/web\nshardmill inspect out/web --row 0")
 def inspect(
     folder: Folder,
     row: Annotated[
@@ -126,11 +116,11 @@ def inspect(
     ] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Show a dataset at a glance, one row with its boundaries, or what was dropped."""
+    """Show a dataset's summary, a row, or what was dropped."""
     from shardmill.pipelines.audit.decode import Decoder, loss_mask_of, row_lines
     from shardmill.pipelines.audit.overview import count_lines, facts, overview
 
-    dataset = _open(folder)
+    dataset = open_dataset(folder)
     dataset.split(split)
     if dropped:
         from shardmill.pipelines.audit.dropped import example_lines, read_examples
@@ -142,14 +132,16 @@ def inspect(
             "skipped": dataset.manifest.counts.skipped,
             "examples": list(map(dataclasses.asdict, examples)),
         }
-        _print(as_json, values, example_lines(dataset.manifest, examples, shutil.get_terminal_size().columns))
+        print_result(
+            as_json, values, example_lines(dataset.manifest, examples, shutil.get_terminal_size().columns)
+        )
         return
     if row is None:
         lines = [
             *(f"{name}: {fact}" for name, fact in facts(dataset.manifest, dataset.marker_tokens).items()),
             *count_lines(dataset.manifest),
         ]
-        _print(
+        print_result(
             as_json,
             overview(dataset.manifest, dataset.marker_tokens),
             [dataset.location, *(f"  {line}" for line in lines)],
@@ -159,45 +151,63 @@ def inspect(
     values = dataclasses.asdict(decoded) | {"input_ids": shard.input_ids[place].tolist()}
     if mask := loss_mask_of(shard, place):
         values["loss_mask"] = mask
-    _print(as_json, values, [f"Row {row:,} of {split}, in {decoded.shard}", *row_lines(decoded)])
+    print_result(as_json, values, [f"Row {row:,} of {split}, in {decoded.shard}", *row_lines(decoded)])
 
 
 def _argument(help: str, least: int = 1) -> Any:
-    return typer.Option(min=least, max=2**62, metavar="N", help=help, rich_help_panel=_RUN)
+    return number(help, least, rich_help_panel=_RUN)
 
 
-@commands.command()
+def _switch(name: str, help: str) -> Any:
+    return typer.Option(f"--{name}/--no-{name}", help=help, rich_help_panel=_RUN)
+
+
+@commands.command(
+    cls=PlainHelp,
+    epilog="shardmill trace out/web --step 51234 --batch-size 8 --world-size 16\n"
+    "shardmill trace out/web out/code --state state.json --world-size 16 --step -234",
+)
 def trace(
-    folders: Annotated[list[str], typer.Argument(metavar="DIR", help="The dataset, or each of a mixture's.")],
+    folders: Annotated[
+        list[str], typer.Argument(metavar="DIR", help="The dataset, or each dataset of a mixture.")
+    ],
     step: Annotated[
         int,
-        typer.Option(
-            min=-(2**40),
-            max=2**40,
-            metavar="N",
-            help="Batches since the start or the state, from 0. -1 is the last before the state.",
+        number(
+            "The step, from 0 at the start of the run or at --state. -1 is the last before the state.",
+            -(2**40),
+            2**40,
         ),
     ],
-    state: Annotated[str | None, typer.Option(metavar="FILE.json", help="A loader's state_dict().")] = None,
-    rank: Annotated[int | None, typer.Option(min=0, metavar="N", help="Show only this rank's batch.")] = None,
-    batch_size: Annotated[
-        int | None, _argument("Of one rank. By default, the one that a state's run began with.")
+    state: Annotated[
+        str | None, typer.Option(metavar="FILE", help="A loader's state_dict(), saved as JSON.")
     ] = None,
-    world_size: Annotated[int | None, _argument("Data-parallel ranks.")] = None,
-    num_workers: Annotated[int | None, _argument("Of one rank.", 0)] = None,
-    seed: Annotated[int | None, _argument("The loader's, not the build's.", 0)] = None,
-    lanes: Annotated[int | None, _argument("If they were pinned.")] = None,
-    buffer_size: Annotated[int | None, _argument("If it was set.")] = None,
-    seq_len: Annotated[int | None, _argument("If it was set. --batch-size then counts short rows.")] = None,
-    shuffle: Annotated[bool | None, typer.Option(rich_help_panel=_RUN)] = None,
-    drop_last: Annotated[bool | None, typer.Option(rich_help_panel=_RUN)] = None,
-    split: Annotated[str | None, typer.Option(metavar="NAME", rich_help_panel=_RUN)] = None,
+    rank: Annotated[int | None, number("Show only this rank's batch.", 0)] = None,
+    batch_size: Annotated[
+        int | None, _argument("Rows per rank. With --state, by default what the run began with.")
+    ] = None,
+    world_size: Annotated[int | None, _argument("The number of data-parallel ranks.")] = None,
+    num_workers: Annotated[int | None, _argument("Worker processes per rank.", 0)] = None,
+    seed: Annotated[int | None, _argument("The loader's seed, not the build's.", 0)] = None,
+    lanes: Annotated[int | None, _argument("Only if the run set lanes.")] = None,
+    buffer_size: Annotated[int | None, _argument("Only if the run set buffer_size.")] = None,
+    seq_len: Annotated[
+        int | None, _argument("Only if the run set seq_len. --batch-size then counts the short rows.")
+    ] = None,
+    shuffle: Annotated[bool | None, _switch("shuffle", "On by default.")] = None,
+    drop_last: Annotated[bool | None, _switch("drop-last", "Only if the run set drop_last.")] = None,
+    split: Annotated[
+        str | None, typer.Option(metavar="NAME", help="train or validation.", rich_help_panel=_RUN)
+    ] = None,
     weight: Annotated[
-        list[float] | None, typer.Option(help="One for each DIR of a mixture.", rich_help_panel=_RUN)
+        list[float] | None,
+        typer.Option(
+            metavar="W", help="A mixture's weights: one for each DIR, in order.", rich_help_panel=_RUN
+        ),
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Name the rows, documents, files and records of a training step."""
+    """Show a training step's rows, and where they came from."""
     from shardmill.pipelines.audit.decode import row_lines
     from shardmill.pipelines.audit.trace import Run, trace_documents
 
@@ -214,21 +224,21 @@ def trace(
         lines += row_lines(each.row, _TRACED_CHARACTERS)
     values = dataclasses.asdict(found)
     values["rows"] = [each | each["row"] for each in values["rows"]]
-    _print(as_json, values, lines)
+    print_result(as_json, values, lines)
 
 
-@commands.command()
+@commands.command(cls=PlainHelp, epilog="shardmill report out/web --out web.html")
 def report(
     folder: Folder,
-    out: Annotated[str, typer.Option(metavar="FILE.html", help="Where to write the page.")] = "report.html",
+    out: Annotated[str, typer.Option(metavar="FILE", help="Where to write the page.")] = "report.html",
     overwrite: Overwrite = False,
     as_json: AsJson = False,
 ) -> None:
-    """Write one HTML page: where every token went, lengths, padding, cuts, shards and sample rows."""
+    """Write an HTML page with a dataset's counts and samples."""
     from shardmill.pipelines.audit.overview import overview
     from shardmill.pipelines.audit.report import MARK, report_page
 
-    path, dataset = Path(os.path.expanduser(out)), _open(folder)
+    path, dataset = Path(os.path.expanduser(out)), open_dataset(folder)
     if "://" in out:
         raise ConfigError("--out must be a local file")
     if path.is_file() and not overwrite:
@@ -240,29 +250,8 @@ def report(
     page = report_page(dataset)
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(page, "utf-8")
-    _print(
+    print_result(
         as_json,
         {"report": os.fspath(path)} | overview(dataset.manifest, dataset.marker_tokens),
         [f"Wrote {path}"],
     )
-
-
-class Format(enum.StrEnum):
-    MEGATRON = "megatron"
-
-
-@commands.command()
-def export(
-    folder: Folder,
-    out: Annotated[str, typer.Option(metavar="PREFIX", help="Write PREFIX.bin and PREFIX.idx.")],
-    format: Annotated[Format, typer.Option(help="What to write.")] = Format.MEGATRON,
-    split: SplitName = "train",
-    overwrite: Overwrite = False,
-    as_json: AsJson = False,
-) -> None:
-    """Write a concat dataset's whole documents in another format, with no tokenizing."""
-    from shardmill.pipelines.audit.megatron import export_megatron
-
-    done = export_megatron(_open(folder), split, out, overwrite)
-    counts = f"{plural(done['documents'], 'document')}, {plural(done['tokens'], 'token')}"
-    _print(as_json, done, [f"Wrote {done['bin']} and {done['idx']}: {counts}, as {done['dtype']}"])

@@ -9,20 +9,21 @@ import typer
 from pydantic import ValidationError
 
 from shardmill.pipelines.sources.names import source_fields
-from shardmill.schemas.config import CHAT_FIELDS, DataConfig, Settings, explain
+from shardmill.schemas.config import CHAT_FIELDS, DataConfig, explain
 from shardmill.schemas.errors import ConfigError
+from shardmill.schemas.quantities import format_size
 
 _FLAGS = {field: f"--{flag}" for field in DataConfig.model_fields if (flag := DataConfig.flag(field))}
 _METAVARS = {
     "output_dir": "DIR",
     "cache_dir": "DIR",
     "worker_python": "PATH",
-    "tokenizer_path": "NAME|PATH|bytes",
+    "tokenizer_path": "NAME|PATH",
     "eos_token": "TEXT",
     "shard_size": "SIZE",
     "block_size": "SIZE",
     "read_timeout": "SECONDS",
-    "transform": "FILE.py:NAME",
+    "transform": "FUNCTION",
     "where": "EXPR",
     "template": "TEXT",
     "fraction": "F",
@@ -30,9 +31,24 @@ _METAVARS = {
     "decontaminate": "PATH",
     "chat_template": "FILE",
     "chat_template_kwargs": "JSON",
-    "chat_date": "YYYY-MM-DD",
+    "chat_date": "DATE",
 }
-_CLEANING = ("transform", "where", "template", "fraction", "decontaminate", "dedup")
+MAIN_PANEL = "Main options"
+# The one without names gets all the other settings.
+_PANELS = {
+    MAIN_PANEL: ("output_dir", "tokenizer_path", "max_seq_len", "max_tokens", "dry_run", "overwrite"),
+    "Reading the corpus": (
+        *("text_column", "dataset_split", "dataset_config", "revision", "format", "text_unit", "encoding"),
+        *("quoting", "max_samples", "on_error", "data_source"),
+    ),
+    "Cleaning": ("transform", "where", "template", "fraction", "decontaminate", "dedup"),
+    "Conversations": CHAT_FIELDS,
+    "Tokens, rows and shards": (
+        *("packing", "val_fraction", "val_size", "bos", "eos", "eos_token", "special_tokens", "num_shards"),
+        *("shard_size", "shuffle", "seed"),
+    ),
+    "Running (these never change the dataset)": (),
+}
 # The last --text-column wins, but whoever gives two wants both.
 _REPEATABLE = ("transform", "where", "decontaminate", "text_column")
 # A flag also undoes the field that would contradict it in a configuration file.
@@ -46,39 +62,39 @@ _RIVALS = {
 
 
 def config_options() -> list[inspect.Parameter]:
-    """An option for each field. All default to None, "not given", and pydantic judges the values."""
+    """An option for each field, in the help's order. All default to None, and pydantic judges the values."""
     parameters = []
-    for name, flag in _FLAGS.items():
-        field = DataConfig.model_fields[name]
-        is_switch = field.annotation in (bool, bool | None)
-        default = str(field.default).lower() if is_switch else str(field.default)
-        option = typer.Option(
-            f"{flag}/--no-{flag[2:]}" if is_switch else flag,
-            help=field.description,
-            metavar=None if is_switch else _metavar(name, field.annotation),
-            show_default=field.default not in (None, [], {}) and default,
-            rich_help_panel=_panel(name),
-        )
-        kind: Any = bool if is_switch else list[str] if name in _REPEATABLE else str
-        annotation = Annotated[kind | None, option]
-        parameters.append(
-            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
-        )
+    for panel, names in _PANELS.items():
+        for name in names or [name for name in _FLAGS if not any(name in each for each in _PANELS.values())]:
+            field, flag = DataConfig.model_fields[name], _FLAGS[name]
+            is_switch = field.annotation in (bool, bool | None)
+            option = typer.Option(
+                f"{flag}/--no-{flag[2:]}" if is_switch else flag,
+                help=f"{field.description}{_default(name, field.default)}",
+                metavar=None if is_switch else _metavar(name, field.annotation),
+                show_default=False,
+                rich_help_panel=panel,
+            )
+            kind: Any = bool if is_switch else list[str] if name in _REPEATABLE else str
+            annotation = Annotated[kind | None, option]
+            parameters.append(
+                inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+            )
     return parameters
 
 
-def _panel(name: str) -> str:
-    if name in CHAT_FIELDS:
-        return "Conversations"
-    if name in _CLEANING:
-        return "Cleaning"
-    return "Documents, rows and shards" if name in Settings.model_fields else "Input and running"
+def _default(name: str, value: Any) -> str:
+    if value is True:
+        return " On by default."
+    if not value and name != "seed":
+        return ""
+    return f" Default: {format_size(value) if _METAVARS.get(name) == 'SIZE' else value}."
 
 
 def _metavar(name: str, annotation: object) -> str:
-    for choices in (annotation, *get_args(annotation)):
-        if get_origin(choices) is Literal:
-            return "|".join(get_args(choices))
+    """Short, so that the help has room. A field's description names its choices."""
+    if any(get_origin(each) is Literal for each in (annotation, *get_args(annotation))):
+        return "CHOICE"
     return _METAVARS.get(name, "NAME" if annotation in (str, str | None) else "N")
 
 

@@ -1,10 +1,12 @@
 """inspect and report, on a corpus that tries to be more than text."""
 
 import html.parser
+import re
 
 import pytest
 
 from corpora import EOS, jsonl, write
+from shardmill.pipelines.audit import sample
 from shardmill.schemas import ConfigError, DatasetError
 
 HOSTILE = (
@@ -89,3 +91,18 @@ def test_a_report_replaces_only_a_report_unasked(command, dataset, tmp_path):
         command("report", dataset, "--out", path)
     assert command("report", dataset, "--out", path, "--overwrite").status == 0
     assert command("report", dataset, "--out", path).status == 0
+
+
+def test_the_report_ranks_files_by_their_tokens(command, stages, tmp_path, out, monkeypatch):
+    write(tmp_path / "corpus/many.jsonl", jsonl(["a"] * 1000))
+    write(tmp_path / "corpus/long.jsonl", jsonl(["b" * 5999]))
+    stages.run(tmp_path / "corpus", out, num_shards=5)
+    command("report", out, "--out", tmp_path / "page.html")
+    page = (tmp_path / "page.html").read_text()
+    assert "long.jsonl16,00075.0%\nmany.jsonl1,0002,00025.0%" in Page(page).text
+    assert "bytes per token1.00, as UTF-8 text, in a sample of 6,999 tokens" in Page(page).text
+    assert re.findall(r'text-anchor="end">([\w,]+)<', page) == ["documents", "0", "500", "1,000"]
+
+    monkeypatch.setattr(sample, "SAMPLED_BYTES", 1)
+    command("report", out, "--out", tmp_path / "page.html")
+    assert "estimated from a sample" in (tmp_path / "page.html").read_text()

@@ -1,13 +1,17 @@
 import json
 import os
 import pty
+import re
 import subprocess
 import sys
 import textwrap
+from importlib.metadata import version
 
 import pytest
+from typer.testing import CliRunner
 
 from corpora import SHARDMILL, jsonl, read_texts, run_cli, write
+from shardmill.pipelines.cli.app import app
 from shardmill.pipelines.cli.flags import config_options, make_config
 from shardmill.schemas import DataConfig
 
@@ -82,3 +86,16 @@ def test_presets_are_listed_with_their_sizes():
         line.split()[:3] for line in run_cli("presets").stdout.splitlines()
     ]
     assert json.loads(run_cli("presets", "--json").stdout)[0]["dataset_name"] == "allenai/c4"
+
+
+@pytest.mark.parametrize("name", ["build", "verify", "inspect", "trace", "report", "export", "upload"])
+def test_help_has_examples_and_none_of_pythons_notation(name):
+    text = CliRunner().invoke(app, [name, "--help"]).stdout
+    assert f"Examples:\n  shardmill {name} " in text
+    assert not re.search(r"<(bool|str|int|list)|\(\d+\)|\d{10}|Default: None", text)
+    if name == "build":
+        assert re.findall(r"^  (--[\w-]+)", text, re.M)[:2] == ["--out", "--tokenizer"]
+
+
+def test_the_version_is_printed():
+    assert CliRunner().invoke(app, ["--version"]).stdout == f"shardmill {version('shardmill')}\n"

@@ -42,7 +42,8 @@ class _Located(NamedTuple):
     """A bundle's rows, with a view of each in place of a copy."""
 
     views: list[Any]
-    viewed: list[Shard]
+    viewed: list[Shard | None]
+    """The shard that each view looks into."""
     filled: list[int]
     masks: Bits | None
     segment_ends: Indices | None
@@ -60,6 +61,7 @@ class Gatherer:
     def __init__(self, readers: Sequence[ShardReader], with_segments: bool) -> None:
         """`readers` have one tokenizer and row length, and are numbered as in the row keys."""
         self._readers, self._with_segments, self.row_length = readers, with_segments, readers[0].max_seq_len
+        self._layouts = np.array([(each.split.rows_per_shard, each.split.num_shards) for each in readers])
 
     def gather(self, batches: Iterator[BatchKeys]) -> Iterator[Rows]:
         return itertools.chain.from_iterable(map(self.gather_bundle, in_bundles(batches, BUNDLE_ROWS)))
@@ -79,7 +81,7 @@ class Gatherer:
                 yield Rows(keys, padding, [0], None if ends is None else np.array([length]))
                 continue
             input_ids = np.ndarray((len(keys), length), dtype, bytearray().join(views[start:stop]))
-            for shard in viewed:
+            for shard in filter(None, set(viewed[start:stop])):
                 shard.check_header()
             own_ends, own_masks = None, None if masks is None else masks[start:stop]
             if ends is not None:
@@ -88,46 +90,53 @@ class Gatherer:
             yield Rows(keys, input_ids, filled[start:stop], own_ends, own_masks)
 
     def _locate(self, keys: Indices) -> _Located:
-        length, viewed = self.row_length, []
+        """After a resume on fewer ranks nearly every row has a shard of its own, so a visit must be cheap."""
+        length = self.row_length
         views: list[Any] = [None] * len(keys)
-        filled, ends = np.zeros(len(keys), np.int64), [np.arange(1, len(keys) + 1) * length]
-        groups, masks = self._by_shard(keys), None
+        viewed: list[Any] = [None] * len(keys)
+        filled, ends = [0] * len(keys), [np.arange(1, len(keys) + 1) * length]
+        (groups, all_rows, all_targets), masks = self._by_shard(keys), None
         if any(reader.manifest.has_masks for reader in self._readers):
             masks = np.full((len(keys), -(-length // 8)), 0xFF, np.uint8)  # A plain row trains every token.
         # A view would keep a shard mapped after its reader has let go of it.
         may_view = len(groups) <= min(reader.folder.most_open for reader in self._readers)
-        for reader, number, rows, targets in groups:
-            shard = reader.shard(number)
+        pairs = list(zip(all_rows.tolist(), all_targets.tolist(), strict=True))
+        for source, number, first, stop in groups:
+            shard = self._readers[source].shard(number)
             if may_view and isinstance(shard, Shard):
-                source, places = shard.input_ids, rows
-                viewed.append(shard)
+                tokens, row_tokens = shard.tokens, shard.filled.data
+                for row, target in pairs[first:stop]:
+                    views[target] = tokens[row * length : (row + 1) * length]
+                    viewed[target], filled[target] = shard, row_tokens[row]
             else:
-                source, places = shard.copy_ids(rows), np.arange(len(rows))
-            tokens = source.reshape(-1).data
-            for start, target in zip((places * length).tolist(), targets.tolist(), strict=True):
-                views[target] = tokens[start : start + length]
-            filled[targets] = shard.index.filled[rows]
-            if masks is not None and (own := shard.copy_masks(rows)) is not None:
-                masks[targets] = own
+                for ids, (row, target) in zip(
+                    shard.copy_ids(all_rows[first:stop]), pairs[first:stop], strict=True
+                ):
+                    views[target], filled[target] = ids.data, shard.index.filled.item(row)
+            if masks is not None and (own := shard.copy_masks(all_rows[first:stop])) is not None:
+                masks[all_targets[first:stop]] = own
             if self._with_segments:
-                ends.append(shard.index.segment_ends(rows, targets * length))
+                ends.append(shard.index.segment_ends(all_rows[first:stop], all_targets[first:stop] * length))
         if not self._with_segments:
-            return _Located(views, viewed, filled.tolist(), masks, None)
+            return _Located(views, viewed, filled, masks, None)
         ordered = np.sort(np.concatenate(ends))
-        return _Located(views, viewed, filled.tolist(), masks, ordered[np.diff(ordered, prepend=0) > 0])
+        return _Located(views, viewed, filled, masks, ordered[np.diff(ordered, prepend=0) > 0])
 
-    def _by_shard(self, keys: Indices) -> list[tuple[ShardReader, int, Indices, Indices]]:
-        """Of each shard with some of these rows: its reader, its number, their places in it and here."""
+    def _by_shard(self, keys: Indices) -> tuple[list[list[int]], Indices, Indices]:
+        """Each row's place in its shard and in `keys`, sorted by shard.
+
+        Before those, for each shard: its source, its number, and its first and stop among the sorted rows.
+        """
         targets = keys.argsort()
-        keys = keys[targets]
-        start, groups = 0, []
-        while start < len(keys):
-            source, row = source_and_row(int(keys[start]))
-            reader = self._readers[source]
-            number, place = reader.split.find_row(row)
-            first_key = keys.item(start) - place
-            stop = int(keys.searchsorted(first_key + reader.split.files[number].rows))
-            groups.append((reader, number, keys[start:stop] - first_key, targets[start:stop]))
-            start = stop
+        if not len(keys):
+            return [], keys, targets
+        sources, rows = source_and_row(keys[targets])
+        rows_per_shard, num_shards = self._layouts[sources].T
+        numbers = np.minimum(rows // rows_per_shard, num_shards)
+        firsts = np.flatnonzero(np.diff(numbers, prepend=-1) | np.diff(sources, prepend=-1))
+        groups = np.stack(
+            [sources[firsts], numbers[firsts], firsts, np.append(firsts[1:], len(keys))], axis=1
+        )
         # In the order of use, since a reader lets go of the shard that it has not been asked for longest.
-        return sorted(groups, key=lambda group: group[3].max())
+        order = np.maximum.reduceat(targets, firsts).argsort()
+        return groups[order].tolist(), rows - numbers * rows_per_shard, targets

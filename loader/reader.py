@@ -2,6 +2,7 @@
 
 import operator
 import os
+from collections import OrderedDict
 from typing import Any
 
 import numpy as np
@@ -46,7 +47,7 @@ class ShardReader:
         self.folder.check(self.split.files)  # Better now than days into the epoch.
         if check_sizes:
             self.folder.check_sizes(self.split.files)
-        self._open: dict[int, Shard | UnmappedShard] = {}  # The longest unused comes first.
+        self._open = OrderedDict[int, Shard | UnmappedShard]()  # The longest unused comes first.
 
     def __len__(self) -> int:
         return self.split.rows
@@ -65,7 +66,7 @@ class ShardReader:
         return columns
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_open": {}}  # Pickling a map would copy the file.
+        return self.__dict__ | {"_open": OrderedDict()}  # Pickling a map would copy the file.
 
     def is_open(self, number: int) -> bool:
         return number in self._open
@@ -79,10 +80,10 @@ class ShardReader:
 
     def _map(self, number: int) -> Shard | UnmappedShard:
         tail = self.split.num_shards  # It is small and everybody's, so it stays.
-        shards = [each for each in [*self._open, number] if each != tail]
-        for unused in shards[: -self.folder.most_open]:
-            if self._open.pop(unused, None):
-                self.folder.release(self.split.files[unused])
+        while len(self._open) - (tail in self._open) + (number != tail) > self.folder.most_open:
+            unused = next(each for each in self._open if each != tail)
+            del self._open[unused]
+            self.folder.release(self.split.files[unused])
         file = self.split.files[number]
         schema = schema_in(self.manifest, file.path)
         data = self.folder.map(file)

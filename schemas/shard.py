@@ -52,6 +52,8 @@ class Shard:
 
         ids, *lists = batch.columns[:4]
         self.input_ids = array_view(ids.values).reshape(file.rows, -1)
+        self.tokens = self.input_ids.reshape(-1).data
+        """Of all rows end to end."""
         self._path = path
         self._header_view = memoryview(data)[: max(0, self.input_ids.ctypes.data - data.address)]
         self.header = bytes(self._header_view)

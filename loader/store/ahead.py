@@ -1,4 +1,4 @@
-"""Work out how much cache an order takes, and tell each worker which remote files it will need next."""
+"""Work out how many shards an order reads at once, and tell each worker which remote ones come next."""
 
 import collections
 import functools
@@ -16,10 +16,14 @@ from shardmill.loader.order.state import State
 from shardmill.loader.ranks import ranks_on_this_machine
 from shardmill.loader.reader import ShardReader
 from shardmill.loader.store.folder import CachedFolder
+from shardmill.loader.store.local import LocalFolder
 from shardmill.schemas.errors import ConfigError
+from shardmill.schemas.manifest import Split
 from shardmill.schemas.quantities import format_size
 
 _MAX_ROWS_AHEAD = 16_384
+# Of one loader. Linux allows a process 65,530, which leaves room for a second loader and the trainer.
+MAX_MAPS = 25_000
 
 
 class _Limits(NamedTuple):
@@ -30,7 +34,7 @@ class _Limits(NamedTuple):
 
 
 class Prefetcher:
-    """It does nothing if every source is local. Raises if the cache cannot hold what is read at once."""
+    """It lets each reader keep open the shards that a worker reads at once, and raises if a cache cannot."""
 
     def __init__(
         self, readers: Sequence[ShardReader], plan: RankPlan, position: int, num_workers: int
@@ -45,8 +49,15 @@ class Prefetcher:
             if (not state.phases or any(phase.weights[index] for phase in coming))
             and isinstance(readers[number].folder, CachedFolder)
         ]
+        step, size = plan.world_size * plan.batch_rows, plan.batch_rows
+        firsts = (position + worker * step + plan.rank * size for worker in range(self._workers))
+        lanes = max(_lanes_read(state, first, size, self._workers * step) for first in firsts)
+        for reader in readers:
+            if isinstance(reader.folder, LocalFolder):
+                wanted = lanes * _shards_per_lane(state, reader.split)
+                reader.folder.most_open = max(LocalFolder.most_open, min(wanted, MAX_MAPS // len(readers)))
         if remote:
-            self._share_out_cache(remote, plan, position)
+            self._share_out_cache(remote, plan, position, lanes)
 
     def batch_keys(self, batches: Iterator[list[int]], for_one_worker: bool = False) -> Iterator[BatchKeys]:
         """Each batch, with the files of its worker's later batches that the worker has not been told of."""
@@ -70,7 +81,8 @@ class Prefetcher:
                     last_told[file] = number + at
             yield BatchKeys(queue.popleft(), functools.partial(_fetch_ahead, self._limits, files, is_first))
 
-    def _share_out_cache(self, remote: list[int], plan: RankPlan, position: int) -> None:
+    def _share_out_cache(self, remote: list[int], plan: RankPlan, position: int, each: int) -> None:
+        """A worker reads `each` lanes at once."""
         state, workers, size, step = (
             plan.state,
             self._workers,
@@ -79,14 +91,11 @@ class Prefetcher:
         )
         ranks, most_ranks = ranks_on_this_machine(plan.world_size)
         machine = _lanes_read(state, position + plan.rank // ranks * ranks * size, ranks * size, step)
-        firsts = (position + worker * step + plan.rank * size for worker in range(workers))
-        each = max(_lanes_read(state, first, size, workers * step) for first in firsts)
 
         needs, open_files, largest, rows_ahead = [], {}, 0, 1
         for number in remote:
             split = self._readers[number].split
-            window = min(state.buffer_size if state.shuffle else 1, -(-split.rows // state.lanes))
-            per_lane = -(-(window - 1) // split.rows_per_shard) + 1
+            window, per_lane = _window_rows(state, split), _shards_per_lane(state, split)
             open_files[number] = each * per_lane
             shard = max(file.size for file in split.files[: split.num_shards])
             tail = sum(file.size for file in split.files[split.num_shards :])
@@ -107,6 +116,15 @@ class Prefetcher:
             number: _Limits(files, min(spare, max(2, files))) for number, files in open_files.items()
         }
         self._steps_ahead = -(-min(_MAX_ROWS_AHEAD, rows_ahead * each) // size)
+
+
+def _window_rows(state: State, split: Split) -> int:
+    return min(state.buffer_size if state.shuffle else 1, -(-split.rows // state.lanes))
+
+
+def _shards_per_lane(state: State, split: Split) -> int:
+    """The most that one window of the shuffle reaches."""
+    return -(-(_window_rows(state, split) - 1) // split.rows_per_shard) + 1
 
 
 def _lanes_read(state: State, first: int, rows: int, stride: int) -> int:

@@ -41,6 +41,7 @@ class Corpus:
             # Copies have no new words, which flatters a tokenizer's cache. `words` is the opposite case.
             "tenfold": lambda out: self._link(out, self._files(), 10),
             "one-gzip": lambda out: _join(self._files("gzip"), out / "all.json.gz"),
+            "one-zstd": lambda out: _join(self._files("zstd"), out / "all.jsonl.zst"),
             "tenfold-gzip": lambda out: _join(self._files("gzip") * 10, out / "all.json.gz"),
             "words": _distinct_words,
             "evals": self._evals,

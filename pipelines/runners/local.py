@@ -12,6 +12,7 @@ from shardmill.pipelines.runners.base import Runner
 from shardmill.pipelines.runtime.code_version import code_fingerprint, engine_versions, require_same_code
 from shardmill.pipelines.runtime.events import emit
 from shardmill.pipelines.runtime.pool import Pool, available_cores
+from shardmill.pipelines.sources.files import FileSource
 from shardmill.pipelines.sources.registry import source_kind
 from shardmill.pipelines.stages.context import BuildContext
 from shardmill.pipelines.stages.prepare import OpenCorpus
@@ -21,6 +22,9 @@ from shardmill.schemas.config import DataConfig
 from shardmill.schemas.errors import ConfigError
 
 _BYTES_PER_EARLY_WORKER = 2**23
+_BYTES_PER_THREADED_TASK = 2**22
+# One thread reads and parses a file, and it cannot keep more than these busy.
+_MOST_THREADS = 4
 # Their pieces need nothing that tokenizers 1.x would break, as a plug-in's may need transformers.
 _BUILT_IN_SOURCES = ("local", "hf", "demo")
 _IN_POOL = "shardmill.pipelines.runners.in_pool"
@@ -35,6 +39,7 @@ class OnThisMachine(Runner):
         self._beam: threading.Thread | None = None
 
     def start(self, draft: str, corpus: OpenCorpus, will_build: bool) -> FrozenTokenizer:
+        self._pool.threads = _threads_per_task(corpus, self._size)
         # A small corpus leaves some workers unstarted.
         early = min(self._size, 1 + (corpus.listing.size or 0) // _BYTES_PER_EARLY_WORKER) * will_build
         # Importing Beam takes seconds, so the workers get ready meanwhile.
@@ -65,7 +70,8 @@ class OnThisMachine(Runner):
         self._workers = faster_workers(context.tokenizer, context.workspace.draft, given, may_change)
         if self._workers != given:
             self._pool.close()
-            self._pool = Pool(self._size, emit, self._workers.python)
+            threads, self._pool = self._pool.threads, Pool(self._size, emit, self._workers.python)
+            self._pool.threads = threads
         return self._size, self._workers.versions
 
     def run(self, context: BuildContext, corpus: OpenCorpus) -> None:
@@ -93,6 +99,14 @@ class OnThisMachine(Runner):
         self._pool.close()
         if self._beam:
             self._beam.join()  # So that a commit is never cut off.
+
+
+def _threads_per_task(corpus: OpenCorpus, cores: int) -> int:
+    """A compressed file is one task however large it is, so a few of them share out the idle cores."""
+    size, tasks = corpus.listing.size or 0, max(1, corpus.listing.most_tasks)
+    if not isinstance(corpus.source, FileSource) or size < tasks * _BYTES_PER_THREADED_TASK:
+        return 1
+    return min(-(-cores // tasks), _MOST_THREADS)
 
 
 def _worker_python(config: DataConfig) -> str | None:

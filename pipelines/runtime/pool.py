@@ -31,6 +31,22 @@ ONE_THREAD = {"TOKENIZERS_PARALLELISM": "false"} | dict.fromkeys(
 )
 
 
+# Tokenizers look words up in tables of tens of megabytes, which is faster in huge pages.
+_HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+
+
+def tokenizer_threads() -> int:
+    """How many the engines of this process may use."""
+    is_parallel = os.environ.get("TOKENIZERS_PARALLELISM") == "true"
+    count = os.environ.get("RAYON_NUM_THREADS", "")
+    return max(1, int(count)) if is_parallel and count.isdecimal() else 1
+
+
+def _environment(threads: int) -> dict[str, str]:
+    parallel = {"TOKENIZERS_PARALLELISM": "true", "RAYON_NUM_THREADS": str(threads)} if threads > 1 else {}
+    return _HUGE_PAGES | dict(os.environ) | ONE_THREAD | parallel
+
+
 def available_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
@@ -50,7 +66,7 @@ def _death(pid: int, status: int) -> BuildError:
 
 class _Worker:
     def __init__(
-        self, python: str | None, listener: Listener, on_death: Callable[[BaseException], None]
+        self, python: str | None, threads: int, listener: Listener, on_death: Callable[[BaseException], None]
     ) -> None:
         self._connection, theirs = Pipe()
         with theirs:
@@ -65,7 +81,7 @@ class _Worker:
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=2,  # stdout is for results, whatever a library prints.
-                env=os.environ | ONE_THREAD,
+                env=_environment(threads),
                 process_group=0,  # Ctrl-C is for the launcher, which then ends its workers.
             )
         self._connection.send(None if python else sys.path)
@@ -114,6 +130,8 @@ class Pool:
 
     def __init__(self, size: int, listener: Listener, python: str | None = None) -> None:
         self.failure: BaseException | None = None
+        self.threads = 1
+        """For the tokenizer of each process that starts from now on."""
         self._listener, self._python = listener, python
         self._lock = threading.Lock()
         self._workers: list[_Worker] = []
@@ -157,7 +175,7 @@ class Pool:
         with self._lock:
             self._refuse_after_failure()
             if not hasattr(self._own, "worker"):
-                self._own.worker = _Worker(self._python, self._listener, self.fail)
+                self._own.worker = _Worker(self._python, self.threads, self._listener, self.fail)
                 self._workers.append(self._own.worker)
         worker: _Worker = self._own.worker
         return worker.call(function, args)

@@ -1,5 +1,6 @@
 """Tokenize: turn one task's records into parts, taking from the cache whatever is there."""
 
+import math
 import pickle
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -7,6 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from shardmill.pipelines.runtime import events
+from shardmill.pipelines.runtime.behind import Behind
+from shardmill.pipelines.runtime.pool import tokenizer_threads
 from shardmill.pipelines.sources.base import Task
 from shardmill.pipelines.stages import parts
 from shardmill.pipelines.stages.annexes import BANDS_SUFFIX, PASSAGES_SUFFIX, Annexes
@@ -20,6 +23,9 @@ from shardmill.pipelines.tokenizer import REFERENCE_LABEL, CheckedEncoder, engin
 from shardmill.schemas.hashing import fingerprint_of
 from shardmill.schemas.manifest import Checksum
 from shardmill.schemas.records import RecordStatus, Skip
+
+_BATCHES_AHEAD = 3
+_LEAST_PART_BYTES = 2**24
 
 
 class TokenizeTask(NamedTuple):
@@ -99,21 +105,30 @@ class _Run:
             key, is_lasting = fingerprint_of([context.output.location, task.number]), False
         self._result = Tokenized(task.number, key, is_lasting)
         self._reuse = reuse and is_lasting
+        # Then one thread reads, one encodes and one stores. A limit or a bad conversation stops the reading
+        # from within the encoding, so there it must not be ahead.
+        self._has_threads = tokenizer_threads() > 1 and not (task.budget or context.chat)
+        # Nothing overlaps the storing of the last part, so a modest file gets smaller ones.
+        modest = max(math.isqrt(task.size * 2**22), _LEAST_PART_BYTES)
+        self._part_bytes = min(modest, parts.PART_BYTES) if self._has_threads else parts.PART_BYTES
 
     def run(self) -> Tokenized:
-        first, is_last, unread = 0, False, []
-        while not (is_last or self._reader.failure or self._is_spent):
-            if meta := self._find(first):
-                self._count(meta.source_bytes, self._documents(meta), meta.tokens, is_reused=True)
-                unread.append(meta)
-            else:
-                self._read_past(unread)
-                meta = self._make_part(first)
+        first, is_last, unread, metas = 0, False, [], []
+        with Behind(int(self._has_threads)) as storing:
+            while not (is_last or self._reader.failure or self._is_spent):
+                if meta := self._find(first):
+                    self._count(meta.source_bytes, self._documents(meta), meta.tokens, is_reused=True)
+                    unread.append(meta)
+                else:
+                    self._read_past(unread)
+                    meta = self._make_part(first, storing)
+                metas.append((meta, bool(unread)))
+                first, is_last = first + meta.records, meta.is_last
+        for meta, is_reused in metas:
             part = Part(self._context.cache.part_location(self._result.key, meta), meta.records, meta.tokens)
             if meta.records:
-                self._result.parts.append(Stored(part, self._documents(meta), is_reused=bool(unread)))
+                self._result.parts.append(Stored(part, self._documents(meta), is_reused))
             self._result.stats.add(meta.stats)
-            first, is_last = first + meta.records, meta.is_last
         if self._reader.position:  # An archive's checksum, at its end, vouches for what was read anew.
             self._read_past(unread)
         if self._reader.failure:
@@ -144,32 +159,37 @@ class _Run:
                 raise _StaleCacheError
         unread.clear()
 
-    def _make_part(self, first: int) -> PartMeta:
+    def _make_part(self, first: int, storing: Behind) -> PartMeta:
+        """Its checksum is set once `storing` has done."""
         context, reader = self._context, self._reader
         encoder = encoder_for(context, context.workspace.draft)
         entries: list[Entries] = []
-        buffers, stats, annexes = [], ReadStats(), Annexes()
+        buffers: list[memoryview] = []
+        stats, annexes = ReadStats(), Annexes()
         size = source_bytes = digest = 0
-        while not entries or not (
-            size >= parts.PART_BYTES or reader.is_at_end or reader.failure or self._is_spent
-        ):
-            batch = reader.read()
-            if reader.failure and not self._budget:
-                raise reader.failure
-            source_bytes, digest = source_bytes + batch.source_bytes, digest + batch.digest()
+
+        def encode(batch: TextBatch) -> None:
+            nonlocal size
             buffers.append(self._encode(batch, encoder))
             entries.append(batch.entries)
             stats.add(batch.stats)
             annexes.add(len(batch.entries), batch.signed, batch.passages)
             size += buffers[-1].nbytes + batch.entries.nbytes
+
+        with Behind(_BATCHES_AHEAD * self._has_threads) as encoding:
+            while True:
+                batch = reader.read()
+                if reader.failure and not self._budget:
+                    raise reader.failure
+                source_bytes, digest = source_bytes + batch.source_bytes, digest + batch.digest()
+                encoding.call(encode, batch)
+                if size >= self._part_bytes or reader.is_at_end or reader.failure or self._is_spent:
+                    break
         stats.sampled, stats.spelling_special = encoder.sampled, encoder.spelling_special
 
         batches = np.repeat(np.arange(len(entries)), [len(each) for each in entries])
         whole = np.concatenate([each.view(np.uint8) for each in entries]).view(ENTRY)
         entries.clear()
-        tokens = Tokens(buffers, batches, whole["start"].astype(np.int64))
-        whole["doc_id"], whole["token_hash"] = np.arange(len(whole)), tokens.hashes(whole["length"])
-        chunks = lay_out_part(whole, tokens, context.part_dtype)
         lengths = whole["length"][whole["status"] == RecordStatus.STORED]
         meta = PartMeta(
             first=first,
@@ -182,11 +202,19 @@ class _Run:
             text_digest=digest % 2**64,
             stats=stats,
             engine=self._engine,
-            checksum=str(Checksum(*chunks)),
+            checksum="",
         )
-        if meta.records or meta.is_last:
-            context.cache.store(self._result.key, meta, chunks, annexes.files(self._annexes))
+        storing.call(
+            self._store, meta, whole, Tokens(buffers, batches, whole["start"].astype(np.int64)), annexes
+        )
         return meta
+
+    def _store(self, meta: PartMeta, entries: Entries, tokens: Tokens, annexes: Annexes) -> None:
+        entries["doc_id"], entries["token_hash"] = np.arange(len(entries)), tokens.hashes(entries["length"])
+        chunks = lay_out_part(entries, tokens, self._context.part_dtype)
+        meta.checksum = str(Checksum(*chunks))
+        if meta.records or meta.is_last:
+            self._context.cache.store(self._result.key, meta, chunks, annexes.files(self._annexes))
 
     def _encode(self, batch: TextBatch, encoder: CheckedEncoder | ConversationEncoder) -> memoryview:
         """The batch's tokens. Its entries get their places among them."""

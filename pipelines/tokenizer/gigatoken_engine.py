@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 import psutil
 
+from shardmill.pipelines.runtime.pool import tokenizer_threads
 from shardmill.pipelines.tokenizer.builtin import byte_vocabulary
 from shardmill.pipelines.tokenizer.encoded import Encoded
 from shardmill.pipelines.tokenizer.unicode import texts_with, unproven_code_points
 
-# gigatoken remembers every distinct word that it has seen. A fresh instance forgets them.
+# gigatoken remembers every distinct word that it has seen, in each thread. A fresh instance forgets them.
 _MAX_GROWTH_BYTES = 450_000_000
 # Its table of words doubles when it is full. After a step this large, the next would take a gigabyte.
 _LAST_STEP_BYTES = 110_000_000
@@ -39,7 +40,7 @@ class GigatokenEngine:
         self._definition = json.dumps(values)
         self._process = psutil.Process()
         self._load()
-        self._memory_limit = self._process.memory_info().rss + _MAX_GROWTH_BYTES
+        self._memory_limit = self._process.memory_info().rss + _MAX_GROWTH_BYTES * tokenizer_threads()
 
     def _load(self) -> None:
         import gigatoken
@@ -54,7 +55,7 @@ class GigatokenEngine:
         ):
             del self._tokenizer
             self._load()
-        layout = self._tokenizer.encode_batch(list(texts), parallel=False).layout
+        layout = self._tokenizer.encode_batch(list(texts), parallel=tokenizer_threads() > 1).layout
         self._tokens += len(layout.content.data)
         if self._process.memory_info().rss - before > _LAST_STEP_BYTES:
             # That step needs twice the words so far, and so at least about twice the tokens.

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import tokenizers
 
+from shardmill.pipelines.runtime.pool import tokenizer_threads
 from shardmill.pipelines.tokenizer.encoded import Encoded
 from shardmill.pipelines.tokenizer.normalize import Unicode9Normalizer
 from shardmill.pipelines.tokenizer.unicode import recent_code_points, texts_with
@@ -36,7 +37,7 @@ class _Version1:
         if values["model"]["type"] == "Unigram":
             self._spare_id, values = len(values["model"]["vocab"]), with_whole_scores(values)
         self._definition = json.dumps(values)
-        tokenizers.set_max_threads(1)
+        tokenizers.set_max_threads(tokenizer_threads())
         self._tokenizer = tokenizers.Tokenizer.from_str(self._definition).compile()
 
     @functools.cached_property

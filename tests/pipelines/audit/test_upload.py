@@ -2,7 +2,7 @@
 
 import shutil
 
-import huggingface_hub
+import huggingface_hub.constants
 import pytest
 
 from corpora import ROOT, read_rows, run_cli, snapshot, write

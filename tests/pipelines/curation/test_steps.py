@@ -64,7 +64,7 @@ class KeepLanguage:
 def build_with(stages, tmp_path, monkeypatch):
     def build(step, source):
         monkeypatch.setattr(
-            prepare, "steps_for", lambda config, column, folder: (Steps([step, TakeText(column)]), [])
+            prepare, "steps_for", lambda config, column, *_: (Steps([step, TakeText(column)]), [])
         )
         stages.run(source, tmp_path / step.fingerprint, cache_dir=tmp_path / "cache")
         return read_texts(tmp_path / step.fingerprint)

@@ -1,6 +1,6 @@
 # make shards [DATASET=…] [OUT=…] [TOKENIZER=…] [MAX_SEQ_LEN=…] [MAX_TOKENS=…] [RUNNER=…] [ARGS=…]
 #             [PROJECT=…] [REGION=…], for Dataflow
-# make test | test-integration | lint | bench | worker
+# make test | test-integration | lint | bench | bench-quick | worker
 # make gpu [PYTHON=…] [ARGS=…]
 
 PYTHON ?= python3
@@ -18,7 +18,7 @@ mentions = $(findstring $1,$(DATASET) $(OUT) $(RUNNER) $(ARGS))
 EXTRAS := $(if $(call mentions,gs://)$(call mentions,DataflowRunner),gcp) \
 	$(if $(call mentions,s3://),s3) $(if $(call mentions,DaskRunner),dask)
 
-.PHONY: shards test test-integration lint links bench gpu worker
+.PHONY: shards test test-integration lint links bench bench-quick gpu worker
 
 # The default OUT is out/<DATASET>, less whatever would lead out of out/, look like a glob or hold a secret.
 shards: .venv/build.ready $(EXTRAS:%=.venv/%.ready)
@@ -52,6 +52,9 @@ links:
 
 bench: .venv/build.ready
 	$(BIN)/python benchmarks/bench.py $(ARGS)
+
+bench-quick: .venv/build.ready
+	$(BIN)/python benchmarks/bench.py --quick $(ARGS)
 
 # In the caller's own Python, which has the right torch for its GPU. It installs nothing, and needs no network.
 gpu: links

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from suites import Ratio
+from ratio import Ratio
 
 _WIDTH, _LABELS, _LINE = 720, 110, 24
 

@@ -1,13 +1,11 @@
-"""Run whole processes in turn, and give each contender an environment of its own."""
+"""Time whole processes, and give each contender an environment of its own."""
 
 import contextlib
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -75,16 +73,3 @@ def run(*command: object, watch_memory: bool = False) -> Finished:
         if process.returncode:
             raise SystemExit(f"{' '.join(map(str, command))} failed:\n{stderr.read()[-3000:]}")
         return Finished(seconds, stdout.read(), peak)
-
-
-def in_turn(
-    contenders: Mapping[str, Callable[[], float]], rounds: int, fewer: Mapping[str, int] = {}
-) -> dict[str, float]:
-    """Each one's median. Times drift, so every round has them all, but for those with `fewer` rounds."""
-    results: dict[str, list[float]] = {name: [] for name in contenders}
-    for number in range(rounds):
-        for name, contender in contenders.items():
-            if number < fewer.get(name, rounds):
-                results[name].append(contender())
-                print(f"  round {number + 1}, {name}: {results[name][-1]:,.2f}", file=sys.stderr)
-    return {name: statistics.median(values) for name, values in results.items() if values}

@@ -1,5 +1,5 @@
 # A Dataflow worker with shardmill's libraries installed, so that workers start without pip's downloads.
-# The versions must be the launcher's. docs/scale.md has the commands.
+# The versions must be the launcher's. docs/guides/dataflow.md has the commands.
 ARG PYTHON_VERSION=3.11
 ARG BEAM_VERSION=2.78.0
 

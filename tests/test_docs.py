@@ -13,7 +13,8 @@ from shardmill.loader import ShardLoader
 from shardmill.pipelines.cli.app import app
 from shardmill.schemas import DataConfig
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+# tests/test_guides.py runs the other guides, each from start to finish.
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), ROOT / "docs/guides/beam.md"]
 
 
 def blocks(language):
@@ -78,7 +79,14 @@ def test_every_setting_is_documented():
     assert [field for field in DataConfig.model_fields if f"`{field}`" not in page] == []
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", [PAGES[0], *sorted(ROOT.glob("docs/**/*.md"))], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    links = re.findall(r"\]\(([^)#:]+)[)#]", page.read_text())
-    assert [link for link in links if not (page.parent / link).exists()] == []
+    for path, anchor in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"

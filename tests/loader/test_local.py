@@ -8,7 +8,8 @@ import subprocess
 import pytest
 
 from batches import LAST, flatten, numbers, on_ranks, steps
-from shardmill.loader import ShardDataset, ShardLoader, ShardReader, ShardStream
+from shardmill.loader import ShardDataset, ShardLoader, ShardReader, ShardStream, gather
+from shardmill.loader.store.local import LocalFolder
 from shardmill.schemas import DatasetError
 
 FIRST = "train/shard-00000-of-00002.arrow"
@@ -93,3 +94,16 @@ def test_the_ranks_between_them_look_at_each_shard_once_and_all_find_a_missing_o
     for rank in (0, 31):
         with pytest.raises(DatasetError, match=r"shard-00077-of-00128\.arrow is missing"):
             ShardStream(dataset, 2, rank=rank, world_size=32)
+
+
+def test_a_state_of_many_lanes_maps_each_shard_once_on_one_rank(make_dataset, monkeypatch):
+    monkeypatch.setattr(LocalFolder, "most_open", 4)
+    monkeypatch.setattr(gather, "BUNDLE_ROWS", 8)
+    dataset, mapped, map_file = make_dataset(512, 32), collections.Counter(), LocalFolder.map
+    monkeypatch.setattr(
+        LocalFolder, "map", lambda self, file: mapped.update([file.path]) or map_file(self, file)
+    )
+    stream = ShardStream(dataset, 2)
+    stream.load_state_dict(ShardStream(dataset, 2, rank=0, world_size=16).state_dict())
+    assert len(list(stream)) == 256
+    assert (len(mapped), set(mapped.values())) == (32, {1})

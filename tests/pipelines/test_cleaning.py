@@ -42,7 +42,7 @@ def test_the_summary_manifest_card_and_report_tell_the_recipe_and_every_drop(bui
         "decontaminate",
     ]
     assert str(built.folder) not in json.dumps(manifest)
-    assert "-10 where            90.0% left" in built.summary
+    assert "-10 where             90.0% left" in built.summary
     assert "121 documents stored" in built.summary
     assert "    --where 'score >= 1'\n" in (built.out / "README.md").read_text()
     run_cli("report", built.out, "--out", tmp_path / "report.html")

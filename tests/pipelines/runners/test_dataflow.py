@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import socket
 import subprocess
 import sys
@@ -16,7 +17,7 @@ from apache_beam.portability.api import beam_runner_api_pb2
 from apache_beam.runners.dataflow.dataflow_runner import DataflowRunner, DataflowRuntimeException
 from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 
-from corpora import jsonl, make_texts, snapshot, write
+from corpora import ROOT, jsonl, make_texts, snapshot, write
 from shardmill.pipelines import SOURCE_REGISTRY, build_shards, execution
 from shardmill.pipelines.runners.dataflow_size import size_fleet
 from shardmill.pipelines.runtime.code_version import code_fingerprint
@@ -31,6 +32,7 @@ from shardmill.schemas.errors import JobLeftRunningError
 from shardmill.schemas.hashing import fingerprint_of
 from stages import force_merging
 
+GUIDE = ROOT / "docs/guides/dataflow.md"
 CLOUD = ["--project=my-project", "--region=us-central1", "--no_auth"]
 SECRET = "projects/my-project/secrets/hub/versions/latest"
 
@@ -150,6 +152,17 @@ def test_what_cannot_work_is_refused_before_any_request(no_sockets, settings, ca
     with pytest.raises(ConfigError, match=cause) as error:
         launch(data_source="demo", **settings)
     assert "hidden" not in str(error.value)
+
+
+@pytest.mark.integration
+def test_dataflow_accepts_the_guides_command(hub):
+    """As make expands it. The corpus is listed from the stand-in, and nothing is submitted."""
+    (command,) = re.findall(r"```sh\n(make shards DATASET.*?)\n```", GUIDE.read_text(), re.S)
+    *words, beam_options = shlex.split(command.replace("\\\n", ""))
+    rehearsal = [f"{beam_options} --dry_run --no_auth", "TOKENIZER=bytes"]
+    done = subprocess.run([*words, *rehearsal], cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "Beam has checked and packaged the job" in done.stdout
 
 
 def test_a_signed_url_is_not_stored_with_a_job(site):

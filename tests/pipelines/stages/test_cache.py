@@ -11,6 +11,7 @@ from corpora import build, jsonl, make_texts, read_texts, snapshot, write
 from layouts import zipped
 from shardmill.pipelines.sources import tasks
 from shardmill.pipelines.stages import corpus
+from shardmill.pipelines.stages.cache import TokenCache
 from shardmill.pipelines.tokenizer import CheckedEncoder
 from shardmill.schemas import BuildError, SourceError
 from stages import Stages, shrink
@@ -229,3 +230,30 @@ def test_many_warnings_of_one_topic_are_counted_and_crowd_out_no_other(stages, t
         assert "repeated data are kept, and reading gave 1 more" in built.warnings[41]
         assert "z.zip, member holdout.txt" in built.warnings[42]
     assert built.reused_documents == 23 + 42 + 1
+
+
+def test_a_task_with_threads_gives_the_same_bytes_and_parts_that_a_restart_takes(
+    stages, tmp_path, texts, monkeypatch, encoded
+):
+    shrink(monkeypatch)
+    data = jsonl(texts)
+    source = write(tmp_path / "a.jsonl.gz", gzip.compress(data))
+    stages.run(source, tmp_path / "alone", dedup="near")
+    monkeypatch.setenv("TOKENIZERS_PARALLELISM", "true")
+    monkeypatch.setenv("RAYON_NUM_THREADS", "2")
+    for out in ("threads", "again"):
+        encoded.clear()
+        stages.run(source, tmp_path / out, dedup="near", cache_dir=tmp_path / "cache")
+        assert snapshot(tmp_path / out) == snapshot(tmp_path / "alone")
+        assert encoded == texts * (out == "threads")
+    with pytest.raises(SourceError, match="line 201"):
+        stages.run(write(source, gzip.compress(data + b"{\n")), tmp_path / "broken")
+
+
+@pytest.mark.parametrize("failing", [(CheckedEncoder, "encode"), (TokenCache, "store")])
+def test_an_error_in_a_tasks_other_threads_stops_the_build(stages, source, out, monkeypatch, failing):
+    monkeypatch.setenv("TOKENIZERS_PARALLELISM", "true")
+    monkeypatch.setenv("RAYON_NUM_THREADS", "2")
+    monkeypatch.setattr(*failing, lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        stages.run(source, out)

@@ -52,6 +52,7 @@ def test_the_commands_name_only_flags_that_exist(line):
     assert set(re.findall(r"--[\w-]+", line.partition("-- ")[0])) <= known
 
 
+@pytest.mark.integration
 # The rest are patterns, or name somebody's bucket, repository or corpus.
 @pytest.mark.parametrize("line", [line for line in commands() if not re.search("DIR|://|edu", line)])
 def test_the_local_commands_run(line, make_dataset, tmp_path):

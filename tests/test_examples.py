@@ -17,6 +17,8 @@ import torch
 from batches import flatten, global_steps, on_ranks, passes
 from corpora import EOS, ROOT, jsonl, write
 
+pytestmark = pytest.mark.integration
+
 runs = itertools.count()
 
 
@@ -69,7 +71,6 @@ def uninterrupted(dataset, count):
     return global_steps(on_ranks(dataset, 2, 3, lanes=4), count)
 
 
-@pytest.mark.integration
 def test_a_job_killed_on_two_ranks_resumes_on_three(make_dataset, tmp_path):
     dataset = make_dataset(77, 5)
     words = ["train_gpt2.py", dataset, "--steps=20", "--checkpoint=run"]
@@ -79,7 +80,6 @@ def test_a_job_killed_on_two_ranks_resumes_on_three(make_dataset, tmp_path):
     assert before[:5] + after == uninterrupted(dataset, 20)
 
 
-@pytest.mark.integration
 @pytest.mark.parametrize(
     "framework", ["trainer", "accelerate", "lightning", "distributed_checkpoint", "torchdata"]
 )
@@ -92,7 +92,6 @@ def test_each_framework_trains_on_each_row_once_and_resumes(make_dataset, tmp_pa
     assert losses(second)[-1] < losses(first)[0] - 1
 
 
-@pytest.mark.integration
 def test_the_validation_loss_is_the_same_on_one_two_and_three_ranks(make_dataset, tmp_path):
     words = [
         "train_gpt2.py",
@@ -132,7 +131,6 @@ def run_jax(folder, processes, *words):
     return losses(logs[0].read_text())
 
 
-@pytest.mark.integration
 def test_jax_in_two_processes_and_then_in_one_trains_as_torch_does_without_a_break(make_dataset, tmp_path):
     dataset = make_dataset(40, 4)
     words = [dataset, "--checkpoint=run"]
@@ -170,7 +168,6 @@ def torchtitan_python(tmp_path):
     return tmp_path / "venv/bin/python"
 
 
-@pytest.mark.integration
 def test_the_torchtitan_loader_resumes_on_more_ranks(stages, tmp_path, out, torchtitan_python):
     texts = [f"{number}{'abc' * (number % 7)}" for number in range(120)]
     stages.run(write(tmp_path / "texts.jsonl", jsonl(texts)), out, max_seq_len=32, num_shards=4)

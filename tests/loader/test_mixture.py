@@ -46,11 +46,13 @@ def test_weights_hold_over_any_stretch_and_each_pass_is_whole_and_new(abc):
     assert loaders[0].passes() == pytest.approx({abc[0]: 720 / 160, abc[1]: 360 / 83, abc[2]: 40})
 
 
+@pytest.mark.integration
 def test_each_step_of_256_ranks_has_its_share_of_a_small_source(abc):
     for batch in global_steps(on_ranks({abc[0]: 95, abc[1]: 5}, 256, 1, kind=ShardStream), 40):
         assert len(of_source(batch, 2)) in (12, 13)
 
 
+@pytest.mark.integration
 @settings(max_examples=40)
 @given(
     weights=st.lists(st.floats(0.01, 100), min_size=3, max_size=3),

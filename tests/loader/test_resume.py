@@ -58,6 +58,7 @@ def resumed_in_legs(data, state, legs, global_rows, **options):
     return found
 
 
+@pytest.mark.integration
 @settings(max_examples=40)
 @given(
     layout=st.sampled_from([(40, 1), (61, 4), (103, 7), (64, 16)]),
@@ -94,6 +95,7 @@ def data_of(case):
     return by_path(case["weights"]) or FIXTURES / "a", schedule
 
 
+@pytest.mark.integration
 @settings(max_examples=40)
 @given(case=st.sampled_from(stored_cases(1) + stored_cases(2)), legs=LEGS)
 def test_any_chain_of_resumes_from_a_stored_state_gives_what_its_release_gave(case, legs):

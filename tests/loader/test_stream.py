@@ -69,6 +69,7 @@ def expected_batch(rows, flatten, **options):
     return batch
 
 
+@pytest.mark.integration
 @settings(max_examples=150)
 @given(
     packings=st.permutations(["concat", "best-fit", "pad"]),

@@ -56,6 +56,7 @@ def test_a_source_that_is_removed_and_added_again_repeats_no_row(sources):
     assert len(set(rows)) == 240
 
 
+@pytest.mark.integration
 def test_hundreds_of_changes_resume_exactly_although_the_state_holds_only_the_nearest(sources):
     rng = random.Random(0)
     schedule = {16 * row: {path: rng.random() for path in sources} for row in range(3, 900, 3)}

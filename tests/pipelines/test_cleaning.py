@@ -97,6 +97,7 @@ def write_shards(elements, out, *flags, **settings):
         pipeline | beam.Create(elements) | WriteShards(config)
 
 
+@pytest.mark.integration
 def test_write_shards_takes_the_same_recipe(built, tmp_path):
     def no_spam(record):
         return None if record["title"] == "spam" else record

@@ -20,7 +20,6 @@ def command(corpus, folder):
     return ["build", corpus, "--out", folder / "out", "--tokenizer=bytes", "--workers=2", "--num-shards=40"]
 
 
-@pytest.mark.integration
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize(
     ("wanted", "options"), [(20, []), (6, ["--dedup=near", "--val-fraction=0.1"])], ids=["plain", "near"]
@@ -84,6 +83,8 @@ def test_a_full_disk_gives_no_dataset_and_loses_no_tokens(tmp_path):
 # Python runs this at its start. The worker kills its launcher and itself just before it keeps a 91st shard.
 KILLER = b"""
 import itertools, os, signal, sys
+
+pytestmark = pytest.mark.integration
 
 def watch(event, args, kept=itertools.count()):
     if event == "os.rename" and str(args[1]).endswith(".arrow.meta") and next(kept) == 90:

@@ -29,6 +29,8 @@ from shardmill.pipelines.stages import write as writing
 from shardmill.schemas import BuildError, ConfigError, DataConfig, Manifest, SourceError
 from stages import force_merging
 
+pytestmark = pytest.mark.integration
+
 
 def new_pipeline(*flags):
     """On the DirectRunner's Python engine, by name, since plain `DirectRunner` tries to download another."""

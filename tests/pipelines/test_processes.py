@@ -102,6 +102,8 @@ def test_a_script_needs_no_main_guard_and_keeps_its_logging(source, texts, tmp_p
 import logging
 from shardmill.pipelines import build_shards
 from shardmill.schemas import DataConfig
+
+pytestmark = pytest.mark.integration
 print("started")
 build_shards(DataConfig(data_files={str(source)!r}, output_dir={str(out)!r}, tokenizer_type="bytes"))
 print(logging.getLogger().handlers)

@@ -11,6 +11,8 @@ from shardmill.loader import ShardReader
 from shardmill.pipelines.stages import corpus, parts, reading
 from shardmill.pipelines.stages import write as writing
 
+pytestmark = pytest.mark.integration
+
 
 @pytest.mark.parametrize("word", ["abcdefg ", "abcdefgh"])
 def test_a_document_of_64_million_characters_builds(stages, tmp_path, out, word):

@@ -13,6 +13,8 @@ from shardmill.pipelines.stages import commit
 from shardmill.schemas import BuildError, ConfigError, SourceError
 from stages import force_merging, shrink
 
+pytestmark = pytest.mark.integration
+
 FILES = {
     "a.jsonl": jsonl(make_texts(60)),
     "deep/b [1].jsonl.gz": gzip.compress(jsonl(make_texts(20, 1))),

@@ -159,6 +159,8 @@ import errno, json, os
 from pathlib import Path
 from huggingface_hub import hf_hub_download
 from shardmill.pipelines.storage.library_locks import optional_locks
+
+pytestmark = pytest.mark.integration
 found = []
 for name in ("ENOLCK", "ENOSYS", "EOPNOTSUPP"):
     os.environ["REFUSE_FLOCK"] = str(getattr(errno, name))

@@ -49,6 +49,7 @@ def check(traced, delivered, split="train"):
             assert segment["text"] == text[segment["offset"] : segment["offset"] + segment["length"]]
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("case", range(8))
 def test_a_step_has_the_rows_that_a_loader_delivers(command, datasets, case):
     rng = random.Random(case)

@@ -120,6 +120,7 @@ def test_a_remote_dataset_is_checked_too(command, built, site):
     assert named(command("verify", url, "--json")) == [SHARDS[2]]
 
 
+@pytest.mark.integration
 def test_the_source_check_sees_an_edited_record_wherever_the_corpus_is(tmp_path, out):
     texts = ["", "a\ud800", "<|endoftext|>", *make_texts(40)]
     write(tmp_path / "in/a.jsonl", jsonl(texts, "body"))

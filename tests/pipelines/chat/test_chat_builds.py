@@ -40,6 +40,7 @@ def build_with(template, tmp_path, *records, **settings):
     return manifest, [as_shown(*each) for each in read_conversations(tmp_path / "out").values()]
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("special_tokens", ["text", "parse"])
 def test_smollm2s_ids_are_the_references_and_its_answers_are_trained(tmp_path, out, special_tokens):
     records, tokenizer = make_chats(300), AutoTokenizer.from_pretrained(SMOLLM2)
@@ -66,6 +67,7 @@ def test_smollm2s_ids_are_the_references_and_its_answers_are_trained(tmp_path, o
             assert (ids, mask) == (expected["input_ids"], expected["assistant_masks"])
 
 
+@pytest.mark.integration
 def test_workers_and_engines_do_not_change_the_bytes(tmp_path, fast_python):
     for number in range(6):
         write_records(tmp_path / f"in/{number}.jsonl", make_chats(50, number))
@@ -171,6 +173,7 @@ def test_a_template_takes_settings_and_a_pinned_date(tmp_path):
     assert build_with(template, tmp_path, records[0], chat_date="1999-12-31")[1] == ["1999^u:q$ ^a:[a$] "]
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("template", "cause"),
     [
@@ -221,6 +224,7 @@ def test_write_shards_takes_conversations(tmp_path, out):
     assert [as_shown(*each) for each in read_conversations(out).values()] == ["^u:q$ ^a:[a$] ^u:r$ ^a:[b$] "]
 
 
+@pytest.mark.integration
 def test_every_view_marks_what_is_trained(tmp_path, out):
     template = write(tmp_path / "t.jinja", TINY_TEMPLATE.encode())
     source = write_records(tmp_path / "a.jsonl", [{"messages": [user("ask"), assistant("<b>say")]}])

@@ -33,6 +33,7 @@ def code(tmp_path):
     return write(tmp_path / "code/clean.py", CLEAN)
 
 
+@pytest.mark.integration
 def test_editing_a_function_or_a_module_that_it_imports_never_reuses_tokens(source, code, out):
     words = ["build", source, "--tokenizer=bytes", "--out", out, f"--transform={code}:clean"]
     assert run_cli(*words).returncode == 0

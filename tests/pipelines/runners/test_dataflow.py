@@ -56,6 +56,7 @@ def no_sockets(monkeypatch):
     assert attempts == []
 
 
+@pytest.mark.integration
 def test_dataflow_accepts_the_job_for_100_000_files(no_sockets, monkeypatch, tmp_path, caplog):
     caplog.set_level("INFO", "shardmill")
     names = [f"{fingerprint_of(number)}.jsonl.gz" for number in range(100_000)]

@@ -10,6 +10,7 @@ from shardmill.pipelines import SOURCE_REGISTRY, LocalLineTextSource, TextSource
 from shardmill.schemas import ConfigError
 
 
+@pytest.mark.integration
 def test_an_installed_package_adds_a_source(tmp_path, out, monkeypatch):
     package = shutil.copytree(ROOT / "examples/sqlite_source", tmp_path / "package")
     install = [

@@ -39,6 +39,7 @@ def test_the_beam_job_merges_too(tmp_path, monkeypatch, out):
     assert snapshot(out) == snapshot(tmp_path / "direct")
 
 
+@pytest.mark.integration
 def test_reads_grow_as_n_log_n_and_no_task_reads_more_parts(stages, tmp_path, monkeypatch):
     shrink(monkeypatch, 1000, 4000, 1000)
     monkeypatch.setattr(corpus, "BUCKET_TOKENS", 1000)

@@ -19,6 +19,7 @@ def encoder_for(backend, parse_special=False):
     return Encoder(backend.to_str(), parse_special, EngineChoice(name="tokenizers", cuts=cuts_of(backend)))
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("name", [PYTHIA, T5, BERT, "deepseek", "gemma", "mistral", "mistral-legacy"])
 def test_a_text_cut_at_every_place_has_the_ids_of_the_whole(family, name):
     reference = AutoTokenizer.from_pretrained(name if "/" in name else family(name))
@@ -35,6 +36,7 @@ def test_a_text_cut_at_every_place_has_the_ids_of_the_whole(family, name):
     )
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("name", [PYTHIA, T5])
 @pytest.mark.parametrize("separator", ["\r\n", "\t", "\n\n"])
 def test_a_list_of_words_is_cut_whatever_parts_them(name, separator):

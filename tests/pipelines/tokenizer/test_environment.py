@@ -12,6 +12,8 @@ from corpora import run_cli
 from reference import BERT, GPT2, T5, autotokenizer_ids, build_texts, report_of
 from shardmill.schemas import TokenizerError
 
+pytestmark = pytest.mark.integration
+
 
 def worker_version(dataset):
     return report_of(dataset)["worker_versions"]["tokenizers"][0]
@@ -75,7 +77,6 @@ def test_added_tokens_keep_their_ids_beside_a_recent_character(tmp_path, out, fa
     assert report_of(out)["reused_documents"] == 0
 
 
-@pytest.mark.integration
 @pytest.mark.parametrize(
     "tokens",
     [

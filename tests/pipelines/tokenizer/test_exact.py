@@ -23,6 +23,7 @@ TEXTS = [
 ]
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("name", "special_tokens", "engine", "bos", "dtype"),
     [
@@ -46,6 +47,7 @@ def test_unigram_breaks_ties_as_autotokenizer_does(tmp_path):
     assert build_texts(tmp_path, ["------- end"], tokenizer_path=T5)[1] == [[3, 18, 14817, 14817, 414, 1]]
 
 
+@pytest.mark.integration
 def test_symbols_of_unicode_17_have_autotokenizers_ids_where_the_pattern_names_symbols(tmp_path, out, family):
     texts = [f"I saw it {chr(code)} there" for code in range(0x1F300, 0x1FB00)]
     _, documents = build_texts(tmp_path, texts, tokenizer_path=family("deepseek"), eos=False)
@@ -53,6 +55,7 @@ def test_symbols_of_unicode_17_have_autotokenizers_ids_where_the_pattern_names_s
     assert report_of(out)["engine"]["name"] == "gigatoken"
 
 
+@pytest.mark.integration
 def test_the_engine_does_not_change_the_bytes(tmp_path):
     for engine in ("gigatoken", "tokenizers"):
         build_texts(tmp_path, TEXTS, engine, tokenizer_path=GPT2, engine=engine, num_shards=3)
@@ -78,6 +81,7 @@ def save_word_tokenizer(folder, **named):
     return folder
 
 
+@pytest.mark.integration
 def test_settings_saved_for_inference_do_not_cut_pad_or_double_markers(tmp_path):
     folder = save_word_tokenizer(tmp_path / "words", bos_token="<s>", eos_token="</s>")
     texts = ["a b a b a b", "b", " "]
@@ -90,6 +94,7 @@ def test_settings_saved_for_inference_do_not_cut_pad_or_double_markers(tmp_path)
     assert not any(str(tmp_path).encode() in data for data in snapshot(tmp_path / "bare").values())
 
 
+@pytest.mark.integration
 def test_a_tokenizer_without_eos_gets_the_remedy_and_is_read_again_once_mended(tmp_path, out):
     folder = save_word_tokenizer(tmp_path / "words")
     with pytest.raises(TokenizerError, match=r"has no EOS token\. Pass --no-eos"):

@@ -46,6 +46,7 @@ def test_a_sentencepiece_file_is_refused_unless_it_is_what_would_be_read(tmp_pat
         build_texts(tmp_path, TEXTS, tokenizer_path=folder / "spiece.model")
 
 
+@pytest.mark.integration
 def test_a_path_to_a_tokenizer_json_works_alone_and_with_its_settings(tmp_path):
     folder = download(GPT2, ["tokenizer.json"], tmp_path / "gpt2")
     expected = [[*ids, 50256] for ids in autotokenizer_ids(GPT2, TEXTS)]

@@ -20,6 +20,7 @@ def test_a_special_token_that_the_model_makes_from_text_is_counted(tmp_path, out
     assert "ordinary text" not in warnings
 
 
+@pytest.mark.integration
 def test_markers_that_the_text_has_already_are_warned_of(tmp_path, out):
     texts, settings = (
         ["<s>Hello</s>", "Hello</s>", "Hello"],
@@ -34,6 +35,7 @@ def test_markers_that_the_text_has_already_are_warned_of(tmp_path, out):
     assert report_of(tmp_path / "bare")["warnings"] == []
 
 
+@pytest.mark.integration
 def test_a_chat_models_eos_is_spelt_out_and_can_be_replaced(tmp_path):
     source, options = write(tmp_path / "a.jsonl", jsonl(["Hello"])), ["--tokenizer", SMOLLM2]
     done = run_cli("build", source, "--out", tmp_path / "chat", *options)

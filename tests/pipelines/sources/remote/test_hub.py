@@ -51,6 +51,7 @@ TRAINING_FILES = {
 } | {f"redpajama/{subset}": redpajama_paths(subset) for subset in REDPAJAMA_FILES}
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("preset", list_presets(), ids=lambda preset: preset.preset_name)
 def test_every_preset_builds(hub, out, preset, monkeypatch):
     if preset.dataset_config == "book":

@@ -64,6 +64,12 @@ def compile_condition(source: str) -> Compiled:
         test = parser.parse_expression()
         if not parser.stream.eos:
             parser.fail(f"unexpected {parser.stream.current.value!r}")
+        for each in (test, *test.find_all(nodes.Or)):
+            match each:
+                case nodes.Or(left=nodes.Compare() | nodes.Or(), right=nodes.Const(value=value)) if value:
+                    parser.fail(
+                        f"`or {value!r}` is always true; for several values use `lang in ['de', 'fr']`"
+                    )
         tree = nodes.Template([nodes.If(test, [nodes.Output([nodes.TemplateData("true")])], [], [])])
         return _compile(tree, is_condition=True)
     except jinja2.TemplateSyntaxError as error:

@@ -8,6 +8,7 @@ import datetime
 import json
 import numbers
 import operator
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +19,7 @@ TEXT_REMEDY = (
     "Every value of a CSV or TSV file is text: convert it, as in `score | float >= 3`, or compare it with "
     'text, as in `label == "1"`'
 )
+_NUMBER = re.compile(r"-?[0-9]+(\.[0-9]+)?")
 _OPERATORS: dict[str, Callable[[Any, Any], bool]] = {
     "eq": operator.eq,
     "ne": operator.ne,
@@ -60,11 +62,25 @@ def _compare(left: Any, name: str, right: Any) -> bool:
             raise jinja2.UndefinedError("a value is missing or null")
         if cause := _mismatch(left, right):
             raise UnlikeValuesError(cause)
+    elif isinstance(left, str) and name not in ("eq", "ne"):
+        _require_same_as_numbers(left, name, right)
     return _OPERATORS[name](left, right)
+
+
+def _require_same_as_numbers(left: str, name: str, right: str) -> None:
+    """As text, "10" is less than "3"."""
+    are_numbers = _NUMBER.fullmatch(left) and _NUMBER.fullmatch(right)
+    if are_numbers and _OPERATORS[name](float(left), float(right)) != _OPERATORS[name](left, right):
+        raise UnlikeValuesError(
+            f"{left!r:.40} and {right!r:.40} are in another order as text than as numbers; to compare "
+            "numbers, write it like `score | float >= 3`"
+        )
 
 
 def _mismatch(left: object, right: object) -> str | None:
     text, other = (left, right) if isinstance(left, str) else (right, left)
+    if isinstance(text, str) and isinstance(other, bool):
+        return f'the text {text!r:.40} is compared with {other}; write it like `flag | lower == "true"`'
     if isinstance(text, str) and isinstance(other, numbers.Number):
         return f"the text {text!r:.40} is compared with the number {other}. {TEXT_REMEDY}"
     if isinstance(text, str) and isinstance(other, datetime.date):
@@ -88,9 +104,10 @@ def _to_float(value: Any, default: float | None = None) -> float:
             return default
         if _is_null(value) or not str(value).strip():
             raise jinja2.UndefinedError("a number is missing") from None
-        raise UnlikeValuesError(
-            f"{value!r:.40} is no number. To take such values for 0, write `| float(0)` or `| int(0)`"
-        ) from None
+        remedy = "To take such values for 0, write `| float(0)` or `| int(0)`"
+        if _NUMBER.fullmatch(str(value).replace(",", ".")):
+            remedy = 'If that is a decimal comma, write `| replace(",", ".") | float`'
+        raise UnlikeValuesError(f"{value!r:.40} is no number. {remedy}") from None
 
 
 def _to_int(value: Any, default: int | None = None, base: int = 10) -> int:
@@ -105,6 +122,10 @@ def _as_test(name: str) -> Callable[[Any, Any], bool]:
 
 
 def _printed(value: object) -> object:
+    if isinstance(value, list | dict):
+        raise UnlikeValuesError(
+            f"{value!r:.40} would be stored as Python writes it; add `| join(' ')` or `| tojson`"
+        )
     return NULL if value is None else value
 
 

@@ -1,11 +1,13 @@
 """Texts as the hashes of their words, for near duplicates and for decontamination.
 
-Words ignore letter case, punctuation and spacing. In scripts that are written without spaces, each
-character is a word. Which documents a dataset keeps depends on these exact values.
+Words ignore letter case, punctuation, spacing, and whether accents are composed. In scripts that are written
+without spaces, each character is a word.
+Which documents a dataset keeps depends on these exact values.
 """
 
 import bisect
 import itertools
+import unicodedata
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -75,7 +77,9 @@ def words_in_groups(texts: Sequence[str]) -> Iterator[tuple[int, Words]]:
 
 
 def _folded(text: str) -> bytes:
-    return (text if text.isascii() else text.casefold()).encode("utf-8", "surrogatepass")
+    return (text if text.isascii() else unicodedata.normalize("NFC", text).casefold()).encode(
+        "utf-8", "surrogatepass"
+    )
 
 
 def split_words(texts: Sequence[str]) -> Words:

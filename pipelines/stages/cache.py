@@ -16,7 +16,7 @@ from shardmill.pipelines.storage.base import Chunk, Storage, storage_for
 from shardmill.pipelines.storage.checked import has_checksum, read_checked, write_checked
 from shardmill.schemas.hashing import fingerprint_of
 
-CACHE_VERSION = 6
+CACHE_VERSION = 7
 """Raise it with any change to a part's layout, or to the records or ids that an input gives."""
 
 

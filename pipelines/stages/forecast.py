@@ -81,7 +81,7 @@ def make_forecast(context: BuildContext, listing: Listing, tokenizer_home: str) 
         len(tasks),
         estimate(*work, context.settings, context.dtype.itemsize, fan_in(context), is_remote),
         sampler.records,
-        sampler.stats.dropped,
+        dict(sorted(sampler.stats.dropped.items(), key=lambda each: _place_of(each[0]))),
     )
 
 
@@ -229,3 +229,8 @@ class _Sampler:
                     texts[first + text] = ""
                     self.stats.count(CONTAMINATED)
         return list(filter(None, texts[:count]))
+
+
+def _place_of(step: str) -> int:
+    flags = ("--transform", "--where", "--template", "--chat", "--fraction")
+    return next((place for place, flag in enumerate(flags) if step.startswith(flag)), len(flags))

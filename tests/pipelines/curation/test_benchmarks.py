@@ -2,6 +2,7 @@
 
 import json
 import random
+import unicodedata
 
 import pytest
 from hypothesis import given
@@ -121,3 +122,16 @@ def test_a_benchmark_that_is_too_large_damaged_or_empty_is_refused(stages, sourc
         )
     with pytest.raises(ConfigError, match="no string of 8 words"):
         stages.run(source, out, decontaminate=write(tmp_path / "short.txt", b"only a few words"))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "A na\u00efve r\u00e9sum\u00e9 costs ten dollars at the agency",
+        "東京から大阪まで新幹線で何時間かかりますか",
+    ],
+)
+def test_decomposed_accents_hide_no_overlap(stages, tmp_path, out, text):
+    evals = write(tmp_path / "evals.txt", unicodedata.normalize("NFD", text).encode())
+    stages.run(write(tmp_path / "a.jsonl", jsonl([text, "Clean."])), out, decontaminate=evals)
+    assert read_texts(out) == ["Clean."]

@@ -90,6 +90,7 @@ def test_the_sandbox_refuses_internals_and_changes(expression):
         ({"where": "len(text) > 3"}, r"text \| length"),
         ({"where": "text | lenght"}, "no filter 'lenght'"),
         ({"where": "text != null"}, "null is spelt none"),
+        ({"where": "lang == 'de' or 'fr'"}, "always true"),
         ({"template": "{title}"}, "names no column"),
         ({"template": "{{ title "}, "is no Jinja template"),
     ],
@@ -187,3 +188,18 @@ def test_a_second_text_column_warns_and_a_dry_run_estimates_what_the_filters_kee
     assert "the filters keep 25.0% of 1,000 sampled records" in done.stdout
     assert "--where 'n < 350' drops 65.0%" in done.stdout
     assert "250 documents" in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("step", "value", "remedy"),
+    [
+        (Where('a >= "3"'), "10", "float >= 3"),
+        (Where("a == true"), "True", 'lower == "true"'),
+        (Where("a | float > 3"), "3,5", "decimal comma"),
+        (Template("{{ a }}"), ["x", None], "tojson"),
+    ],
+)
+def test_what_would_be_silently_wrong_is_a_bad_record_with_its_remedy(step, value, remedy):
+    result = apply(step, {"a": value})
+    assert result.is_error
+    assert remedy in result.cause

@@ -62,6 +62,8 @@ class TakeConversation:
         if self.column != "text":
             found = find_path(record, self.column, lambda value: value if isinstance(value, dict) else {})
             messages = None if isinstance(found, Skip) else self._messages(found[1] or [], self.column)
+            if messages and messages[0]["role"] == "assistant" and values.get("prompt"):
+                messages = self._prompt(values["prompt"]) + messages
         elif name := next(filter(values.get, _LISTS), None):
             messages = self._messages(values[name], name)
         elif "instruction" in values and values.keys() & {"output", "input"}:
@@ -69,11 +71,14 @@ class TakeConversation:
         elif "prompt" in values and "completion" in values:
             prompt, completion = values["prompt"], values["completion"]
             if not (isinstance(prompt, list) or isinstance(completion, list)):
+                for name in filter(lambda name: _is_filled(values.get(name)), ("system", "tools")):
+                    raise BadConversationError(
+                        f"a plain prompt and completion are joined with no template, so its {name!r} would be "
+                        "lost; make messages of them with --transform"
+                    )
                 pair = {"prompt": _text(prompt, "prompt"), "completion": _text(completion, "completion")}
                 return pair if any(pair.values()) else {}
-            earlier = self._messages(_as_turn(prompt, "user"), "prompt")
-            messages = [each | {"weight": 0} if each["role"] == "assistant" else each for each in earlier]
-            messages += self._messages(_as_turn(completion, "assistant"), "completion")
+            messages = self._prompt(prompt) + self._messages(_as_turn(completion, "assistant"), "completion")
         else:
             messages = [] if values.keys() & _LISTS else None
         if not messages:
@@ -87,6 +92,10 @@ class TakeConversation:
             "chat_template_kwargs": _parsed(values.get("chat_template_kwargs") or {}, dict, "its settings"),
         }
         return {"messages": messages} | {name: value for name, value in extras.items() if value}
+
+    def _prompt(self, prompt: Any) -> list[Message]:
+        messages = self._messages(_as_turn(prompt, "user"), "prompt")
+        return [each | {"weight": 0} if each["role"] == "assistant" else each for each in messages]
 
     def _messages(self, value: Any, column: str) -> list[Message]:
         messages = []
@@ -124,7 +133,7 @@ class TakeConversation:
                     f"the template would leave out its {key!r}; give them as tool_calls"
                 )
         if content is None and len(message) == 2:
-            raise BadConversationError(f"it has no content, only {list(given)!s:.200}")
+            raise BadConversationError(f"it has no content, or a null one; it has {list(given)!s:.200}")
         if (weight := given.get("weight", 1)) not in (0, 1):
             raise BadConversationError(f"its weight is {weight!r:.40}, and must be 0 or 1")
         return message | {"weight": 0} if role == "assistant" and not weight else message
@@ -196,12 +205,18 @@ def _tool_call(call: dict[str, Any]) -> dict[str, Any]:
     return call | {"type": call.get("type") or "function", "function": function | {"arguments": arguments}}
 
 
+def _is_filled(value: Any) -> bool:
+    return bool(value) and value == value  # pandas' empty cell is NaN.
+
+
 def _as_turn(value: Any, role: str) -> Any:
     return value if isinstance(value, list) else [{"role": role, "content": value}]
 
 
 def _alpaca(values: dict[str, Any]) -> list[Message]:
     instruction, more, output = (_text(values.get(name), name) for name in ("instruction", "input", "output"))
+    if not more and _is_filled(values.get("context")):
+        raise BadConversationError("its 'context' would be left out; name that column 'input'")
     history = _parsed(values.get("history") or [], list, "'history'")
     if not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
         raise BadConversationError("'history' must hold pairs of a question and its answer")

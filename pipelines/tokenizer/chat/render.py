@@ -102,6 +102,8 @@ class Renderer:
 
     def _setup_for(self, conversation: dict[str, Any]) -> _Setup:
         name = "tool_use" if "tools" in conversation and "tool_use" in self._chat.templates else "default"
+        if "tools" in conversation and "tools" not in self._chat.templates.get(name, "tools"):
+            self._warn("the chat template takes no tools, so the records' lists of tools are left out")
         own = conversation.get("chat_template_kwargs")
         return self._setup(name, json.dumps(own) if own else "{}")
 

@@ -152,3 +152,23 @@ def test_a_record_with_nothing_to_train_on_is_counted(chat_stages, tmp_path, out
     records = [GOOD, *({"messages": each} for each in nothing), {"prompt": "q", "completion": ""}]
     manifest = chat_stages.run(write_records(tmp_path / "a.jsonl", records), out).manifest
     assert manifest.counts.skipped == {"empty": 1, "nothing_to_train": 4}
+
+
+def test_preference_data_keeps_its_prompt_once(chat_stages, tmp_path, out):
+    records = [
+        {"prompt": "q", "chosen": [assistant("a")]},
+        {"prompt": "r", "chosen": [user("r"), assistant("b")]},
+    ]
+    chat_stages.run(write_records(tmp_path / "a.jsonl", records), out, text_column="chosen")
+    assert shown(out) == ["^u:q$ ^a:[a$] ", "^u:r$ ^a:[b$] "]
+
+
+@pytest.mark.parametrize(("form", "column"), [("pair", "system"), ("alpaca without input", "context")])
+def test_a_column_that_would_be_lost_makes_a_bad_record(chat_stages, tmp_path, out, form, column):
+    with pytest.raises(SourceError, match=f"its '{column}' would be"):
+        chat_stages.run(write_records(tmp_path / "a.jsonl", [FORMS[form][0] | {column: "c"}]), out)
+
+
+def test_a_template_that_takes_no_tools_is_warned_of(chat_stages, tmp_path, out):
+    built = chat_stages.run(write_records(tmp_path / "a.jsonl", [GOOD | {"tools": [WEATHER]}]), out)
+    assert "takes no tools" in built.warnings[0]

@@ -17,6 +17,7 @@ import torch
 from batches import LAST, MASKED, flatten, global_steps, numbers, on_ranks, steps
 from corpora import write
 from shardmill.loader import ShardLoader
+from shardmill.loader.store import ahead
 from shardmill.schemas import DatasetError, StateError
 
 
@@ -70,7 +71,8 @@ def test_workers_change_no_label_mask_or_position(make_dataset, workers, options
     torch.testing.assert_close(list(helped), list(alone))
 
 
-def test_a_thousand_shards_keep_few_maps_and_batches_stay_valid(make_dataset, workers):
+def test_a_thousand_shards_keep_few_maps_and_batches_stay_valid(make_dataset, workers, monkeypatch):
+    monkeypatch.setattr(ahead, "MAX_MAPS", 256)
     dataset = make_dataset(1000, 1000)
     batches = iter(ShardLoader(dataset, 10, **workers(1)))
     held = list(itertools.islice(batches, 99))
@@ -82,7 +84,8 @@ def test_a_thousand_shards_keep_few_maps_and_batches_stay_valid(make_dataset, wo
     assert len(set(flatten(map(numbers, [*held, *batches])))) == 1000
 
 
-def test_a_bundle_over_a_thousand_shards_keeps_few_maps_too(make_dataset):
+def test_a_bundle_over_a_thousand_shards_keeps_few_maps_too(make_dataset, monkeypatch):
+    monkeypatch.setattr(ahead, "MAX_MAPS", 256)
     dataset = make_dataset(1000, 1000)
     batches = iter(ShardLoader(dataset, 10))
     next(batches)

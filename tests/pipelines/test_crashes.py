@@ -15,6 +15,8 @@ import pytest
 
 from corpora import SHARDMILL, jsonl, make_texts, read_texts, run_cli, snapshot, write
 
+pytestmark = pytest.mark.integration
+
 
 def command(corpus, folder):
     return ["build", corpus, "--out", folder / "out", "--tokenizer=bytes", "--workers=2", "--num-shards=40"]
@@ -83,8 +85,6 @@ def test_a_full_disk_gives_no_dataset_and_loses_no_tokens(tmp_path):
 # Python runs this at its start. The worker kills its launcher and itself just before it keeps a 91st shard.
 KILLER = b"""
 import itertools, os, signal, sys
-
-pytestmark = pytest.mark.integration
 
 def watch(event, args, kept=itertools.count()):
     if event == "os.rename" and str(args[1]).endswith(".arrow.meta") and next(kept) == 90:

@@ -12,6 +12,8 @@ import pytest
 from corpora import SHARDMILL, build, jsonl, make_texts, read_texts, write
 from shardmill.schemas import BuildError
 
+pytestmark = pytest.mark.integration
+
 
 @pytest.fixture(scope="module")
 def slow_corpus(tmp_path_factory):
@@ -102,8 +104,6 @@ def test_a_script_needs_no_main_guard_and_keeps_its_logging(source, texts, tmp_p
 import logging
 from shardmill.pipelines import build_shards
 from shardmill.schemas import DataConfig
-
-pytestmark = pytest.mark.integration
 print("started")
 build_shards(DataConfig(data_files={str(source)!r}, output_dir={str(out)!r}, tokenizer_type="bytes"))
 print(logging.getLogger().handlers)

@@ -15,6 +15,8 @@ from shardmill.pipelines.storage.disk import Disk
 from shardmill.schemas import BuildError
 from stages import run_job
 
+pytestmark = pytest.mark.integration
+
 _WARNING = "so a second build into it is not refused: it takes over, and the first one fails"
 
 
@@ -159,8 +161,6 @@ import errno, json, os
 from pathlib import Path
 from huggingface_hub import hf_hub_download
 from shardmill.pipelines.storage.library_locks import optional_locks
-
-pytestmark = pytest.mark.integration
 found = []
 for name in ("ENOLCK", "ENOSYS", "EOPNOTSUPP"):
     os.environ["REFUSE_FLOCK"] = str(getattr(errno, name))

@@ -40,13 +40,13 @@ def run_job(context, corpus, after=lambda stage: None, cores=1):
 
 class Stages:
     def __init__(self, folder, **tokenizer_settings):
-        self.folder, self._is_chat = folder, tokenizer_settings.get("chat", False)
+        self.folder, self._settings = folder, tokenizer_settings
         self.tokenizer = run_in_subprocess(obtain_tokenizer, DataConfig(**tokenizer_settings), str(folder))
 
     def prepare(self, source, out, **settings):
         """What a launcher does before the job. The cache is the build's own, unless `cache_dir` is given."""
         defaults = {"data_files": source, "max_seq_len": 64, "cache_dir": f"{out}.cache"}
-        config = DataConfig(output_dir=out, **defaults | {"chat": self._is_chat} | settings)
+        config = DataConfig(output_dir=out, **defaults | self._settings | settings)
         output = open_output(config)
         workspace = output.folder.workspace
         workspace.enter()

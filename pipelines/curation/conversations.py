@@ -73,8 +73,8 @@ class TakeConversation:
             if not (isinstance(prompt, list) or isinstance(completion, list)):
                 for name in filter(lambda name: _is_filled(values.get(name)), ("system", "tools")):
                     raise BadConversationError(
-                        f"a plain prompt and completion are joined with no template, so its {name!r} would be "
-                        "lost; make messages of them with --transform"
+                        f"a plain prompt and completion are joined with no template, so its {name!r} "
+                        "would be lost; make messages of them with --transform"
                     )
                 pair = {"prompt": _text(prompt, "prompt"), "completion": _text(completion, "completion")}
                 return pair if any(pair.values()) else {}

@@ -93,7 +93,7 @@ def trace_step(
         )
     if epoch < saved.epoch:
         logging.getLogger("shardmill").warning(
-            f"That step is in epoch {epoch}, and the state does not say how that epoch's steps were cut. "
+            f"That step is in epoch {epoch}, and the state does not record that epoch's batch size. "
             "These rows are right unless it was resumed with another world_size * batch_size; in that case, "
             "trace from a state that was saved in it"
         )

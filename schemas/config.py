@@ -89,9 +89,10 @@ class Settings(BaseModel):
     max_seq_len: int = Field(default=2048, gt=0, le=2**24)
     """The length of a row, in tokens."""
     packing: Literal["concat", "best-fit", "pad"] = "concat"
-    """concat joins documents end to end; best-fit, the default for chat, keeps them whole; pad truncates."""
+    """concat joins documents end to end. best-fit, which --chat chooses, splits only those that are longer
+    than a row. pad puts one in each row, and truncates it."""
     special_tokens: Literal["text", "parse"] = "text"
-    """text encodes a special token in the corpus as ordinary text; parse encodes it as that token."""
+    """How to encode <|endoftext|> and the like in the corpus: as ordinary text, or parse it as that token."""
     bos: bool | None = None
     """Start each document with BOS. By default, only where the tokenizer itself would."""
     eos: bool = True
@@ -121,7 +122,7 @@ class Settings(BaseModel):
     chat: bool = False
     """Read the records as conversations, and store them with loss masks."""
     train_on: Literal["assistant", "last", "all"] = "assistant"
-    """Train on every turn of the assistant, on only its last, or on all tokens."""
+    """What to train on: assistant (each of its turns), last (its last turn), or all (every token)."""
     too_long: Literal["drop", "truncate"] = "drop"
     """Whether to drop or truncate a conversation that is longer than a row."""
     chat_template_kwargs: Annotated[
@@ -168,13 +169,13 @@ class DataConfig(Settings):
     format: Literal["jsonl", "json", "parquet", "arrow", "csv", "tsv", "text"] | None = None
     """For files without a known suffix: jsonl, json, parquet, arrow, csv, tsv or text."""
     quoting: bool | None = None
-    """Whether CSV and TSV cells are quoted. By default they are, and a doubtful quote is an error."""
+    """Whether CSV and TSV cells are quoted. By default they are, and suspicious quotes are reported."""
     text_column: str = Field(default="text", min_length=1)
     """The column or JSON key that holds the text; doc.body for a nested one."""
     encoding: Annotated[str, AfterValidator(_text_encoding)] = "utf-8"
     """The encoding of text, JSON and CSV files."""
     text_unit: Literal["line", "file"] = "line"
-    """Whether a document is one line of a text file, or the whole file."""
+    """What a document is in a text file: line or file. JSON, CSV and Parquet are always read as records."""
 
     transform: Annotated[list[str | Callable[[dict[str, Any]], Any]], OneOrMany] = []
     """Your function, as FILE.py:NAME. It returns the changed record, or None to drop it. Repeatable."""

@@ -37,7 +37,7 @@ class Segment:
 
     def heading(self) -> str:
         tokens = f"{self.offset:,} to {self.offset + self.length - 1:,}"
-        return f"document {self.doc_id}, its tokens {tokens}: {self.file}, record {self.record}"
+        return f"tokens {tokens} of document {self.doc_id}: {self.file}, record {self.record}"
 
 
 @dataclass(frozen=True)

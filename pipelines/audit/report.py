@@ -93,7 +93,8 @@ def _accounts(manifest: Manifest) -> str:
     made = counts.tokens + counts.truncated_tokens
     added = markers * counts.documents
     rows: list[Sequence[object]] = [
-        ("Read from the corpus", counts.records, made - added, ""),
+        ("Read from the corpus", counts.records, "", ""),
+        ("Kept as documents", counts.documents, made - added, ""),
         ("Added as BOS and EOS", "", added, ""),
     ]
     rows += [

@@ -174,7 +174,7 @@ def trace(
     step: Annotated[
         int,
         number(
-            "The step, from 0 at the start of the run or at --state. -1 is the last before the state.",
+            "The step, counted from 0. With --state, 0 is the next step and -1 the previous one.",
             -(2**40),
             2**40,
         ),

@@ -69,11 +69,12 @@ def _forecast_text(forecast: Forecast) -> str:
         return "\n".join([*lines, "Without the source's size, the rest cannot be estimated."])
     sizes = (estimate.dataset_bytes, estimate.cache_bytes, estimate.peak_bytes)
     dataset, cache, peak = map(format_size, sizes)
+    merging = f", after {plural(estimate.merge_rounds, 'merge round')}" if estimate.merge_rounds else ""
     lines += [
         "Estimates, from a sample, for an empty cache:",
         *_filter_lines(forecast),
         f"  {plural(estimate.documents, 'document')}, {plural(estimate.tokens, 'token')}",
-        f"  {plural(estimate.shards, 'shard')}, after {plural(estimate.merge_rounds, 'merge round')}",
+        f"  {plural(estimate.shards, 'shard')}{merging}",
         f"  storage: {dataset} of shards, {cache} of cache, {peak} in all at the peak",
         f"  requests to storage: {plural(estimate.reads, 'read')}, {plural(estimate.writes, 'write')}",
     ]

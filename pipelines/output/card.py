@@ -101,7 +101,8 @@ def _command(manifest: Manifest, origin: Origin) -> str:
     command = " \\\n        ".join(origin.command)
     is_own = any(step.step in ("transform", "decontaminate") for step in manifest.recipe)
     notes = {
-        f"`{CORPUS}` is where you keep those files.": origin.command[0].split()[2] == CORPUS,
+        f"`{CORPUS}` is those files, in the order of `sources.arrow`.": origin.command[0].split()[2]
+        == CORPUS,
         f"`{THIS_DATASET}` is a local copy of this folder.": f"--tokenizer {THIS_DATASET}/" in command,
         "Transforms and benchmark files are named without their folders, and are not included.": is_own,
         "The plug-in's `source_options` are not recorded.": "--data-source " in command,
@@ -111,11 +112,11 @@ def _command(manifest: Manifest, origin: Origin) -> str:
 
 
 def _recipe(manifest: Manifest) -> str:
+    drops = ", ".join(f"{count:,} `{reason}`" for reason, count in manifest.counts.skipped.items() if count)
     if not (flags := manifest.recipe_flags()):
-        return ""
+        return f"\n{manifest.counts.records:,} records were read. Left out: {drops}.\n" if drops else ""
     # Every line of an indented block is text.
     block = "".join(f"    {line}\n" for flag in flags for line in printable(flag).splitlines())
-    drops = ", ".join(f"{count:,} `{reason}`" for reason, count in manifest.counts.skipped.items())
     lists = " `dropped/` lists each duplicate and contaminated record." * bool(manifest.dropped)
     return (
         f"\n{manifest.counts.records:,} records were read, and passed these steps in order:\n\n{block}\n"

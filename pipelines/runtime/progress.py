@@ -88,7 +88,7 @@ class _Stderr(Display):
         return max((min(1, done / total) for done, total in ends if total), default=None)
 
     def _reading(self, now: float) -> str:
-        tokens = f"{self._tokens / 1e6:,.1f}M tokens"
+        tokens = f"{self._tokens / 1e6:,.1f}M tokens" if self._tokens >= 1e6 else f"{self._tokens:,} tokens"
         if not self._size:
             return f"{self._documents:,} documents, {tokens}"
         total = f" of {format_size(self._source_bytes)}" if self._source_bytes else ""

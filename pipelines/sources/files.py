@@ -143,7 +143,7 @@ class FileSource:
         known = all(piece.file.size is not None for piece in files)
         size = sum(piece.size for piece in files) if known else None
         kinds = collections.Counter(piece.format_name for piece in files)
-        found = " and ".join(plural(count, f"{kind} file") for kind, count in kinds.items())
+        found = ", ".join(plural(count, f"{kind} file") for kind, count in kinds.items())
         notes = [f"Reading {found}" + (f", {format_size(size)}" if size else "")]
         notes += self._notes
         if (wanted := self._reading.format) and (others := _read_by_name(files, wanted)):

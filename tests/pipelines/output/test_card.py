@@ -32,6 +32,11 @@ def test_a_card_is_renewed_until_somebody_edits_it(stages, source, out):
     assert (out / "README.md").read_bytes() == edited
 
 
+def test_the_card_counts_what_was_left_out_without_any_cleaning(stages, tmp_path, out):
+    stages.run(write(tmp_path / "pages.jsonl", jsonl(["a page of text " * 20, "", "another " * 20])), out)
+    assert "3 records were read. Left out: 1 `empty`." in (out / "README.md").read_text()
+
+
 def build_again(dataset, folder, **words):
     """Run the card's command in bash, with `words` for its placeholders."""
     card = (dataset / "README.md").read_text()

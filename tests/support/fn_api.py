@@ -66,7 +66,7 @@ def on_several(self, *arguments):
     return run_stages(self, *arguments)
 
 FnApiRunner.run_stages = on_several
-local_job_service_main.run(sys.argv)
+local_job_service_main.run(sys.argv[1:])
 """
 
 

@@ -31,6 +31,8 @@ _ENVIRONMENTS = {
 }
 # No contender should wait on a host that has no part in the job.
 _QUIET = {"HF_UPDATE_DOWNLOAD_COUNTS": "0", "LITDATA_DISABLE_VERSION_CHECK": "1"}
+# Containers often forbid bytecode files. Every process would then compile the editable install anew.
+_COMPILED = {"PYTHONDONTWRITEBYTECODE": ""}
 
 
 def python_of(name: str, work: Path) -> Path:
@@ -60,7 +62,8 @@ def run(*command: object, watch_memory: bool = False) -> Finished:
     with tempfile.TemporaryFile("w+") as stdout, tempfile.TemporaryFile("w+") as stderr:
         os.sync()  # So that nobody pays for the writes of the one before.
         started, peak = time.perf_counter(), 0
-        process = psutil.Popen(list(map(str, command)), stdout=stdout, stderr=stderr, env=os.environ | _QUIET)
+        environment = os.environ | _QUIET | _COMPILED
+        process = psutil.Popen(list(map(str, command)), stdout=stdout, stderr=stderr, env=environment)
         while watch_memory and process.poll() is None:
             with contextlib.suppress(psutil.Error):
                 memories = (each.memory_info() for each in (process, *process.children(recursive=True)))

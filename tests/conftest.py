@@ -16,6 +16,8 @@ from stand_in import StandIn
 
 # Cloud clients must never go looking for credentials at a metadata address.
 os.environ |= {"NO_GCE_CHECK": "true", "AWS_EC2_METADATA_DISABLED": "true"}
+# Containers often forbid bytecode files. Each of the tests' processes would then compile its imports anew.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")

@@ -25,7 +25,7 @@ def run(old_environment, tmp_path):
 
     def run(*words, python=old_environment / "bin/python", **variables):
         # The packages were installed without bytecode, and several tests import them.
-        environment = os.environ | {"PYTHONDONTWRITEBYTECODE": ""} | variables
+        environment = os.environ | variables
         return subprocess.check_output([python, *map(str, words)], cwd=tmp_path, env=environment, text=True)
 
     return run

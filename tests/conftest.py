@@ -18,6 +18,8 @@ from stand_in import StandIn
 os.environ |= {"NO_GCE_CHECK": "true", "AWS_EC2_METADATA_DISABLED": "true"}
 # Containers often forbid bytecode files. Each of the tests' processes would then compile its imports anew.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+# Tests run side by side, and torch's idle threads would spin on the cores that the others need.
+os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")

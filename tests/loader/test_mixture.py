@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from batches import flatten, global_steps, on_ranks, steps
+from batches import flatten, global_steps, on_ranks, small_bundles, steps
 from corpora import jsonl, write
 from shardmill.loader import ShardLoader, ShardStream
 from shardmill.loader.order.schedule import Schedule
@@ -47,12 +47,14 @@ def test_weights_hold_over_any_stretch_and_each_pass_is_whole_and_new(abc):
 
 
 @pytest.mark.integration
+@small_bundles
 def test_each_step_of_256_ranks_has_its_share_of_a_small_source(abc):
     for batch in global_steps(on_ranks({abc[0]: 95, abc[1]: 5}, 256, 1, kind=ShardStream), 40):
         assert len(of_source(batch, 2)) in (12, 13)
 
 
 @pytest.mark.integration
+@small_bundles
 @settings(max_examples=40)
 @given(
     weights=st.lists(st.floats(0.01, 100), min_size=3, max_size=3),
@@ -91,6 +93,7 @@ def test_each_rank_reads_its_own_files_and_the_dicts_order_does_not_matter(abc):
     assert global_steps(on_ranks(one, 1, 4), 9) == global_steps(on_ranks(other, 1, 4), 9)
 
 
+@small_bundles
 @settings(max_examples=40)
 @given(
     starts_alone=st.booleans(),

@@ -9,7 +9,7 @@ import torch.distributed.checkpoint as dcp
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from batches import MASKED, flatten, global_steps, on_ranks, steps
+from batches import MASKED, flatten, global_steps, on_ranks, small_bundles, steps
 from corpora import ROOT, jsonl, write
 from shardmill.loader import ShardLoader, ShardStream
 from shardmill.schemas import StateError
@@ -59,6 +59,7 @@ def resumed_in_legs(data, state, legs, global_rows, **options):
 
 
 @pytest.mark.integration
+@small_bundles
 @settings(max_examples=40)
 @given(
     layout=st.sampled_from([(40, 1), (61, 4), (103, 7), (64, 16)]),
@@ -96,6 +97,7 @@ def data_of(case):
 
 
 @pytest.mark.integration
+@small_bundles
 @settings(max_examples=40)
 @given(case=st.sampled_from(stored_cases(1) + stored_cases(2)), legs=LEGS)
 def test_any_chain_of_resumes_from_a_stored_state_gives_what_its_release_gave(case, legs):

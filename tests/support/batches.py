@@ -2,10 +2,14 @@
 
 import itertools
 import json
+from unittest import mock
 
 from shardmill.loader import ShardLoader
 
 LAST, MASKED = -1, None
+
+# A bundle of the usual size looks ahead through dozens of a tiny dataset's epochs, which is slow.
+small_bundles = mock.patch("shardmill.loader.gather.BUNDLE_ROWS", 32)
 
 
 def numbers(batch):

@@ -12,6 +12,9 @@ from shardmill.pipelines.storage.objects import ObjectStore
 from shardmill.schemas import BuildError
 from stages import run_job
 
+# A test builds several times for each step of a publication.
+pytestmark = pytest.mark.timeout(900)
+
 
 @pytest.fixture(params=["disk", pytest.param("s3", marks=pytest.mark.integration)])
 def place(request, tmp_path):

@@ -21,6 +21,7 @@ _ENVIRONMENTS = {
         _TORCH,
         "datatrove[io]",
         "spacy",
+        "xxhash<4",  # datatrove's MinHash hashes strings, which version 4 refuses.
         "datasets",
         "transformers",
         "gigatoken>=0.10,<0.11",

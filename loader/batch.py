@@ -1,5 +1,6 @@
 """From stored rows to the arrays that a model takes: labels, masks and positions."""
 
+import functools
 import numbers
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -59,21 +60,26 @@ class Collator:
             )
 
     def collate(self, rows: Rows) -> Batch:
-        stored, shape = rows.input_ids, (-1, self.seq_len)
-        batch = {"input_ids": stored.astype(np.int64).reshape(shape)}
-        labels = _over_padding(stored.astype(np.int64), rows.filled, self.ignore_index)
+        shape, input_ids = rows.input_ids.shape, rows.input_ids.astype(np.int64)
+        labels, pieces = input_ids.copy(), shape[1] // self.seq_len
         if rows.loss_mask is not None:
-            np.putmask(labels, ~unpack_bits(rows.loss_mask, stored.shape[1]), self.ignore_index)
+            np.putmask(labels, ~unpack_bits(rows.loss_mask, shape[1]), self.ignore_index)
         if rows.segment_ends is None:
-            mask = np.empty(stored.shape, np.int64)
+            mask = np.empty(shape, np.int64)
             mask.fill(1)  # Quicker than np.ones.
-            batch["attention_mask"] = _over_padding(mask, rows.filled, 0).reshape(shape)
+            batch = {"input_ids": input_ids, "attention_mask": mask, "labels": labels}
         else:
             # No attention_mask: transformers tells documents apart by position_ids only without one.
-            bounds = np.union1d(rows.segment_ends, np.arange(0, stored.size, self.seq_len))
-            labels.reshape(-1)[bounds[:-1]] = self.ignore_index
-            batch["position_ids"] = _positions(bounds).reshape(shape)
-        batch["labels"] = labels.reshape(shape)
+            bounds = np.concatenate(([0], rows.segment_ends))
+            if pieces > 1:
+                bounds = np.union1d(bounds, np.arange(0, labels.size, self.seq_len))
+            labels.put(bounds[:-1], self.ignore_index)
+            positions = _positions(bounds).reshape(shape)
+            batch = {"input_ids": input_ids, "position_ids": positions, "labels": labels}
+        if min(rows.filled) < shape[1]:
+            self._mask_padding(batch, rows.filled)
+        if pieces > 1:
+            batch = {name: values.reshape(-1, self.seq_len) for name, values in batch.items()}
         if self.shift:
             batch = self._shifted(batch)
         if self.flatten:
@@ -81,8 +87,15 @@ class Collator:
         if rows.segment_ends is not None:
             batch |= self._segment_lengths(bounds)
         if self.with_ids:
-            batch |= _ids(rows.keys, stored.shape[1] // self.seq_len)
+            batch |= _ids(rows.keys, pieces)
         return batch
+
+    def _mask_padding(self, batch: Batch, filled: list[int]) -> None:
+        labels, mask = batch["labels"], batch.get("attention_mask")
+        for row, tokens in enumerate(filled):
+            labels[row, tokens:] = self.ignore_index
+            if mask is not None:
+                mask[row, tokens:] = 0
 
     def _shifted(self, batch: Batch) -> Batch:
         """`targets` are not called labels, which a Hugging Face model would shift again."""
@@ -98,7 +111,7 @@ class Collator:
         """Under the names that transformers hands on to its kernels."""
         if self.shift and self.shift != "full":
             bounds = np.unique(bounds - bounds // self.seq_len)  # Each row has lost its last token.
-        lengths = np.diff(bounds)
+        lengths = bounds[1:] - bounds[:-1]
         cumulative, longest = bounds.astype(np.int32), int(lengths.max())
         extras = {
             "cu_seq_lens_q": cumulative,
@@ -112,20 +125,19 @@ class Collator:
         return extras
 
 
-def _over_padding(values: NDArray[np.int64], filled: list[int], value: int) -> NDArray[np.int64]:
-    length = values.shape[1]
-    if min(filled) < length:
-        for row, tokens in enumerate(filled):
-            if tokens < length:
-                values[row, tokens:] = value
-    return values
-
-
 def _positions(bounds: NDArray[np.int64]) -> NDArray[np.int64]:
-    """Each token's place in its segment."""
-    positions = np.arange(bounds[-1], dtype=np.int64)
-    positions -= bounds[:-1].repeat(np.diff(bounds))
-    return positions
+    """Each token's place in its segment.
+
+    It needs no temporary array. With one, malloc returns pages to the system and takes them back in every
+    batch, which costs several times the work itself.
+    """
+    starts = bounds[:-1].repeat(bounds[1:] - bounds[:-1])
+    return np.subtract(_counting(len(starts)), starts, out=starts)
+
+
+@functools.lru_cache(maxsize=4)
+def _counting(stop: int) -> NDArray[np.int64]:
+    return np.arange(stop, dtype=np.int64)
 
 
 def _ids(keys: list[int], pieces: int) -> Batch:

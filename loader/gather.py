@@ -39,11 +39,15 @@ class Rows(NamedTuple):
 
 
 class _Located(NamedTuple):
-    """A bundle's rows, with a view of each in place of a copy."""
+    """Where a bundle's rows lie."""
 
-    views: list[Any]
+    places: list[int]
+    """Of each row in the other lists, which are sorted by shard."""
+    buffers: list[memoryview]
+    starts: list[int]
+    """In the row's buffer."""
     viewed: list[Shard | None]
-    """The shard that each view looks into."""
+    """The shard whose map the buffer is, unless it is a copy."""
     filled: list[int]
     masks: Bits | None
     segment_ends: Indices | None
@@ -73,26 +77,30 @@ class Gatherer:
                 batch.prefetch(self._readers)
         manifest, length, stop = self._readers[0].manifest, self.row_length, 0
         dtype, key_lists = np.dtype(manifest.dtype), [batch.keys for batch in bundle]
-        views, viewed, filled, masks, ends = self._locate(np.fromiter(itertools.chain(*key_lists), np.int64))
+        located = self._locate(np.fromiter(itertools.chain(*key_lists), np.int64))
+        all_places, buffers, starts, viewed, filled, masks, ends = located
         for keys in key_lists:
             start, stop = stop, stop + len(keys)
             if not keys:
                 padding = np.full((1, length), manifest.tokenizer.pad_id, dtype)
                 yield Rows(keys, padding, [0], None if ends is None else np.array([length]))
                 continue
-            input_ids = np.ndarray((len(keys), length), dtype, bytearray().join(views[start:stop]))
-            for shard in filter(None, set(viewed[start:stop])):
+            # Views are made a batch at a time: a whole bundle's would wake the garbage collector.
+            places = all_places[start:stop]
+            views = [buffers[place][starts[place] : starts[place] + length] for place in places]
+            input_ids = np.ndarray((len(keys), length), dtype, bytearray().join(views))
+            for shard in filter(None, {viewed[place] for place in places}):
                 shard.check_header()
             own_ends, own_masks = None, None if masks is None else masks[start:stop]
             if ends is not None:
                 first, last = ends.searchsorted((start * length, stop * length), "right")
                 own_ends = ends[first:last] - start * length
-            yield Rows(keys, input_ids, filled[start:stop], own_ends, own_masks)
+            yield Rows(keys, input_ids, [filled[place] for place in places], own_ends, own_masks)
 
     def _locate(self, keys: Indices) -> _Located:
         """After a resume on fewer ranks nearly every row has a shard of its own, so a visit must be cheap."""
         length = self.row_length
-        views: list[Any] = [None] * len(keys)
+        buffers: list[Any] = [None] * len(keys)
         viewed: list[Any] = [None] * len(keys)
         filled, ends = [0] * len(keys), [np.arange(1, len(keys) + 1) * length]
         (groups, all_rows, all_targets), masks = self._by_shard(keys), None
@@ -100,27 +108,25 @@ class Gatherer:
             masks = np.full((len(keys), -(-length // 8)), 0xFF, np.uint8)  # A plain row trains every token.
         # A view would keep a shard mapped after its reader has let go of it.
         may_view = len(groups) <= min(reader.folder.most_open for reader in self._readers)
-        pairs = list(zip(all_rows.tolist(), all_targets.tolist(), strict=True))
+        rows, starts = all_rows.tolist(), (all_rows * length).tolist()
         for source, number, first, stop in groups:
-            shard = self._readers[source].shard(number)
+            shard, count = self._readers[source].shard(number), stop - first
             if may_view and isinstance(shard, Shard):
-                tokens, row_tokens = shard.tokens, shard.filled.data
-                for row, target in pairs[first:stop]:
-                    views[target] = tokens[row * length : (row + 1) * length]
-                    viewed[target], filled[target] = shard, row_tokens[row]
+                buffers[first:stop], viewed[first:stop] = [shard.tokens] * count, [shard] * count
             else:
-                for ids, (row, target) in zip(
-                    shard.copy_ids(all_rows[first:stop]), pairs[first:stop], strict=True
-                ):
-                    views[target], filled[target] = ids.data, shard.index.filled.item(row)
+                buffers[first:stop] = [shard.copy_ids(all_rows[first:stop]).reshape(-1).data] * count
+                starts[first:stop] = range(0, count * length, length)
+            filled[first:stop] = map(shard.index.filled.item, rows[first:stop])
             if masks is not None and (own := shard.copy_masks(all_rows[first:stop])) is not None:
                 masks[all_targets[first:stop]] = own
             if self._with_segments:
                 ends.append(shard.index.segment_ends(all_rows[first:stop], all_targets[first:stop] * length))
-        if not self._with_segments:
-            return _Located(views, viewed, filled, masks, None)
-        ordered = np.sort(np.concatenate(ends))
-        return _Located(views, viewed, filled, masks, ordered[np.diff(ordered, prepend=0) > 0])
+        places, segment_ends = np.empty_like(all_targets), None
+        places[all_targets] = np.arange(len(keys))
+        if self._with_segments:
+            ordered = np.sort(np.concatenate(ends))
+            segment_ends = ordered[np.diff(ordered, prepend=0) > 0]
+        return _Located(places.tolist(), buffers, starts, viewed, filled, masks, segment_ends)
 
     def _by_shard(self, keys: Indices) -> tuple[list[list[int]], Indices, Indices]:
         """Each row's place in its shard and in `keys`, sorted by shard.

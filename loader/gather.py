@@ -5,7 +5,7 @@ Batches are gathered in *bundles*, which share the cost of visiting each shard.
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -38,16 +38,30 @@ class Rows(NamedTuple):
     loss_mask: Bits | None = None
 
 
+class _Groups(NamedTuple):
+    """A bundle's rows of one shard are a *group*."""
+
+    visits: list[list[int]]
+    """For each group: its source, its shard's number, and its first and stop in `targets`."""
+    targets: Indices
+    """The rows' places in the bundle, sorted by shard."""
+    rows: Indices
+    """Each row's number in its shard."""
+    groups: list[int]
+    """Each row's group."""
+
+
 class _Located(NamedTuple):
     """Where a bundle's rows lie."""
 
-    places: list[int]
-    """Of each row in the other lists, which are sorted by shard."""
     buffers: list[memoryview]
-    starts: list[int]
-    """In the row's buffer."""
+    """Each group's tokens."""
     viewed: list[Shard | None]
-    """The shard whose map the buffer is, unless it is a copy."""
+    """The shard whose map that buffer is, unless it is a copy."""
+    groups: list[int]
+    """Each row's group."""
+    starts: list[int]
+    """Each row's place in its group's buffer."""
     filled: list[int]
     masks: Bits | None
     segment_ends: Indices | None
@@ -78,7 +92,7 @@ class Gatherer:
         manifest, length, stop = self._readers[0].manifest, self.row_length, 0
         dtype, key_lists = np.dtype(manifest.dtype), [batch.keys for batch in bundle]
         located = self._locate(np.fromiter(itertools.chain(*key_lists), np.int64))
-        all_places, buffers, starts, viewed, filled, masks, ends = located
+        buffers, viewed, groups, starts, filled, masks, ends = located
         for keys in key_lists:
             start, stop = stop, stop + len(keys)
             if not keys:
@@ -86,63 +100,63 @@ class Gatherer:
                 yield Rows(keys, padding, [0], None if ends is None else np.array([length]))
                 continue
             # Views are made a batch at a time: a whole bundle's would wake the garbage collector.
-            places = all_places[start:stop]
-            views = [buffers[place][starts[place] : starts[place] + length] for place in places]
+            own = groups[start:stop]
+            views = [
+                buffers[group][at : at + length] for group, at in zip(own, starts[start:stop], strict=True)
+            ]
             input_ids = np.ndarray((len(keys), length), dtype, bytearray().join(views))
-            for shard in filter(None, {viewed[place] for place in places}):
+            for shard in filter(None, map(viewed.__getitem__, set(own))):
                 shard.check_header()
             own_ends, own_masks = None, None if masks is None else masks[start:stop]
             if ends is not None:
                 first, last = ends.searchsorted((start * length, stop * length), "right")
                 own_ends = ends[first:last] - start * length
-            yield Rows(keys, input_ids, [filled[place] for place in places], own_ends, own_masks)
+            yield Rows(keys, input_ids, filled[start:stop], own_ends, own_masks)
 
     def _locate(self, keys: Indices) -> _Located:
         """After a resume on fewer ranks nearly every row has a shard of its own, so a visit must be cheap."""
-        length = self.row_length
-        buffers: list[Any] = [None] * len(keys)
-        viewed: list[Any] = [None] * len(keys)
-        filled, ends = [0] * len(keys), [np.arange(1, len(keys) + 1) * length]
-        (groups, all_rows, all_targets), masks = self._by_shard(keys), None
+        length, masks = self.row_length, None
+        visits, targets, rows, groups = self._by_shard(keys)
+        buffers: list[memoryview] = []
+        viewed: list[Shard | None] = []
+        tokens_in_rows, starts, ends = [], rows * length, [np.arange(1, len(keys) + 1) * length]
         if any(reader.manifest.has_masks for reader in self._readers):
             masks = np.full((len(keys), -(-length // 8)), 0xFF, np.uint8)  # A plain row trains every token.
         # A view would keep a shard mapped after its reader has let go of it.
-        may_view = len(groups) <= min(reader.folder.most_open for reader in self._readers)
-        rows, starts = all_rows.tolist(), (all_rows * length).tolist()
-        for source, number, first, stop in groups:
-            shard, count = self._readers[source].shard(number), stop - first
+        may_view = len(visits) <= min(reader.folder.most_open for reader in self._readers)
+        for source, number, first, stop in visits:
+            shard, own = self._readers[source].shard(number), targets[first:stop]
+            tokens_in_rows.append(shard.index.filled)
             if may_view and isinstance(shard, Shard):
-                buffers[first:stop], viewed[first:stop] = [shard.tokens] * count, [shard] * count
+                buffers.append(shard.tokens)
+                viewed.append(shard)
             else:
-                buffers[first:stop] = [shard.copy_ids(all_rows[first:stop]).reshape(-1).data] * count
-                starts[first:stop] = range(0, count * length, length)
-            filled[first:stop] = map(shard.index.filled.item, rows[first:stop])
-            if masks is not None and (own := shard.copy_masks(all_rows[first:stop])) is not None:
-                masks[all_targets[first:stop]] = own
+                buffers.append(shard.copy_ids(rows[own]).reshape(-1).data)
+                viewed.append(None)
+                starts[own] = range(0, len(own) * length, length)
+            if masks is not None and (bits := shard.copy_masks(rows[own])) is not None:
+                masks[own] = bits
             if self._with_segments:
-                ends.append(shard.index.segment_ends(all_rows[first:stop], all_targets[first:stop] * length))
-        places, segment_ends = np.empty_like(all_targets), None
-        places[all_targets] = np.arange(len(keys))
+                ends.append(shard.index.segment_ends(rows[own], own * length))
+        filled = [tokens_in_rows[group].item(row) for group, row in zip(groups, rows.tolist(), strict=True)]
+        segment_ends = None
         if self._with_segments:
             ordered = np.sort(np.concatenate(ends))
             segment_ends = ordered[np.diff(ordered, prepend=0) > 0]
-        return _Located(places.tolist(), buffers, starts, viewed, filled, masks, segment_ends)
+        return _Located(buffers, viewed, groups, starts.tolist(), filled, masks, segment_ends)
 
-    def _by_shard(self, keys: Indices) -> tuple[list[list[int]], Indices, Indices]:
-        """Each row's place in its shard and in `keys`, sorted by shard.
-
-        Before those, for each shard: its source, its number, and its first and stop among the sorted rows.
-        """
+    def _by_shard(self, keys: Indices) -> _Groups:
         targets = keys.argsort()
         if not len(keys):
-            return [], keys, targets
-        sources, rows = source_and_row(keys[targets])
+            return _Groups([], targets, keys, [])
+        sources, indices = source_and_row(keys)
         rows_per_shard, num_shards = self._layouts[sources].T
-        numbers = np.minimum(rows // rows_per_shard, num_shards)
-        firsts = np.flatnonzero(np.diff(numbers, prepend=-1) | np.diff(sources, prepend=-1))
-        groups = np.stack(
-            [sources[firsts], numbers[firsts], firsts, np.append(firsts[1:], len(keys))], axis=1
-        )
+        numbers = np.minimum(indices // rows_per_shard, num_shards)
+        is_first = (np.diff(numbers[targets], prepend=-1) | np.diff(sources[targets], prepend=-1)) != 0
+        firsts = np.flatnonzero(is_first)
+        leaders, stops = targets[firsts], np.append(firsts[1:], len(keys))
+        visits = np.stack([sources[leaders], numbers[leaders], firsts, stops], axis=1)
         # In the order of use, since a reader lets go of the shard that it has not been asked for longest.
-        order = np.maximum.reduceat(targets, firsts).argsort()
-        return groups[order].tolist(), rows - numbers * rows_per_shard, targets
+        order, groups = np.maximum.reduceat(targets, firsts).argsort(), np.empty_like(targets)
+        groups[targets] = order.argsort()[is_first.cumsum() - 1]
+        return _Groups(visits[order].tolist(), targets, indices - numbers * rows_per_shard, groups.tolist())

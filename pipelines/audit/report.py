@@ -26,6 +26,7 @@ h1 { font-size: 1.5rem; overflow-wrap: anywhere; } h2 { font-size: 1.15rem; marg
 h3 { font-size: 1rem; margin: 1.2rem 0 .4rem; } p { margin: .4rem 0; }
 table { border-collapse: collapse; } td, th { padding: .15rem 1.2rem .15rem 0; text-align: left; }
 tr { border-bottom: 1px solid var(--line); } td { overflow-wrap: anywhere; }
+td:first-child { min-width: 6em; }
 .numbers :is(td, th) + * { text-align: right; font-variant-numeric: tabular-nums; }
 svg { width: 100%; } svg text { font-size: 12px; fill: currentColor; }
 .fits { fill: var(--blue); } .longer { fill: var(--orange); }

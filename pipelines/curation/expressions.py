@@ -64,12 +64,11 @@ def compile_condition(source: str) -> Compiled:
         test = parser.parse_expression()
         if not parser.stream.eos:
             parser.fail(f"unexpected {parser.stream.current.value!r}")
-        for each in (test, *test.find_all(nodes.Or)):
-            match each:
-                case nodes.Or(left=nodes.Compare() | nodes.Or(), right=nodes.Const(value=value)) if value:
-                    parser.fail(
-                        f"`or {value!r}` is always true; for several values use `lang in ['de', 'fr']`"
-                    )
+        for each in (test, *test.find_all((nodes.And, nodes.Or))):
+            if value := _stray_value(each):
+                parser.fail(
+                    f"{value!r} by itself is always true; for several values use `lang in ['de', 'fr']`"
+                )
         tree = nodes.Template([nodes.If(test, [nodes.Output([nodes.TemplateData("true")])], [], [])])
         return _compile(tree, is_condition=True)
     except jinja2.TemplateSyntaxError as error:
@@ -77,6 +76,22 @@ def compile_condition(source: str) -> Compiled:
             f"--where {source!r} is no Jinja expression: {error.message}. Write it like "
             """'score >= 3 and meta.language == "en"'"""
         ) from None
+
+
+def _stray_value(node: nodes.Node) -> Any:
+    """The constant that stands where a condition belongs, as in `lang == 'de' or 'fr'`."""
+    match node:
+        case nodes.Or(left=nodes.Const(value=str(value))) | nodes.And(left=nodes.Const(value=str(value))):
+            return value
+        case nodes.Or(right=nodes.Const(value=value)) | nodes.And(right=nodes.Const(value=str(value))):
+            return value if _is_comparison(node.left) else None
+    return None
+
+
+def _is_comparison(node: nodes.Node) -> bool:
+    if isinstance(node, nodes.And | nodes.Or):
+        return _is_comparison(node.left) or _is_comparison(node.right)
+    return isinstance(node, nodes.Compare)
 
 
 @functools.cache
@@ -175,6 +190,8 @@ class _Columns(NodeTransformer):
                 self._may_lack(node.node)
             case nodes.If() | nodes.CondExpr():
                 node.test = self._as_truth(node.test)  # type: ignore[arg-type]
+            case nodes.Concat():
+                node.nodes = [_filtered(each, "printed") for each in node.nodes]
             case nodes.Not():
                 node.node = self._as_truth(node.node)
             case nodes.And() | nodes.Or():

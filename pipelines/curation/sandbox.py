@@ -19,7 +19,7 @@ TEXT_REMEDY = (
     "Every value of a CSV or TSV file is text: convert it, as in `score | float >= 3`, or compare it with "
     'text, as in `label == "1"`'
 )
-_NUMBER = re.compile(r"-?[0-9]+(\.[0-9]+)?")
+_NUMBER = re.compile(r"-?[0-9]+(\.[0-9]+)?([eE][-+]?[0-9]+)?")
 _OPERATORS: dict[str, Callable[[Any, Any], bool]] = {
     "eq": operator.eq,
     "ne": operator.ne,
@@ -135,6 +135,7 @@ SANDBOX = ImmutableSandboxedEnvironment(
 SANDBOX.globals.clear()  # `range` and `namespace` are also the names of columns.
 del SANDBOX.filters["random"]  # A record must give the same text every time.
 SANDBOX.filters |= {"compare": _compare, "truth": _truth, "float": _to_float, "int": _to_int}
+SANDBOX.filters["printed"] = _printed
 SANDBOX.filters["from_json"] = lambda text: json.loads(str(text))
 SANDBOX.tests["none"] = _is_null
 for _test, _name in {"eq": "eq", "==": "eq", "equalto": "eq", "ne": "ne", "!=": "ne", "in": "in"}.items():

@@ -91,6 +91,9 @@ def test_the_sandbox_refuses_internals_and_changes(expression):
         ({"where": "text | lenght"}, "no filter 'lenght'"),
         ({"where": "text != null"}, "null is spelt none"),
         ({"where": "lang == 'de' or 'fr'"}, "always true"),
+        ({"where": "n > 0 and lang == 'de' or 'fr'"}, "always true"),
+        ({"where": "lang in ('de' or 'fr')"}, "always true"),
+        ({"where": "lang != 'de' and 'fr'"}, "always true"),
         ({"template": "{title}"}, "names no column"),
         ({"template": "{{ title "}, "is no Jinja template"),
     ],
@@ -196,10 +199,18 @@ def test_a_second_text_column_warns_and_a_dry_run_estimates_what_the_filters_kee
         (Where('a >= "3"'), "10", "float >= 3"),
         (Where("a == true"), "True", 'lower == "true"'),
         (Where("a | float > 3"), "3,5", "decimal comma"),
+        (Where('a > "0.5"'), "1e-05", "float >= 3"),
         (Template("{{ a }}"), ["x", None], "tojson"),
+        (Template("{{ 'tags: ' ~ a }}"), ["x"], "tojson"),
     ],
 )
 def test_what_would_be_silently_wrong_is_a_bad_record_with_its_remedy(step, value, remedy):
     result = apply(step, {"a": value})
     assert result.is_error
     assert remedy in result.cause
+
+
+def test_or_may_give_a_value_for_empty_columns():
+    step = Where("(a or b or 'en') == 'en'")
+    assert not isinstance(apply(step, {"a": "", "b": ""}), Skip)
+    assert isinstance(apply(step, {"a": "", "b": "de"}), Skip)

@@ -5,25 +5,17 @@ or a plain `prompt` and `completion`. So equal conversations are equal documents
 """
 
 import json
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from shardmill.pipelines.curation.messages import as_json, as_objects, as_text, read_messages, stored_messages
 from shardmill.schemas.columns import find_path
 from shardmill.schemas.conversations import REASONING_KEYS, BadConversationError, Message, content_text
 from shardmill.schemas.records import EMPTY, WHOLE_RECORD, Fields, RecordStatus, Skip, TableRow
 
-_ROLES = {
-    **{role: role for role in ("system", "developer", "user", "assistant", "tool")},
-    "human": "user",
-    **dict.fromkeys(("gpt", "chatgpt", "bot", "model", "function_call"), "assistant"),
-    **dict.fromkeys(("observation", "function", "function_response", "ipython"), "tool"),
-}
 _LISTS = ("messages", "conversations", "conversation")
 _MEDIA = ("image", "images", "video", "videos", "audio", "audios")
-_KEPT_KEYS = {"name", "tool_call_id", *REASONING_KEYS}
-_READ_KEYS = {"role", "from", "content", "value", "weight", "tool_calls", "function_call"}
 
 
 @dataclass(frozen=True)
@@ -61,82 +53,76 @@ class TakeConversation:
         values = {str(key).strip().lower(): value for key, value in record.items() if value is not None}
         if self.column != "text":
             found = find_path(record, self.column, lambda value: value if isinstance(value, dict) else {})
-            messages = None if isinstance(found, Skip) else self._messages(found[1] or [], self.column)
-            if messages and messages[0]["role"] == "assistant" and values.get("prompt"):
-                messages = self._prompt(values["prompt"]) + messages
+            messages = None if isinstance(found, Skip) else self._named(found[1] or [], values)
         elif name := next(filter(values.get, _LISTS), None):
             messages = self._messages(values[name], name)
+            if messages and not _has_user(messages):
+                messages = self._with_question(messages, values, ["prompt"])
         elif "instruction" in values and values.keys() & {"output", "input"}:
             messages = _alpaca(values)
         elif "prompt" in values and "completion" in values:
-            prompt, completion = values["prompt"], values["completion"]
+            prompt, completion = (
+                stored_messages(values["prompt"]),
+                stored_messages(values["completion"], only_answers=True),
+            )
             if not (isinstance(prompt, list) or isinstance(completion, list)):
-                for name in filter(lambda name: _is_filled(values.get(name)), ("system", "tools")):
-                    raise BadConversationError(
-                        f"a plain prompt and completion are joined with no template, so its {name!r} "
-                        "would be lost; make messages of them with --transform"
-                    )
-                pair = {"prompt": _text(prompt, "prompt"), "completion": _text(completion, "completion")}
-                return pair if any(pair.values()) else {}
+                return _plain_pair(values)
             messages = self._prompt(prompt) + self._messages(_as_turn(completion, "assistant"), "completion")
         else:
             messages = [] if values.keys() & _LISTS else None
         if not messages:
             return None if messages is None else {}
-        for name in filter(values.get, _MEDIA):
-            raise BadConversationError(f"it has {name!r}, and only text is built")
-        if (system := _text(values.get("system"), "system")) and messages[0]["role"] != "system":
-            messages.insert(0, {"role": "system", "content": system})
+        _refuse_media(values)
+        if system := as_text(values.get("system"), "system"):
+            if messages[0]["role"] != "system":
+                messages.insert(0, {"role": "system", "content": system})
+            elif not content_text(messages[0]):
+                messages[0]["content"] = system
         extras = {
-            "tools": _objects(values.get("tools") or [], "tools"),
-            "chat_template_kwargs": _parsed(values.get("chat_template_kwargs") or {}, dict, "its settings"),
+            "tools": as_objects(values.get("tools") or [], "tools"),
+            "chat_template_kwargs": as_json(values.get("chat_template_kwargs") or {}, dict, "its settings"),
         }
         return {"messages": messages} | {name: value for name, value in extras.items() if value}
 
-    def _prompt(self, prompt: Any) -> list[Message]:
-        messages = self._messages(_as_turn(prompt, "user"), "prompt")
+    def _named(self, value: Any, values: dict[str, Any]) -> list[Message]:
+        """The messages of --text-column. Preference data often has their question in another column."""
+        if not (messages := self._messages(value, self.column)):
+            return []
+        if messages[0]["role"] == "assistant" or not _has_user(messages):
+            others = [name for name in _LISTS if name != self.column.strip().lower()]
+            columns = ["prompt"] if _has_user(messages) else ["prompt", *others]
+            messages = self._with_question(messages, values, columns)
+            if all(each["role"] == "assistant" for each in messages):
+                raise BadConversationError(
+                    f"{self.column!r} has no user message, and there is no 'prompt' to go in front; "
+                    "join the question and the answer with --transform"
+                )
+        elif isinstance(prompt := stored_messages(values.get("prompt")), list):
+            said = set(map(content_text, messages))
+            if not said.issuperset(map(content_text, self._prompt(prompt))):
+                raise BadConversationError(
+                    f"its 'prompt' has messages that {self.column!r} lacks; join the two with --transform"
+                )
+        return messages
+
+    def _with_question(
+        self, answer: list[Message], values: dict[str, Any], columns: list[str]
+    ) -> list[Message]:
+        """The first of `columns` that is filled goes before the answer, and after its system message."""
+        if not (name := next((name for name in columns if _is_filled(values.get(name))), None)):
+            return answer
+        system = answer[: answer[0]["role"] == "system"]
+        question = [each for each in self._prompt(values[name], name) if each not in system]
+        if name != "prompt" and question and question[-1]["role"] == "assistant":
+            raise BadConversationError(f"its {name!r} ends with an answer too; choose one with --transform")
+        return system + question + answer[len(system) :]
+
+    def _prompt(self, prompt: Any, column: str = "prompt") -> list[Message]:
+        messages = self._messages(_as_turn(stored_messages(prompt), "user"), column)
         return [each | {"weight": 0} if each["role"] == "assistant" else each for each in messages]
 
     def _messages(self, value: Any, column: str) -> list[Message]:
-        messages = []
-        for number, given in enumerate(_objects(value, column), 1):
-            try:
-                messages.append(self._message({key: each for key, each in given.items() if each is not None}))
-            except BadConversationError as error:
-                raise BadConversationError(f"message {number} of {column!r}: {error}") from None
-        return messages
-
-    def _message(self, given: dict[str, Any]) -> Message:
-        spelt = str(given.get("role", given.get("from", ""))).strip().lower()
-        if not (role := _ROLES.get(spelt)):
-            cause = f"its role is {spelt!r:.40}" if spelt else f"it has no role, only {list(given)!s:.200}"
-            raise BadConversationError(
-                f"{cause}. The roles are system, user, assistant and tool; rename others with --transform"
-            )
-        content, calls = given.get("content", given.get("value")), given.get("tool_calls")
-        if spelt == "function_call":  # ShareGPT gives the call a message of its own.
-            content, calls = "", content
-        calls = calls or given.get("function_call")
-        message: Message = {
-            "role": role,
-            "content": None if calls and content is None else _content(content, role),
-        }
-        if calls:
-            if role != "assistant":
-                raise BadConversationError(f"a {role} makes no tool calls")
-            message["tool_calls"] = list(map(_tool_call, _objects(calls, "tool_calls")))
-        for key in sorted(given.keys() - _READ_KEYS):
-            if key in _KEPT_KEYS or key in self.template_words:
-                message[key] = _text(given[key], key) if key in REASONING_KEYS else given[key]
-            elif key.endswith(("_call", "_calls")) and given[key]:
-                raise BadConversationError(
-                    f"the template would leave out its {key!r}; give them as tool_calls"
-                )
-        if content is None and len(message) == 2:
-            raise BadConversationError(f"it has no content, or a null one; it has {list(given)!s:.200}")
-        if (weight := given.get("weight", 1)) not in (0, 1):
-            raise BadConversationError(f"its weight is {weight!r:.40}, and must be 0 or 1")
-        return message | {"weight": 0} if role == "assistant" and not weight else message
+        return read_messages(value, column, self.template_words)
 
 
 def _no_conversation(record: dict[str, Any], column: str) -> Skip:
@@ -155,58 +141,28 @@ def _without_nulls(value: Any) -> Any:
     return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
 
-def _parsed(value: Any, kinds: Any, name: str) -> Any:
-    """Tables often hold JSON as text."""
-    try:
-        parsed = json.loads(value) if isinstance(value, str) else value
-    except ValueError:
-        parsed = None
-    if not isinstance(parsed, kinds):
-        raise BadConversationError(f"expected JSON objects in {name}, and found {value!r:.80}")
-    return parsed
-
-
-def _objects(value: Any, name: str) -> list[dict[str, Any]]:
-    items = _parsed(value, (list, dict), repr(name))
-    return [items] if isinstance(items, dict) else [_parsed(each, dict, repr(name)) for each in items]
-
-
-def _text(value: Any, name: str) -> str:
-    if value is None or (isinstance(value, float) and math.isnan(value)):  # pandas' empty cell
-        return ""
-    if isinstance(value, bool) or not isinstance(value, str | int | float):
-        raise BadConversationError(f"{name!r} holds a {type(value).__name__}, not text")
-    return str(value)
-
-
-def _content(value: Any, role: str) -> Any:
-    """Text, or OpenAI's list of text parts."""
-    if isinstance(value, list) and all(isinstance(each, dict) and "type" in each for each in value):
-        for part in value:
-            if part["type"] != "text" or not isinstance(part.get("text"), str):
-                raise BadConversationError(
-                    f"it has a part of type {part['type']!r:.40}, and only text is built"
-                )
-        return [{"type": "text", "text": part["text"]} for part in value] or ""
-    if role == "tool" and isinstance(value, dict | list | bool):
-        return json.dumps(value, ensure_ascii=False, default=str)
-    return _text(value, "content")
-
-
-def _tool_call(call: dict[str, Any]) -> dict[str, Any]:
-    if "function" not in call:
-        function = {key: value for key, value in call.items() if key not in ("id", "type")}
-        call = {key: call[key] for key in call.keys() & {"id"}} | {"function": function}
-    function = _parsed(call["function"], dict, "a tool call")
-    if not (function.get("name") and isinstance(function["name"], str)):
-        raise BadConversationError("a tool call has no name")
-    arguments = function.get("arguments") or function.get("parameters") or {}
-    _parsed(arguments, dict, "a tool call's arguments")
-    return call | {"type": call.get("type") or "function", "function": function | {"arguments": arguments}}
-
-
 def _is_filled(value: Any) -> bool:
-    return bool(value) and value == value  # pandas' empty cell is NaN.
+    return bool(value) and value == value and value != "[]"  # pandas' empty cell is NaN.
+
+
+def _has_user(messages: list[Message]) -> bool:
+    return any(each["role"] == "user" for each in messages)
+
+
+def _refuse_media(values: dict[str, Any]) -> None:
+    for name in filter(lambda name: _is_filled(values.get(name)), _MEDIA):
+        raise BadConversationError(f"it has {name!r}, and only text is built")
+
+
+def _plain_pair(values: dict[str, Any]) -> dict[str, str]:
+    for name in filter(lambda name: _is_filled(values.get(name)), ("system", "tools")):
+        raise BadConversationError(
+            f"a plain prompt and completion are joined with no template, so its {name!r} "
+            "would be lost; make messages of them with --transform"
+        )
+    _refuse_media(values)
+    pair = {name: as_text(values[name], name) for name in ("prompt", "completion")}
+    return pair if any(pair.values()) else {}
 
 
 def _as_turn(value: Any, role: str) -> Any:
@@ -214,15 +170,17 @@ def _as_turn(value: Any, role: str) -> Any:
 
 
 def _alpaca(values: dict[str, Any]) -> list[Message]:
-    instruction, more, output = (_text(values.get(name), name) for name in ("instruction", "input", "output"))
-    if not more and _is_filled(values.get("context")):
+    instruction, more, output = (
+        as_text(values.get(name), name) for name in ("instruction", "input", "output")
+    )
+    if not more.strip() and _is_filled(values.get("context")):
         raise BadConversationError("its 'context' would be left out; name that column 'input'")
-    history = _parsed(values.get("history") or [], list, "'history'")
+    history = as_json(values.get("history") or [], list, "'history'")
     if not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
         raise BadConversationError("'history' must hold pairs of a question and its answer")
     pairs = [*history, ("\n\n".join(filter(None, (instruction, more))), output)]
     return [
-        {"role": role, "content": _text(text, "history")}
+        {"role": role, "content": as_text(text, "history")}
         for pair in filter(any, pairs)
         for role, text in zip(("user", "assistant"), pair, strict=True)
     ]
@@ -245,5 +203,5 @@ def _texts(message: Message) -> Iterator[str]:
     yield next(filter(None, map(message.get, REASONING_KEYS)), "")
     yield content_text(message)
     for call in message.get("tool_calls", ()):
-        arguments = _parsed(call["function"]["arguments"], dict, "")
+        arguments = as_json(call["function"]["arguments"], dict, "")
         yield from map(str, (call["function"]["name"], *arguments.values()))

@@ -54,6 +54,20 @@ FORMS = {
         {"prompt": [user("q"), assistant("a"), user("r")], "completion": [assistant("b")]},
         "^u:q$ ^a:a$ ^u:r$ ^a:[b$] ",
     ),
+    "pair of messages as JSON": (
+        {"prompt": json.dumps([user("q")]), "completion": json.dumps([assistant("a")])},
+        "^u:q$ ^a:[a$] ",
+    ),
+    "pair of other JSON": ({"prompt": '[{"n": 1}]', "completion": "[1", "tools": "[]"}, '[{"n": 1}][[1$]'),
+    "a conversation as the answer": (
+        {"prompt": "q ", "completion": json.dumps([user("r")])},
+        'q [[{"role": "user", "content": "r"}]$]',
+    ),
+    "an empty system message": (
+        {"system": "s", "messages": [system(""), user("q"), assistant("a")]},
+        "^s:s$ ^u:q$ ^a:[a$] ",
+    ),
+    "the question apart": ({"prompt": "q", "messages": [assistant("a")]}, "^u:q$ ^a:[a$] "),
     "the assistant first": (
         {"messages": [assistant("a"), user(""), assistant("b")]},
         "^a:[a$] ^u:$ ^a:[b$] ",
@@ -158,9 +172,36 @@ def test_preference_data_keeps_its_prompt_once(chat_stages, tmp_path, out):
     records = [
         {"prompt": "q", "chosen": [assistant("a")]},
         {"prompt": "r", "chosen": [user("r"), assistant("b")]},
+        {"prompt": [user("t")], "chosen": [user("t"), assistant("c")]},
+        {"prompt": json.dumps([user("u")]), "chosen": json.dumps([assistant("d")])},
+        {"prompt": "v", "chosen": [system("s"), assistant("e")]},
+        {"conversations": [{"from": "human", "value": "w"}], "chosen": {"from": "gpt", "value": "f"}},
     ]
     chat_stages.run(write_records(tmp_path / "a.jsonl", records), out, text_column="chosen")
-    assert shown(out) == ["^u:q$ ^a:[a$] ", "^u:r$ ^a:[b$] "]
+    assert shown(out) == [
+        "^u:q$ ^a:[a$] ",
+        "^u:r$ ^a:[b$] ",
+        "^u:t$ ^a:[c$] ",
+        "^u:u$ ^a:[d$] ",
+        "^s:s$ ^u:v$ ^a:[e$] ",
+        "^u:w$ ^a:[f$] ",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("record", "column", "cause"),
+    [
+        ({"question": "q", "chosen": [assistant("a")]}, "chosen", "no user message"),
+        ({"data": {"prompt": "q", "chosen": [assistant("a")]}}, "data.chosen", "no user message"),
+        (GOOD | {"chosen": [assistant("b")]}, "chosen", "ends with an answer too"),
+        ({"prompt": [system("s")], "chosen": GOOD["messages"]}, "chosen", "its 'prompt' has messages"),
+        ({"prompt": "q", "completion": "a", "images": ["a.png"]}, "text", "only text is built"),
+        ({"instruction": "q", "input": " ", "context": "c", "output": "a"}, "text", "its 'context' would be"),
+    ],
+)
+def test_an_answer_is_never_trained_without_its_question(chat_stages, tmp_path, out, record, column, cause):
+    with pytest.raises(SourceError, match=cause):
+        chat_stages.run(write_records(tmp_path / "a.jsonl", [record]), out, text_column=column)
 
 
 @pytest.mark.parametrize(("form", "column"), [("pair", "system"), ("alpaca without input", "context")])

@@ -92,14 +92,15 @@ class TakeConversation:
             others = [name for name in _LISTS if name != self.column.strip().lower()]
             columns = ["prompt"] if _has_user(messages) else ["prompt", *others]
             messages = self._with_question(messages, values, columns)
-            if all(each["role"] == "assistant" for each in messages):
+            if all(each["role"] == "assistant" for each in messages) and not _is_filled(values.get("system")):
                 raise BadConversationError(
                     f"{self.column!r} has no user message, and there is no 'prompt' to go in front; "
                     "join the question and the answer with --transform"
                 )
         elif isinstance(prompt := stored_messages(values.get("prompt")), list):
-            said = set(map(content_text, messages))
-            if not said.issuperset(map(content_text, self._prompt(prompt))):
+            said = {"", as_text(values.get("system"), "system").strip(), *map(_said, messages)}
+            asked = self._prompt([each for each in prompt if isinstance(each, dict)])
+            if not said.issuperset(map(_said, asked)):
                 raise BadConversationError(
                     f"its 'prompt' has messages that {self.column!r} lacks; join the two with --transform"
                 )
@@ -111,10 +112,15 @@ class TakeConversation:
         """The first of `columns` that is filled goes before the answer, and after its system message."""
         if not (name := next((name for name in columns if _is_filled(values.get(name))), None)):
             return answer
+        given = values[name] if name == "prompt" else as_objects(values[name], name)
         system = answer[: answer[0]["role"] == "system"]
-        question = [each for each in self._prompt(values[name], name) if each not in system]
-        if name != "prompt" and question and question[-1]["role"] == "assistant":
+        question = self._prompt(given, name)
+        if system and question and _said(question[0]) == _said(system[0]):
+            del question[0]
+        if question and name != "prompt" and question[-1]["role"] == "assistant":
             raise BadConversationError(f"its {name!r} ends with an answer too; choose one with --transform")
+        if question and system and question[0]["role"] == "system":
+            raise BadConversationError(f"its {name!r} has another system text; choose one with --transform")
         return system + question + answer[len(system) :]
 
     def _prompt(self, prompt: Any, column: str = "prompt") -> list[Message]:
@@ -143,6 +149,10 @@ def _without_nulls(value: Any) -> Any:
 
 def _is_filled(value: Any) -> bool:
     return bool(value) and value == value and value != "[]"  # pandas' empty cell is NaN.
+
+
+def _said(message: Message) -> str:
+    return content_text(message).strip()
 
 
 def _has_user(messages: list[Message]) -> bool:

@@ -7,6 +7,7 @@ readers know what to fetch, and a key called `items` or `title` is never taken f
 import copy
 import functools
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -64,11 +65,8 @@ def compile_condition(source: str) -> Compiled:
         test = parser.parse_expression()
         if not parser.stream.eos:
             parser.fail(f"unexpected {parser.stream.current.value!r}")
-        for each in (test, *test.find_all((nodes.And, nodes.Or))):
-            if value := _stray_value(each):
-                parser.fail(
-                    f"{value!r} by itself is always true; for several values use `lang in ['de', 'fr']`"
-                )
+        for value in _stray_values(test, is_condition=True):
+            parser.fail(f"{value!r} by itself is always true; for several values use `lang in ['de', 'fr']`")
         tree = nodes.Template([nodes.If(test, [nodes.Output([nodes.TemplateData("true")])], [], [])])
         return _compile(tree, is_condition=True)
     except jinja2.TemplateSyntaxError as error:
@@ -78,20 +76,20 @@ def compile_condition(source: str) -> Compiled:
         ) from None
 
 
-def _stray_value(node: nodes.Node) -> Any:
-    """The constant that stands where a condition belongs, as in `lang == 'de' or 'fr'`."""
-    match node:
-        case nodes.Or(left=nodes.Const(value=str(value))) | nodes.And(left=nodes.Const(value=str(value))):
-            return value
-        case nodes.Or(right=nodes.Const(value=value)) | nodes.And(right=nodes.Const(value=str(value))):
-            return value if _is_comparison(node.left) else None
-    return None
+def _stray_values(node: nodes.Node, is_condition: bool) -> Iterator[Any]:
+    """Constants that stand where a condition belongs, as in `lang == 'de' or 'fr'`.
 
-
-def _is_comparison(node: nodes.Node) -> bool:
+    Where `and` or `or` gives a value, as in `(lang or 'en') == 'en'`, its right side may be a constant.
+    """
     if isinstance(node, nodes.And | nodes.Or):
-        return _is_comparison(node.left) or _is_comparison(node.right)
-    return isinstance(node, nodes.Compare)
+        for each in (node.left, node.right) if is_condition else (node.left,):
+            value = isinstance(each, nodes.Const) and each.value
+            if value and not (value is True and isinstance(node, nodes.And)):
+                yield value
+    else:
+        is_condition = isinstance(node, nodes.Not)
+    for child in node.iter_child_nodes():
+        yield from _stray_values(child, is_condition)
 
 
 @functools.cache

@@ -13,7 +13,8 @@ _ROLES = {
     **dict.fromkeys(("observation", "function", "function_response", "ipython"), "tool"),
 }
 _KEPT_KEYS = {"name", "tool_call_id", *REASONING_KEYS}
-_READ_KEYS = {"role", "from", "content", "value", "weight", "tool_calls", "function_call"}
+_SPEECH_KEYS = {"content", "value", "tool_calls", "function_call"}
+_READ_KEYS = {"role", "from", "weight", *_SPEECH_KEYS}
 
 
 def read_messages(value: Any, column: str, template_words: frozenset[str]) -> list[Message]:
@@ -120,8 +121,10 @@ def stored_messages(value: Any, only_answers: bool = False) -> Any:
         messages = as_objects(value, "")
     except BadConversationError:
         return value
-    roles = [_ROLES.get(_spelt_role(each)) for each in messages]
-    return messages if roles and roles[0] and (roles[0] == "assistant" or not only_answers) else value
+    if not (messages and all(each.keys() & _SPEECH_KEYS for each in messages)):
+        return value
+    first = _ROLES.get(_spelt_role(messages[0]))
+    return messages if first == "assistant" or (first and not only_answers) else value
 
 
 def _spelt_role(message: dict[str, Any]) -> str:

@@ -59,6 +59,14 @@ FORMS = {
         "^u:q$ ^a:[a$] ",
     ),
     "pair of other JSON": ({"prompt": '[{"n": 1}]', "completion": "[1", "tools": "[]"}, '[{"n": 1}][[1$]'),
+    "pair of JSON with roles": (
+        {"prompt": '[{"role": "developer"}]', "completion": '[{"role": "assistant"}]'},
+        '[{"role": "developer"}][[{"role": "assistant"}]$]',
+    ),
+    "the system text as prompt": (
+        {"prompt": "s", "messages": [system("s"), assistant("a")]},
+        "^s:s$ ^a:[a$] ",
+    ),
     "a conversation as the answer": (
         {"prompt": "q ", "completion": json.dumps([user("r")])},
         'q [[{"role": "user", "content": "r"}]$]',
@@ -176,6 +184,9 @@ def test_preference_data_keeps_its_prompt_once(chat_stages, tmp_path, out):
         {"prompt": json.dumps([user("u")]), "chosen": json.dumps([assistant("d")])},
         {"prompt": "v", "chosen": [system("s"), assistant("e")]},
         {"conversations": [{"from": "human", "value": "w"}], "chosen": {"from": "gpt", "value": "f"}},
+        {"system": "s", "chosen": [assistant("g")]},
+        {"system": "s", "prompt": [system("s"), user("x\n")], "chosen": [user("x"), assistant("h")]},
+        {"prompt": ["y"], "chosen": [user("y"), assistant("i")]},
     ]
     chat_stages.run(write_records(tmp_path / "a.jsonl", records), out, text_column="chosen")
     assert shown(out) == [
@@ -185,6 +196,9 @@ def test_preference_data_keeps_its_prompt_once(chat_stages, tmp_path, out):
         "^u:u$ ^a:[d$] ",
         "^s:s$ ^u:v$ ^a:[e$] ",
         "^u:w$ ^a:[f$] ",
+        "^s:s$ ^a:[g$] ",
+        "^s:s$ ^u:x$ ^a:[h$] ",
+        "^u:y$ ^a:[i$] ",
     ]
 
 
@@ -193,6 +207,8 @@ def test_preference_data_keeps_its_prompt_once(chat_stages, tmp_path, out):
     [
         ({"question": "q", "chosen": [assistant("a")]}, "chosen", "no user message"),
         ({"data": {"prompt": "q", "chosen": [assistant("a")]}}, "data.chosen", "no user message"),
+        ({"conversations": str([user("q")]), "chosen": [assistant("a")]}, "chosen", "expected JSON objects"),
+        ({"prompt": [system("s")], "chosen": [system("t"), assistant("a")]}, "chosen", "another system text"),
         (GOOD | {"chosen": [assistant("b")]}, "chosen", "ends with an answer too"),
         ({"prompt": [system("s")], "chosen": GOOD["messages"]}, "chosen", "its 'prompt' has messages"),
         ({"prompt": "q", "completion": "a", "images": ["a.png"]}, "text", "only text is built"),

@@ -93,6 +93,8 @@ def test_the_sandbox_refuses_internals_and_changes(expression):
         ({"where": "lang == 'de' or 'fr'"}, "always true"),
         ({"where": "n > 0 and lang == 'de' or 'fr'"}, "always true"),
         ({"where": "lang in ('de' or 'fr')"}, "always true"),
+        ({"where": "text.startswith('x') or flag or 'z'"}, "always true"),
+        ({"where": "n == (1 or 3)"}, "always true"),
         ({"where": "lang != 'de' and 'fr'"}, "always true"),
         ({"template": "{title}"}, "names no column"),
         ({"template": "{{ title "}, "is no Jinja template"),
@@ -210,7 +212,8 @@ def test_what_would_be_silently_wrong_is_a_bad_record_with_its_remedy(step, valu
     assert remedy in result.cause
 
 
-def test_or_may_give_a_value_for_empty_columns():
-    step = Where("(a or b or 'en') == 'en'")
+@pytest.mark.parametrize("value", ["a or b or 'en'", "a == '' and b or 'en'", "b != '' and 'other' or 'en'"])
+def test_or_may_give_a_value_for_empty_columns(value):
+    step = Where(f"({value}) == 'en'")
     assert not isinstance(apply(step, {"a": "", "b": ""}), Skip)
     assert isinstance(apply(step, {"a": "", "b": "de"}), Skip)

@@ -134,8 +134,13 @@ SANDBOX = ImmutableSandboxedEnvironment(
 )
 SANDBOX.globals.clear()  # `range` and `namespace` are also the names of columns.
 del SANDBOX.filters["random"]  # A record must give the same text every time.
-SANDBOX.filters |= {"compare": _compare, "truth": _truth, "float": _to_float, "int": _to_int}
-SANDBOX.filters["printed"] = _printed
+SANDBOX.filters |= {
+    "compare": _compare,
+    "truth": _truth,
+    "float": _to_float,
+    "int": _to_int,
+    "printed": _printed,
+}
 SANDBOX.filters["from_json"] = lambda text: json.loads(str(text))
 SANDBOX.tests["none"] = _is_null
 for _test, _name in {"eq": "eq", "==": "eq", "equalto": "eq", "ne": "ne", "!=": "ne", "in": "in"}.items():

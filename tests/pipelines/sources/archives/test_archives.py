@@ -10,6 +10,7 @@ import zipfile
 import pytest
 
 from corpora import build, jsonl, make_texts, read_texts, run_cli, write
+from file_reading import read
 from layouts import parquet, tar, zipped
 from shardmill.pipelines import LocalLineTextSource
 from shardmill.pipelines.sources.archives import peek, piece, walk
@@ -47,10 +48,6 @@ SAME_TEXTS = {
     "zip in.tar": tar({"a.zip": zipped(MEMBERS)}),
     "tar in.zip": zipped({"a.tgz": gzip.compress(TAR)}),
 }
-
-
-def read(path, **options):
-    return list(LocalLineTextSource(path, **options).iter_texts())
 
 
 @pytest.mark.parametrize("name", SAME_TEXTS)

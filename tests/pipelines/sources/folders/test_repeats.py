@@ -4,12 +4,8 @@ import datasets
 import pytest
 
 from corpora import jsonl, write
+from file_reading import read
 from layouts import tar, zipped
-from shardmill.pipelines import LocalLineTextSource
-
-
-def read(path):
-    return list(LocalLineTextSource(path).iter_texts())
 
 
 def test_a_file_beside_its_compressed_copy_gets_a_warning(tmp_path, caplog):

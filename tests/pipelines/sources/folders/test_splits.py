@@ -8,6 +8,7 @@ import pytest
 import yaml
 
 from corpora import build, jsonl, read_texts, write
+from file_reading import read
 from layouts import card, tar, zipped
 from shardmill.pipelines import LocalLineTextSource
 from shardmill.pipelines.sources.archives import peek
@@ -35,10 +36,6 @@ def stored(root, form, files):
     for path, data in files.items():
         write(root / form / path, data)
     return root / form
-
-
-def read(path, **options):
-    return list(LocalLineTextSource(path, **options).iter_texts())
 
 
 # Each is the files of train, and those of test.

@@ -3,6 +3,7 @@ import json
 import pytest
 
 from corpora import jsonl, write
+from file_reading import read
 from layouts import parquet, tar
 from shardmill.pipelines import LocalLineTextSource
 from shardmill.schemas import SourceError
@@ -11,10 +12,6 @@ from shardmill.schemas import SourceError
 def lay_out(root, *paths):
     for path in paths:
         write(root / path, parquet({"text": [path]}))
-
-
-def read(path):
-    return list(LocalLineTextSource(path).iter_texts())
 
 
 @pytest.mark.parametrize(

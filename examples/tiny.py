@@ -7,12 +7,12 @@ import torch
 import torch.distributed as dist
 from transformers import GPT2Config, GPT2LMHeadModel
 
-from shardmill.loader import ShardReader
+from shardmill.loader import ShardStream
 
 
 def arguments(description: str) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("data", help="the folder that `shardmill build` wrote, or its URL")
+    parser.add_argument("data", help="the folder that `shardmill build` wrote, its URL, or a recipe")
     parser.add_argument("--steps", type=int, default=10)
     parser.add_argument("--batch-size", type=int, default=1)
     parser.add_argument("--num-workers", type=int, default=2)
@@ -33,7 +33,7 @@ def start_ranks() -> torch.device:
 
 
 def tiny_gpt2(data: str) -> GPT2LMHeadModel:
-    manifest = ShardReader(data).manifest
+    manifest = ShardStream(data, 1, rank=0, world_size=1).reader.manifest
     config = GPT2Config(
         vocab_size=manifest.tokenizer.vocab_size,
         bos_token_id=manifest.tokenizer.bos_id,

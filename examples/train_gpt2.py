@@ -47,7 +47,7 @@ def main() -> None:
                 )
                 os.replace(f"{path}.new", path)
 
-    if "validation" in loader.reader.manifest.splits:
+    if any("validation" in reader.manifest.splits for reader in loader.readers):
         loss = evaluate(
             model, ShardLoader(args.data, args.batch_size, split="validation", device=device, shift=True)
         )

@@ -7,6 +7,13 @@ if TYPE_CHECKING:
     from shardmill.loader.dataset import ShardDataset
     from shardmill.loader.loader import ShardLoader
     from shardmill.loader.reader import ShardReader
+    from shardmill.loader.recipe.preview import (
+        PlannedSource,
+        RecipePlan,
+        SourceEpoch,
+        first_epoch,
+        plan_recipe,
+    )
     from shardmill.loader.store.folder import Folder, open_folder
     from shardmill.loader.stream import ShardStream
     from shardmill.loader.trace import trace_step
@@ -14,11 +21,29 @@ if TYPE_CHECKING:
     from shardmill.loader.trainers.lightning import StreamingTextDataModule as StreamingTextDataModule
 
 # The trainers' classes are left out, so that `import *` needs none of their frameworks.
-__all__ = ["Folder", "ShardDataset", "ShardLoader", "ShardReader", "ShardStream", "open_folder", "trace_step"]
+__all__ = [
+    "Folder",
+    "PlannedSource",
+    "RecipePlan",
+    "ShardDataset",
+    "ShardLoader",
+    "ShardReader",
+    "ShardStream",
+    "SourceEpoch",
+    "first_epoch",
+    "open_folder",
+    "plan_recipe",
+    "trace_step",
+]
 
 _MODULES = {
     "Folder": "store.folder",
     "open_folder": "store.folder",
+    "PlannedSource": "recipe.preview",
+    "RecipePlan": "recipe.preview",
+    "SourceEpoch": "recipe.preview",
+    "first_epoch": "recipe.preview",
+    "plan_recipe": "recipe.preview",
     "trace_step": "trace",
     "ShardDataset": "dataset",
     "ShardLoader": "loader",

@@ -11,10 +11,9 @@ from numpy.typing import NDArray
 from shardmill.loader.gather import Rows
 from shardmill.loader.order.options import whole_number
 from shardmill.loader.order.row_keys import source_and_row
+from shardmill.schemas.columns import IGNORE_INDEX
 from shardmill.schemas.errors import ConfigError
 from shardmill.schemas.shard import unpack_bits
-
-IGNORE_INDEX = -100
 
 Batch = dict[str, Any]
 Shift = bool | Literal["full"]
@@ -44,6 +43,8 @@ class Collator:
     ignore_index: int = IGNORE_INDEX
     flatten: bool = False
     with_ids: bool = False
+    source_ids: tuple[int, ...] = (0,)
+    """For each source that is read, its place in `data`."""
 
     def __post_init__(self) -> None:
         if self.shift not in (False, True, None, "full"):
@@ -58,6 +59,9 @@ class Collator:
             raise ConfigError(
                 "flatten=True would let the rows see each other; pass isolate_documents=True too"
             )
+        # glibc gives freed memory back to the system beyond twice the largest block that it has freed.
+        # Without this one, which is never touched, each batch may get new pages, and take four times as long.
+        np.empty(2**24, np.uint8)
 
     def collate(self, rows: Rows) -> Batch:
         shape, input_ids = rows.input_ids.shape, rows.input_ids.astype(np.int64)
@@ -87,7 +91,7 @@ class Collator:
         if rows.segment_ends is not None:
             batch |= self._segment_lengths(bounds)
         if self.with_ids:
-            batch |= _ids(rows.keys, pieces)
+            batch |= _ids(rows.keys, pieces, self.source_ids)
         return batch
 
     def _mask_padding(self, batch: Batch, filled: list[int]) -> None:
@@ -126,11 +130,7 @@ class Collator:
 
 
 def _positions(bounds: NDArray[np.int64]) -> NDArray[np.int64]:
-    """Each token's place in its segment.
-
-    It needs no temporary array. With one, malloc returns pages to the system and takes them back in every
-    batch, which costs several times the work itself.
-    """
+    """Each token's place in its segment."""
     starts = bounds[:-1].repeat(bounds[1:] - bounds[:-1])
     return np.subtract(_counting(len(starts)), starts, out=starts)
 
@@ -140,7 +140,10 @@ def _counting(stop: int) -> NDArray[np.int64]:
     return np.arange(stop, dtype=np.int64)
 
 
-def _ids(keys: list[int], pieces: int) -> Batch:
+def _ids(keys: list[int], pieces: int, source_ids: tuple[int, ...]) -> Batch:
     """A row of padding, which stands in for an empty batch, has -1."""
     sources, rows = source_and_row(np.array(keys, np.int64)) if keys else np.full((2, 1), -1, np.int64)
-    return {"source_ids": sources.repeat(pieces), "row_ids": rows.repeat(pieces)}
+    return {
+        "source_ids": np.array([*source_ids, -1], np.int64)[sources].repeat(pieces),
+        "row_ids": rows.repeat(pieces),
+    }

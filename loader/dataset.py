@@ -9,17 +9,20 @@ from typing import Any
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
-from shardmill.loader.batch import IGNORE_INDEX, Batch, Collator, Shift
+from shardmill.loader.batch import Batch, Collator
 from shardmill.loader.device import Device
 from shardmill.loader.gather import Gatherer
+from shardmill.loader.options import DatasetOptions
 from shardmill.loader.order.carry_over import check_fit
-from shardmill.loader.order.options import BUFFER_SIZE, OrderOptions, whole_number
+from shardmill.loader.order.options import whole_number
 from shardmill.loader.order.plan import RankPlan, RankSlice
 from shardmill.loader.order.state import State
-from shardmill.loader.ranks import ALONE, LazyRanks, Ranks
-from shardmill.loader.sources import Sources
+from shardmill.loader.ranks import ALONE, LazyRanks, Ranks, require_one_order
+from shardmill.loader.recipe.recipe import Recipe
+from shardmill.loader.recipe.sources import Sources
 from shardmill.loader.store.ahead import Prefetcher
 from shardmill.schemas.errors import ConfigError, StateError
+from shardmill.schemas.signature import takes
 
 
 def _shared_number() -> torch.Tensor:
@@ -33,36 +36,28 @@ class ShardDataset(IterableDataset[Batch]):
     it, the ranks that lack a last row get a fully masked one. A new order needs `set_epoch`.
     """
 
-    def __init__(
-        self,
-        data: str | os.PathLike[str],
-        *,
-        split: str = "train",
-        shuffle: bool | None = None,
-        buffer_size: int = BUFFER_SIZE,
-        seed: int = 0,
-        drop_last: bool | None = None,
-        rank: int | None = None,
-        world_size: int | None = None,
-        isolate_documents: bool | None = None,
-        shift: Shift = False,
-        ignore_index: int = IGNORE_INDEX,
-        verify_checksums: bool = True,
-        cache_dir: str | os.PathLike[str] | None = None,
-        cache_size: int | str | None = None,
-        storage_options: dict[str, Any] | None = None,
-    ) -> None:
-        if isinstance(data, Mapping):
-            raise ConfigError("ShardDataset reads one dataset; a mixture needs ShardLoader")
-        self._options = OrderOptions.decide(split, shuffle, drop_last, buffer_size, seed)
-        self._ranks = LazyRanks(rank, world_size)
-        storage = {"cache_dir": cache_dir, "cache_size": cache_size, "storage_options": storage_options}
-        self._sources = Sources(data, split, None, verify_checksums=verify_checksums, **storage)
+    @takes(DatasetOptions)
+    def __init__(self, options: DatasetOptions, /) -> None:
+        recipe = Recipe.of(options.data)
+        if recipe.weights or recipe.file:
+            raise ConfigError("ShardDataset reads every row once; weights and recipes need ShardLoader")
+        self._options = options.for_order()
+        self._ranks = LazyRanks(options.rank, options.world_size)
+        self._sources = Sources(recipe, options.split, options.split == "train", **options.for_files())
         self._sources.check_sizes(self._ranks)
-        (self.reader,) = self._sources.readers
-        isolates = self._sources.isolates(isolate_documents)
-        self._collator = Collator(self.reader.max_seq_len, isolates, shift, ignore_index)
-        self._slice(self._ranks.known() or ALONE)
+        self.reader = self._sources.readers[0]
+        if options.isolate_documents is None and self._sources.isolates(None):
+            raise ConfigError(
+                f"conversations share the rows of {self.reader.folder.location}, and single rows cannot make "
+                "a model keep them apart. Use ShardLoader (with ShardTrainer), or build with --packing pad. "
+                "Or pass isolate_documents=True, and give the model use_cache=False and no attention_mask"
+            )
+        self._collator = Collator(
+            self.reader.max_seq_len, bool(options.isolate_documents), options.shift, options.ignore_index
+        )
+        ranks = self._ranks.known() or ALONE
+        self._slice(ranks)
+        require_one_order(self._sources.new_state(self._options, 1, 1), ranks)
         # In shared memory, so that `set_epoch` reaches persistent workers.
         self._epoch = _shared_number()
         self._lone_worker = _shared_number()  # The pid of one that found no ranks, and so reads every row.
@@ -92,12 +87,12 @@ class ShardDataset(IterableDataset[Batch]):
         if worker and not self._ranks.known():
             self._lone_worker.fill_(os.getpid())
         share = self._slice(self._ranks.settle())
-        state = self._options.new_state(self._sources.identities, [], 1, share.world_size * workers)
+        state = self._sources.new_state(self._options, 1, share.world_size * workers)
         state.epoch = int(self._epoch)
         return _WorkerRows(self._sources, self._collator, share, state, range(number, len(share), workers))
 
     def _slice(self, ranks: Ranks) -> RankSlice:
-        rows = len(self.reader)
+        rows = sum(self._sources.epoch_rows)
         stop = rows - rows % ranks.world_size if self._options.drop_last else rows
         if not stop:
             raise ConfigError(

@@ -3,6 +3,7 @@
 Batches are gathered in *bundles*, which share the cost of visiting each shard.
 """
 
+import collections
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 
 from shardmill.loader.order.row_keys import source_and_row
 from shardmill.loader.reader import ShardReader
+from shardmill.schemas.columns import LOSS_MASK
 from shardmill.schemas.shard import Bits, Shard
 
 BUNDLE_ROWS = 1024
@@ -80,6 +82,7 @@ class Gatherer:
         """`readers` have one tokenizer and row length, and are numbered as in the row keys."""
         self._readers, self._with_segments, self.row_length = readers, with_segments, readers[0].max_seq_len
         self._layouts = np.array([(each.split.rows_per_shard, each.split.num_shards) for each in readers])
+        self._has_masks = any(each.manifest.settings.has_masks for each in readers)
 
     def gather(self, batches: Iterator[BatchKeys]) -> Iterator[Rows]:
         return itertools.chain.from_iterable(map(self.gather_bundle, in_bundles(batches, BUNDLE_ROWS)))
@@ -120,10 +123,11 @@ class Gatherer:
         buffers: list[memoryview] = []
         viewed: list[Shard | None] = []
         tokens_in_rows, starts, ends = [], rows * length, [np.arange(1, len(keys) + 1) * length]
-        if any(reader.manifest.has_masks for reader in self._readers):
+        if self._has_masks:
             masks = np.full((len(keys), -(-length // 8)), 0xFF, np.uint8)  # A plain row trains every token.
         # A view would keep a shard mapped after its reader has let go of it.
-        may_view = len(visits) <= min(reader.folder.most_open for reader in self._readers)
+        visited = collections.Counter(source for source, *_ in visits)
+        may_view = all(count <= self._readers[source].folder.most_open for source, count in visited.items())
         for source, number, first, stop in visits:
             shard, own = self._readers[source].shard(number), targets[first:stop]
             tokens_in_rows.append(shard.index.filled)
@@ -134,8 +138,8 @@ class Gatherer:
                 buffers.append(shard.copy_ids(rows[own]).reshape(-1).data)
                 viewed.append(None)
                 starts[own] = range(0, len(own) * length, length)
-            if masks is not None and (bits := shard.copy_masks(rows[own])) is not None:
-                masks[own] = bits
+            if masks is not None and LOSS_MASK.name in shard.flags:
+                masks[own] = shard.copy_flags(LOSS_MASK.name, rows[own])
             if self._with_segments:
                 ends.append(shard.index.segment_ends(rows[own], own * length))
         filled = [tokens_in_rows[group].item(row) for group, row in zip(groups, rows.tolist(), strict=True)]

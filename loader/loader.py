@@ -1,24 +1,30 @@
 """`ShardLoader`: a `ShardStream` with worker processes, tensors and a device."""
 
-import inspect
-import os
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import torch
 
-from shardmill.loader.batch import IGNORE_INDEX, Batch, Shift
+from shardmill.loader.batch import Batch
 from shardmill.loader.device import Device
 from shardmill.loader.gather import BatchKeys
-from shardmill.loader.order.options import BUFFER_SIZE, whole_number
-from shardmill.loader.order.weights import WeightSchedule
-from shardmill.loader.sources import Data
+from shardmill.loader.options import StreamOptions
+from shardmill.loader.order.options import whole_number
 from shardmill.loader.stream import ShardStream
-from shardmill.loader.workers import Workers
+from shardmill.loader.workers import DataLoaderOptions, Workers
+from shardmill.schemas.signature import takes
 
 _NO_DATASET = (
     "In place of transformers' Trainer use shardmill.loader.ShardTrainer; in a DataLoader, use ShardDataset"
 )
+
+
+@dataclass(kw_only=True, repr=False)
+class LoaderOptions(DataLoaderOptions, StreamOptions):
+    num_workers: int = 0
+    device: torch.device | str | int | None = None
+    pin_memory: bool = False
 
 
 class ShardLoader(ShardStream):
@@ -28,41 +34,14 @@ class ShardLoader(ShardStream):
     rebuilds and re-shards those.
     """
 
-    def __init__(
-        self,
-        data: Data,
-        batch_size: int,
-        *,
-        num_workers: int = 0,
-        device: torch.device | str | int | None = None,
-        pin_memory: bool = False,
-        split: str = "train",
-        shuffle: bool | None = None,
-        buffer_size: int = BUFFER_SIZE,
-        seed: int = 0,
-        drop_last: bool | None = None,
-        rank: int | None = None,
-        world_size: int | None = None,
-        lanes: int | None = None,
-        endless: bool = False,
-        weight_schedule: WeightSchedule | None = None,
-        seq_len: int | None = None,
-        isolate_documents: bool | None = None,
-        shift: Shift = False,
-        ignore_index: int = IGNORE_INDEX,
-        flatten: bool = False,
-        with_ids: bool = False,
-        verify_checksums: bool = True,
-        cache_dir: str | os.PathLike[str] | None = None,
-        cache_size: int | str | None = None,
-        storage_options: dict[str, Any] | None = None,
-        **dataloader_options: Any,
-    ) -> None:
-        arguments = locals()
-        self.num_workers = whole_number("num_workers", num_workers, 0)
-        super().__init__(**{name: arguments[name] for name in inspect.signature(ShardStream).parameters})
-        self._device = Device(device, pin_memory)
-        self._workers = Workers(self._gatherer, self.num_workers, dataloader_options)
+    @takes(LoaderOptions)
+    def __init__(self, options: LoaderOptions, /, **dataloader_options: Any) -> None:
+        self.num_workers = whole_number("num_workers", options.num_workers, 0)
+        self._open(options)
+        self._device = Device(options.device, options.pin_memory)
+        self._workers = Workers(
+            self._gatherer, self.num_workers, options.for_dataloader() | dataloader_options
+        )
 
     def __len__(self) -> int:
         try:

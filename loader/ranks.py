@@ -1,12 +1,14 @@
 """Which rank this process is, settled as late as possible, since a process group may yet be started."""
 
-import logging
+import collections
 import os
 import sys
 from typing import Any, NamedTuple
 
 from shardmill.loader.order.options import whole_number
+from shardmill.loader.order.state import State
 from shardmill.schemas.errors import ConfigError
+from shardmill.schemas.hashing import fingerprint_of
 
 # Each launcher's variables for a task's number and the number of tasks. A Slurm batch script has
 # SLURM_NTASKS too, although it is one process.
@@ -26,6 +28,7 @@ class Ranks(NamedTuple):
 
 
 ALONE = Ranks(0, 1)
+_loaders_begun = collections.Counter[str]()
 
 
 class LazyRanks:
@@ -61,6 +64,34 @@ class LazyRanks:
             )
         self._used, self._are_final = self.known() or _by_default(), group is not None
         return self._used
+
+
+def require_one_order(state: State, ranks: Ranks) -> None:
+    """Ranks with orders of their own, as from `seed + rank`, would repeat some rows and miss others.
+
+    The first rank to get here leaves its order in the process group's store, so that none waits for another.
+    """
+    torch = sys.modules.get("torch.distributed")
+    if (
+        not (torch and torch.is_available() and torch.is_initialized())
+        or ranks.world_size != torch.get_world_size()
+    ):
+        return
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT")
+    data = fingerprint_of(
+        [[each.fingerprint for each in state.sources], state.split, ranks.world_size, attempt]
+    )
+    _loaders_begun[data] += 1
+    ours = ", ".join(
+        f"{name}={getattr(state, name)}" for name in ("seed", "shuffle", "buffer_size", "lanes", "run")
+    )
+    store = torch.distributed_c10d._get_default_store()
+    theirs = store.compare_set(f"shardmill/{data}/{_loaders_begun[data]}", "", ours).decode()
+    if theirs != ours:
+        raise ConfigError(
+            f"{ranks} reads in the order of {ours}, and another rank in that of {theirs}, so rows would come "
+            "twice. Give every rank the same seed, batch_size and num_workers; the loader divides the rows"
+        )
 
 
 def launcher_task() -> tuple[str, Ranks] | None:
@@ -106,10 +137,11 @@ def _by_default() -> Ranks:
         )
     if found := launcher_task():
         launcher, (task, tasks) = found
-        logging.getLogger("shardmill").warning(
-            f"{launcher} started {tasks} tasks, but there is no process group, so each gets the same rows. "
-            f"If they train one model, start the group before using the loader, or pass rank={task} and "
-            f"world_size={tasks} in this task. If they are separate runs, pass rank=0 and world_size=1"
+        raise ConfigError(
+            f"{launcher} started {tasks} tasks, but there is no process group, so all would get the same "
+            "rows. If they train one model, start the group before using the loader, or pass "
+            f"rank={task} and world_size={tasks} in this task. If they are separate runs, pass rank=0 and "
+            "world_size=1"
         )
     return ALONE
 

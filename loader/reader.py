@@ -1,18 +1,42 @@
 """Random access to a dataset's rows, in NumPy."""
 
+import dataclasses
 import operator
 import os
 from collections import OrderedDict
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
-from shardmill.loader.store.folder import open_folder
+from shardmill.loader.store.folder import Folder, open_folder
 from shardmill.loader.store.unmapped import UnmappedShard
-from shardmill.schemas.arrow import schema_in
 from shardmill.schemas.io.mapping import UnmappedFile
-from shardmill.schemas.shard import Shard, unpack_bits
+from shardmill.schemas.shard import Shard
+from shardmill.schemas.signature import takes
+
+Location = str | os.PathLike[str]
+
+
+@dataclass(kw_only=True, repr=False)
+class FileOptions:
+    """They have no `repr`, since a URL or `storage_options` may hold a secret."""
+
+    verify_checksums: bool = True
+    cache_dir: Location | None = None
+    cache_size: int | str | None = None
+    storage_options: dict[str, Any] | None = None
+
+    def for_files(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(FileOptions)}
+
+
+@dataclass(repr=False)
+class ReaderOptions(FileOptions):
+    data: Location | Folder
+    split: str = "train"
+    _: KW_ONLY
+    check_sizes: bool = True
 
 
 class ShardReader:
@@ -23,29 +47,17 @@ class ShardReader:
     each shard whole before its first row. The other options are for URLs.
     """
 
-    def __init__(
-        self,
-        data: str | os.PathLike[str],
-        split: str = "train",
-        *,
-        check_sizes: bool = True,
-        verify_checksums: bool = True,
-        cache_dir: str | os.PathLike[str] | None = None,
-        cache_size: int | str | None = None,
-        storage_options: dict[str, Any] | None = None,
-    ) -> None:
-        self.folder = open_folder(
-            data,
-            verify_checksums,
-            cache_dir=cache_dir,
-            cache_size=cache_size,
-            storage_options=storage_options,
+    @takes(ReaderOptions)
+    def __init__(self, options: ReaderOptions, /) -> None:
+        data = options.data
+        self.folder = (
+            open_folder(data, **options.for_files()) if isinstance(data, str | os.PathLike) else data
         )
         self.manifest = self.folder.manifest
-        self.split = self.manifest.split(split, self.folder.location)
+        self.split = self.manifest.split(options.split, self.folder.location)
         self.max_seq_len = self.manifest.settings.max_seq_len
         self.folder.check(self.split.files)  # Better now than days into the epoch.
-        if check_sizes:
+        if options.check_sizes:
             self.folder.check_sizes(self.split.files)
         self._open = OrderedDict[int, Shard | UnmappedShard]()  # The longest unused comes first.
 
@@ -56,14 +68,10 @@ class ShardReader:
         if not -len(self) <= operator.index(index) < len(self):
             raise IndexError(f"there is no row {index:,}; the split has {len(self):,}")
         number, row = self.split.find_row(operator.index(index) % len(self))
-        shard = self.shard(number)
-        columns = dict(
-            zip(("input_ids", "doc_lengths", "doc_ids", "doc_offsets"), shard.row(row), strict=True)
-        )
-        if (bits := shard.copy_masks(np.array([row]))) is not None:
-            columns["loss_mask"] = unpack_bits(bits[0], self.max_seq_len)
-            columns["loss_mask"].flags.writeable = False
-        return columns
+        values = self.shard(number).row(row)
+        for array in values.values():
+            array.flags.writeable = False
+        return values
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_open": OrderedDict()}  # Pickling a map would copy the file.
@@ -85,7 +93,7 @@ class ShardReader:
             del self._open[unused]
             self.folder.release(self.split.files[unused])
         file = self.split.files[number]
-        schema = schema_in(self.manifest, file.path)
+        schema = self.manifest.shard_schema(file.path)
         data = self.folder.map(file)
         arguments = (data, f"{self.folder.location}/{file.path}", file, schema)
         shard = UnmappedShard(*arguments) if isinstance(data, UnmappedFile) else Shard(*arguments)

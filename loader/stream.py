@@ -4,79 +4,77 @@ A cursor gives each step's row keys, a gatherer copies those rows out of the sha
 their labels.
 """
 
-import os
+import itertools
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
-from shardmill.loader.batch import IGNORE_INDEX, Batch, Collator, Shift, stored_rows_per_batch
+from shardmill.loader.batch import Batch, Collator, stored_rows_per_batch
 from shardmill.loader.gather import BatchKeys, Gatherer
+from shardmill.loader.options import StreamOptions
 from shardmill.loader.order.carry_over import carry_over, check_fit
 from shardmill.loader.order.cursor import Cursor
-from shardmill.loader.order.options import BUFFER_SIZE, OrderOptions, whole_number
+from shardmill.loader.order.options import whole_number
 from shardmill.loader.order.plan import RankPlan
 from shardmill.loader.order.state import State
-from shardmill.loader.order.weights import WeightSchedule
-from shardmill.loader.ranks import ALONE, LazyRanks, Ranks, launcher_task
-from shardmill.loader.sources import Data, Sources
+from shardmill.loader.ranks import ALONE, LazyRanks, Ranks, launcher_task, require_one_order
+from shardmill.loader.recipe.recipe import Recipe
+from shardmill.loader.recipe.sources import Sources
 from shardmill.loader.store.ahead import Prefetcher
+from shardmill.schemas.signature import takes
+
+
+class SourceStep(NamedTuple):
+    source_id: int
+    rows: int
+    """The stored rows of all ranks."""
 
 
 class ShardStream:
     """This rank's batches: int64 `input_ids`, `attention_mask` and `labels`. docs/loading.md has the options.
 
-    `data` is a path, a URL or `{path: weight}`. On `train`, iterating goes on from the current position, and
-    only reaching the end or `set_epoch` changes the epoch. On other splits `shuffle` and `drop_last` default
-    to False, and each iteration starts over. `rank` and `world_size` are the data-parallel ones.
+    `data` is a path or a URL, a list of them, `{path: weight}`, or a recipe's YAML file. On `train`,
+    iterating goes on from the current position, and only reaching the end or `set_epoch` changes the epoch.
+    On other splits `shuffle` and `drop_last` default to False, and each iteration starts over. `rank` and
+    `world_size` are the data-parallel ones.
     """
 
     num_workers = 0
 
-    def __init__(
-        self,
-        data: Data,
-        batch_size: int,
-        *,
-        split: str = "train",
-        shuffle: bool | None = None,
-        buffer_size: int = BUFFER_SIZE,
-        seed: int = 0,
-        drop_last: bool | None = None,
-        rank: int | None = None,
-        world_size: int | None = None,
-        lanes: int | None = None,
-        endless: bool = False,
-        weight_schedule: WeightSchedule | None = None,
-        seq_len: int | None = None,
-        isolate_documents: bool | None = None,
-        shift: Shift = False,
-        ignore_index: int = IGNORE_INDEX,
-        flatten: bool = False,
-        with_ids: bool = False,
-        verify_checksums: bool = True,
-        cache_dir: str | os.PathLike[str] | None = None,
-        cache_size: int | str | None = None,
-        storage_options: dict[str, Any] | None = None,
-    ) -> None:
-        self.batch_size = whole_number("batch_size", batch_size, 1)
-        self._options = OrderOptions.decide(split, shuffle, drop_last, buffer_size, seed, lanes)
-        self._ranks = LazyRanks(rank, world_size)
-        storage = {"cache_dir": cache_dir, "cache_size": cache_size, "storage_options": storage_options}
-        self._sources = Sources(data, split, weight_schedule, verify_checksums=verify_checksums, **storage)
+    @takes(StreamOptions)
+    def __init__(self, options: StreamOptions, /) -> None:
+        self._open(options)
+
+    def _open(self, options: StreamOptions) -> None:
+        split = options.split
+        self.batch_size = whole_number("batch_size", options.batch_size, 1)
+        self._options = options.for_order(options.lanes)
+        self._ranks = LazyRanks(options.rank, options.world_size)
+        recipe = Recipe.of(options.data, **options.for_recipe())
+        self._sources = Sources(recipe, split, split == "train" or options.endless, **options.for_files())
+        self.source_names = [source.name for source in self._sources.all]
+        self.max_tokens = None if self._sources.max_rows is None else recipe.max_tokens
         self._sources.check_sizes(self._ranks)
-        self.reader = self._sources.readers[0]
-        self.seq_len = self.reader.max_seq_len if seq_len is None else seq_len
+        self.readers, self.reader = self._sources.readers, self._sources.readers[0]
+        self.seq_len = self.reader.max_seq_len if options.seq_len is None else options.seq_len
         self._batch_rows = stored_rows_per_batch(self.batch_size, self.seq_len, self.reader.max_seq_len)
-        isolate_documents = self._sources.isolates(isolate_documents)
+        self._sources.refuse_cutting_conversations(self.seq_len)
+        isolate_documents = self._sources.isolates(options.isolate_documents)
         self._gatherer = Gatherer(self._sources.readers, isolate_documents)
-        self.collator = Collator(self.seq_len, isolate_documents, shift, ignore_index, flatten, with_ids)
-        self._is_weighted = bool(self._sources.phases) and (split == "train" or endless)
-        self.endless = endless or self._is_weighted
-        self._is_resumed = False
+        self.collator = Collator(
+            self.seq_len,
+            isolate_documents,
+            options.shift,
+            options.ignore_index,
+            options.flatten,
+            options.with_ids,
+            self._sources.numbers,
+        )
+        self._is_resumed = self._has_begun = False
         # Until the ranks are settled, this plan only serves to refuse what could not work on any.
         ranks = self._ranks.known() or ALONE
-        self._cursor = Cursor(
-            self._plan(self._new_state(ranks, self._is_weighted), ranks), self.endless, False
-        )
+        is_one_iteration = options.endless or self._sources.is_weighted or self.max_tokens is not None
+        self._cursor = Cursor(self._plan(self._new_state(ranks), ranks), is_one_iteration, False)
+        self.require_max_repeats()
         if self._ranks.known() or not launcher_task():
             self._prefetcher(self._cursor)
 
@@ -89,27 +87,74 @@ class ShardStream:
         return self._settled().plan.world_size
 
     @property
+    def endless(self) -> bool:
+        return self._cursor.endless and self.max_tokens is None
+
+    @property
     def epoch(self) -> int:
-        """The epoch that the next iteration is in. A mixture has `passes` instead."""
-        return self._cursor.epoch + self._cursor.used_up
+        """The epoch that the next iteration is in. A weighted mixture has `passes` instead."""
+        return self._cursor.epoch + self._cursor.used_up + self._cursor.empty_iterations
 
     def __len__(self) -> int:
-        """The steps of a whole epoch, the same on every rank."""
+        """The steps of a whole epoch or, with `max_tokens`, of the whole run: the same on every rank."""
         if self.endless:
-            raise TypeError("a mixture, or a loader with endless=True, has no len; count the steps instead")
-        return len(self._settled().plan.slice(0))
+            raise TypeError(
+                "a weighted mixture, or a loader with endless=True, has no len; set max_tokens, or count "
+                "the steps"
+            )
+        plan = self._settled().plan
+        return len(plan.slice(0)) if self.max_tokens is None else plan.steps_of_run()
 
     def __bool__(self) -> bool:
         return True
 
     def __iter__(self) -> Iterator[Batch]:
-        self._settled()
-        return self._cursor.iterate(self._fetch)
+        return self._begun().iterate(self._fetch)
 
     def passes(self) -> dict[Any, float]:
-        """How many times over each source has been delivered, by its key in `data`."""
-        passes = self._cursor.plan.passes(self._cursor.epoch, self._cursor.position)
-        return {key: passes[number] for number, key in enumerate(self._sources.keys)}
+        """How many times over each source has been delivered, by its key in `data` or else by its name."""
+        passes, sources = self._cursor.plan.passes(self._cursor.epoch, self._cursor.position), self._sources
+        return {sources.all[source_id].key: passes[at] for at, source_id in enumerate(sources.numbers)}
+
+    def epochs_delivered(self) -> float:
+        """For a weighted mixture, an epoch is as many rows as its sources have together."""
+        cursor = self._settled()
+        if cursor.plan.state.is_weighted:
+            return cursor.position / sum(map(len, self.readers))
+        return cursor.epoch + min(1, cursor.position / cursor.plan.slice(0).stop)
+
+    def steps_left(self, epochs: float) -> int:
+        """Until `max_tokens`, if there is one, and otherwise until so many epochs have been delivered."""
+        cursor = self._settled()
+        if self.max_tokens is not None:
+            return cursor.plan.steps_left(cursor.epoch, cursor.position)
+        return max(
+            0,
+            len(cursor.plan.slice(cursor.position))
+            + int(epochs * len(self))
+            - (cursor.epoch + 1) * len(self),
+        )
+
+    def require_max_repeats(self, epochs: float = 1) -> None:
+        """Raise if the run would exceed `max_repeats`. Without `max_tokens`, it has so many epochs."""
+        self._sources.require_max_repeats(self._cursor.plan.state, self.endless, epochs)
+
+    def source_steps(self) -> list[SourceStep]:
+        """What each batch of `source_by_source` is of."""
+        return [
+            SourceStep(self._sources.numbers[at], steps.position_after(step + 1) - steps.position_after(step))
+            for at, steps, _ in self._settled().plan.by_source()
+            for step in range(len(steps))
+        ]
+
+    def source_by_source(self) -> Iterator[Batch]:
+        """For evaluation: a whole epoch, in which each step has one source. The loader's position stays."""
+        keys = (
+            steps.batches(rows_at, 0, range(len(steps)))
+            for _, steps, rows_at in self._begun().plan.by_source()
+        )
+        self._cursor.end_iteration()
+        return self._fetch(itertools.chain.from_iterable(keys))
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of `epoch`. If that is the current one, or this is endless, keep the position."""
@@ -129,13 +174,15 @@ class ShardStream:
         saved, ranks = State.parse(state), self._ranks.known() or ALONE
         check_fit(saved, self._options.split, self._sources.by_location(), allow_source_change)
         # In version 1 a mixture was weighted and endless on every split. Such a state goes on as it was.
-        is_weighted = self._is_weighted or bool(saved.phases and self._sources.phases)
-        plan = self._plan(carry_over(saved, self._new_state(ranks, is_weighted)), ranks)
-        cursor = Cursor(plan, self.endless or is_weighted, resumed=True)
+        is_weighted = saved.is_weighted and bool(self._sources.phases)
+        fresh = self._new_state(ranks, is_weighted)
+        carried = carry_over(saved, fresh, lambda old: len(self._plan(old, ranks).slice(old.position)))
+        self._sources.require_max_repeats(carried, self.endless)
+        cursor = Cursor(self._plan(carried, ranks), self._cursor.endless or is_weighted, resumed=True)
         if self._ranks.known():
             self._prefetcher(cursor)
         self._cursor.end_iteration()
-        self._cursor, self._is_resumed, self.endless = cursor, True, cursor.endless
+        self._cursor, self._is_resumed = cursor, True
 
     def _fetch(self, keys: Iterator[list[int]]) -> Iterator[Batch]:
         for batch in self._batches(self._prefetcher(self._cursor).batch_keys(keys)):
@@ -149,18 +196,25 @@ class ShardStream:
         ranks, plan = self._ranks.settle(), self._cursor.plan
         if ranks != (plan.rank, plan.world_size):
             self._sources.check_sizes(self._ranks)
-            state = plan.state if self._is_resumed else self._new_state(ranks, self._is_weighted)
+            state = plan.state if self._is_resumed else self._new_state(ranks)
             self._cursor.plan = self._plan(state, ranks)
         return self._cursor
 
-    def _new_state(self, ranks: Ranks, is_weighted: bool) -> State:
-        phases, workers = self._sources.phases if is_weighted else [], max(1, self.num_workers)
-        return self._options.new_state(
-            self._sources.identities, phases, self._batch_rows, ranks.world_size * workers
-        )
+    def _begun(self) -> Cursor:
+        cursor = self._settled()
+        if not self._has_begun:
+            require_one_order(cursor.plan.state, Ranks(cursor.plan.rank, cursor.plan.world_size))
+            self._has_begun = True
+        return cursor
+
+    def _new_state(self, ranks: Ranks, is_weighted: bool = False) -> State:
+        workers = ranks.world_size * max(1, self.num_workers)
+        return self._sources.new_state(self._options, self._batch_rows, workers, is_weighted)
 
     def _plan(self, state: State, ranks: Ranks) -> RankPlan:
-        return RankPlan(state, self._sources.fingerprints, *ranks, self._batch_rows, self._options.drop_last)
+        sources, drop_last = self._sources, self._options.drop_last
+        limits = sources.max_rows, sources.recipe.max_repeats
+        return RankPlan(state, sources.fingerprints, *ranks, self._batch_rows, drop_last, *limits)
 
     def _prefetcher(self, cursor: Cursor) -> Prefetcher:
         """Making one raises if the cache is too small."""

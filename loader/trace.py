@@ -10,8 +10,9 @@ from shardmill.loader.order.options import BUFFER_SIZE, OrderOptions, whole_numb
 from shardmill.loader.order.plan import RankPlan
 from shardmill.loader.order.row_keys import source_and_row
 from shardmill.loader.order.state import State
-from shardmill.loader.order.weights import WeightSchedule
-from shardmill.loader.sources import Data, Sources
+from shardmill.loader.recipe.recipe import Data, Recipe
+from shardmill.loader.recipe.sources import Sources
+from shardmill.loader.store.folder import Folder
 from shardmill.schemas.errors import ConfigError, StateError
 
 _MOST_ROWS = 2**17
@@ -33,6 +34,8 @@ class TracedStep(NamedTuple):
     batch_size: int
     lanes: int
     drop_last: bool
+    folders: list[Folder]
+    """By `source_id`."""
 
 
 def trace_step(
@@ -51,15 +54,17 @@ def trace_step(
     buffer_size: int = BUFFER_SIZE,
     seed: int = 0,
     lanes: int | None = None,
-    weight_schedule: WeightSchedule | None = None,
+    **recipe_options: Any,
 ) -> TracedStep:
     """The rows that a loader with these arguments delivers at `step`, on every rank or on `rank`.
 
-    Step 0 is its first, or else the first after `state`. A state brings its own weights, its `batch_size`
-    unless one is given, and the arguments from `split` on.
+    Step 0 is its first, or else the first after `state`. A state brings its own weights or repeats, its
+    `batch_size` unless one is given, and the arguments from `split` on. `recipe_options` are `repeats`,
+    `weight_schedule`, `max_tokens` and `max_repeats`.
     """
     saved = None if state is None else State.parse(state)
-    sources = Sources(data, saved.split if saved else split, weight_schedule)
+    split = saved.split if saved else split
+    sources = Sources(Recipe.of(data, **recipe_options), split, split == "train")
     seq_len = seq_len or sources.max_seq_len
     pieces = sources.max_seq_len // seq_len
     if saved:
@@ -70,8 +75,7 @@ def trace_step(
     )
     if not saved:
         options = OrderOptions.decide(split, shuffle, drop_last, buffer_size, seed, lanes)
-        phases = sources.phases if split == "train" else []
-        saved = options.new_state(sources.identities, phases, batch_rows, world_size * max(1, num_workers))
+        saved = sources.new_state(options, batch_rows, world_size * max(1, num_workers))
     ranks = (
         range(whole_number("world_size", world_size, 1)) if rank is None else [whole_number("rank", rank, 0)]
     )
@@ -81,24 +85,35 @@ def trace_step(
         raise ConfigError(f"rank is {rank}, but must be below world_size, which is {world_size}")
 
     drop_last = saved.split == "train" if drop_last is None else drop_last
-    plan, rows = RankPlan(saved, sources.fingerprints, 0, world_size, batch_rows, drop_last), []
+    plan, rows = (
+        RankPlan(saved, sources.fingerprints, 0, world_size, batch_rows, drop_last, sources.max_rows),
+        [],
+    )
     for each in ranks:
         epoch, keys = plan.rows_of_step(step, each)
         rows += [TracedRow(each, place * pieces, *source_and_row(key)) for place, key in enumerate(keys)]
-    for source_id in {row.source_id for row in rows} - set(range(len(sources.readers))):
+    for source_id in {row.source_id for row in rows} - set(range(len(sources.numbers))):
         gone = saved.sources[plan.source_numbers.index(source_id)]
         raise StateError(
             f"that step has rows of a dataset that has since left the mixture ({gone.fingerprint}, of "
             f"{gone.rows:,} rows); name it too"
         )
+    rows = [row._replace(source_id=sources.numbers[row.source_id]) for row in rows]
     if epoch < saved.epoch:
         logging.getLogger("shardmill").warning(
             f"That step is in epoch {epoch}, and the state does not record that epoch's batch size. "
             "These rows are right unless it was resumed with another world_size * batch_size; in that case, "
             "trace from a state that was saved in it"
         )
+    folders = [source.folder for source in sources.all]
     return TracedStep(
-        rows, saved.split, None if saved.phases else epoch, batch_rows * pieces, saved.lanes, drop_last
+        rows,
+        split,
+        None if saved.is_weighted else epoch,
+        batch_rows * pieces,
+        saved.lanes,
+        drop_last,
+        folders,
     )
 
 

@@ -1,8 +1,10 @@
 """The `DataLoader` inside `ShardLoader`: this process says which rows, and its workers gather them."""
 
+import dataclasses
 import itertools
 import pickle
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -16,6 +18,22 @@ from shardmill.schemas.errors import ConfigError
 _MESSAGE_TOKENS = 2**20
 
 Bundle = list[BatchKeys]
+
+
+@dataclass(kw_only=True, repr=False)
+class DataLoaderOptions:
+    """The usual ones, for type checkers. Any other is passed on too."""
+
+    persistent_workers: bool = False
+    prefetch_factor: int | None = None
+    timeout: float = 0
+    worker_init_fn: Callable[[int], None] | None = None
+    multiprocessing_context: Any = None
+    generator: torch.Generator | None = None
+
+    def for_dataloader(self) -> dict[str, Any]:
+        values = {field.name: getattr(self, field.name) for field in dataclasses.fields(DataLoaderOptions)}
+        return {name: value for name, value in values.items() if value is not None}
 
 
 class _Bundles:

@@ -4,16 +4,16 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from shardmill.pipelines.beam_transforms import BuildShards, WriteShards
     from shardmill.pipelines.build import BuildResult, build_shards
-    from shardmill.pipelines.job import BuildShards, WriteShards
     from shardmill.pipelines.sources.base import TextSource
+    from shardmill.pipelines.sources.hub.source import HFStreamTextSource
     from shardmill.pipelines.sources.paths import LocalLineTextSource
     from shardmill.pipelines.sources.registry import (
         SOURCE_REGISTRY,
         build_text_source,
         source_fingerprint_from_config,
     )
-    from shardmill.pipelines.sources.remote.hub import HFStreamTextSource
 
 __all__ = [
     "SOURCE_REGISTRY",
@@ -30,9 +30,9 @@ __all__ = [
 
 _MODULES = {
     "BuildResult": "build",
-    "BuildShards": "job",
-    "WriteShards": "job",
-    "HFStreamTextSource": "sources.remote.hub",
+    "BuildShards": "beam_transforms",
+    "WriteShards": "beam_transforms",
+    "HFStreamTextSource": "sources.hub.source",
     "source_fingerprint_from_config": "sources.registry",
     "build_shards": "build",
     "TextSource": "sources.base",

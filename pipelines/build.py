@@ -7,15 +7,15 @@ import tempfile
 from collections.abc import Iterator
 from typing import Any
 
+from shardmill.pipelines.launch import already_built, prepare
+from shardmill.pipelines.launch.forecast import Forecast, make_forecast
+from shardmill.pipelines.launch.prepare import OpenCorpus, OpenOutput
+from shardmill.pipelines.parts.cache import TokenCache
 from shardmill.pipelines.runners.choose import Runner, choose_runner
 from shardmill.pipelines.runtime.events import note, warn
 from shardmill.pipelines.runtime.pool import run_in_subprocess
 from shardmill.pipelines.runtime.progress import Display, open_display, quiet_libraries
 from shardmill.pipelines.sources.registry import build_text_source
-from shardmill.pipelines.stages import prepare
-from shardmill.pipelines.stages.cache import TokenCache
-from shardmill.pipelines.stages.forecast import Forecast, make_forecast
-from shardmill.pipelines.stages.prepare import OpenCorpus, OpenOutput
 from shardmill.pipelines.tokenizer import obtain_tokenizer
 from shardmill.schemas.config import DataConfig
 from shardmill.schemas.errors import BuildError, JobLeftRunningError, ShardmillError
@@ -75,7 +75,7 @@ def build_shards(config: DataConfig, *, progress: bool = False) -> BuildResult:
 def _dry_run(config: DataConfig, output: OpenOutput, corpus: OpenCorpus, runner: Runner) -> dict[str, Any]:
     """Ours or Beam's. Neither touches the output or the cache."""
     with tempfile.TemporaryDirectory() as folder:
-        tokenizer = run_in_subprocess(obtain_tokenizer, config, folder)
+        tokenizer = run_in_subprocess(obtain_tokenizer, prepare.tokenizer_request(config, corpus), folder)
         context = prepare.make_context(config, output, corpus, tokenizer, folder)
         if config.dry_run:
             runner.announce(context, corpus)
@@ -93,12 +93,14 @@ def _build(
     folder = output.folder
     existing = folder.inspect()
     tokenizer = runner.start(folder.workspace.draft, corpus, will_build=not existing or config.overwrite)
-    context = prepare.with_existing(prepare.make_context(config, output, corpus, tokenizer), existing)
-    if is_built := prepare.is_built(context, corpus):
+    context = already_built.with_existing(prepare.make_context(config, output, corpus, tokenizer), existing)
+    if is_built := already_built.is_built(context, corpus.listing):
         folder.remove_litter()
     else:
         note(f"Engine: {tokenizer.engine.name} ({tokenizer.engine.reason})")
-        prepare.begin_build_info(context, config, corpus, *runner.choose_workers(context))
+        workers, their_versions = runner.choose_workers(context)
+        context = dataclasses.replace(context, workers=workers)
+        prepare.begin_build_info(context, config, corpus, their_versions)
         display.begin(corpus.listing.size, context.settings)
         runner.run(context, corpus)
     manifest, info = folder.manifest(), folder.build_info()

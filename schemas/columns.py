@@ -1,102 +1,108 @@
-"""Find the columns of a record, whatever its format."""
+"""The columns of a shard, each declared once. docs/format.md describes them for other readers.
 
-import itertools
-from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import TypeVar
+Parts, the shards' writer, the card, `verify` and the loader all read this table.
+"""
 
-from shardmill.schemas.records import WHOLE_RECORD, Fields, RecordStatus, Skip
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
 
-T = TypeVar("T")
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
 
-AS_RECORDS = 'save it with to_json(path, orient="records", lines=True)'
+from shardmill.schemas.settings import Settings
 
-
-def find_column(names: Collection[str], wanted: str) -> str | Skip:
-    """`wanted` among `names`: as spelt, or else in another letter case."""
-    if wanted in names:
-        return wanted
-    matches = [name for name in names if str(name).strip().casefold() == wanted.casefold()]
-    if len(matches) == 1:
-        return matches[0]
-    if matches:
-        return Skip(
-            RecordStatus.MALFORMED, f"the columns {matches} could all be {wanted!r}; set --text-column"
-        )
-    return missing_column(names, wanted)
+PARTITIONED_VERSION = 3
+IGNORE_INDEX = -100
+"""The label of a token that is not trained on."""
+TRAINED = 2**31
+"""Until a shard is written, this bit of a token is its loss mask, so the two cannot come apart."""
 
 
-def missing_column(names: Collection[str], wanted: str) -> Skip:
-    return lacking(f"there is no column {wanted!r}", names)
+@dataclass(frozen=True)
+class Column:
+    name: str
+    per: Literal["token", "segment", "document"]
+    """A segment is the piece of a document that lies in one row. Each repeats its document's values."""
+    dtype: str | None
+    """None for the type of the tokenizer's ids."""
+    meaning: str
+    """For the card, which fills in `dtype` and `settings`."""
+    version: int = 1
+    """The format version of a dataset that has it is at least this."""
+    when: Callable[[Settings], bool] = lambda settings: True
+    field: str = ""
+    """For one per document: the field of a part's entries that holds it."""
+    bit: int = 0
+    """For a flag per token: the bit of a part's tokens that holds it."""
 
 
-def lacking(problem: str, names: Collection[str]) -> Skip:
-    """For a record that has the columns `names`, and not one that is needed."""
-    found = tuple(str(name)[:40] for name in itertools.islice(names, 30))
-    cause = f"{problem}; the columns found are {', '.join(map(repr, found)) or 'none'}"
-    return Skip(RecordStatus.MISSING_TEXT, cause, columns_found=found)
+INPUT_IDS = Column("input_ids", "token", None, "the row's token ids, as `{dtype}`")
+LOSS_MASK = Column(
+    "loss_mask",
+    "token",
+    "bool",
+    "true where a token is trained on",
+    version=2,
+    when=lambda settings: settings.has_masks,
+    bit=TRAINED,
+)
+COLUMNS = (
+    INPUT_IDS,
+    Column(
+        "doc_lengths", "segment", "uint32", "the lengths of its segments; what follows their sum is padding"
+    ),
+    Column(
+        "doc_ids",
+        "document",
+        "uint64",
+        "each segment's document; `sources.arrow` leads from it to a file and a record",
+        field="doc_id",
+    ),
+    Column("doc_offsets", "segment", "uint32", "the token of its document at which each segment starts"),
+    LOSS_MASK,
+)
+
+Values = Mapping[str, NDArray[Any]]
+"""By column, those of some rows, end to end."""
 
 
-def find_path(fields: T, wanted: str, children: Callable[[T], Mapping[str, T]]) -> tuple[list[str], T] | Skip:
-    """The names that lead to `wanted`, and what is there. A dot goes a level down, unless a name has it."""
-    path: list[str] = []
-    while True:
-        named = children(fields)
-        name = find_column(named, wanted)
-        if isinstance(name, str):
-            return [*path, name], named[name]
-        head, dot, wanted = wanted.partition(".")
-        if dot and not head:  # As in jq, .text is the record's own.
-            continue
-        parent = find_column(named, head) if dot else name
-        if isinstance(parent, Skip):
-            return name
-        if named[parent] is None:  # All that is inside a null is null.
-            return [*path, parent], named[parent]
-        if not children(named[parent]):
-            return missing_column(named, f"{head}.{wanted}")
-        path.append(parent)
-        fields = named[parent]
+def columns_for(settings: Settings) -> list[Column]:
+    return [column for column in COLUMNS if column.when(settings)]
 
 
-def fields_in(record: object, columns: Sequence[str]) -> Fields | Skip:
-    """Of a record that has been parsed into Python's types. The first column is the text's."""
-    if columns[0] == WHOLE_RECORD:  # It is asked for alone, so any value will do.
-        return {WHOLE_RECORD: record}
-    if not isinstance(record, dict):
-        kind = type(record).__name__
-        return Skip(
-            RecordStatus.MALFORMED, f'expected an object such as {{"{columns[0]}": "..."}}, found a {kind}'
-        )
-    fields: Fields = {}
-    for column in columns:
-        if column == WHOLE_RECORD:
-            fields[column] = record
-        elif column in record:
-            fields[column] = record[column]
-        else:
-            found = find_path(record, column, lambda value: value if isinstance(value, dict) else {})
-            fields[column] = found if isinstance(found, Skip) else found[1]
-    if _is_whole_column(fields[columns[0]], record):
-        cause = f"{columns[0]!r} holds a whole column, as pandas' to_json() writes by default; {AS_RECORDS}"
-        fields[columns[0]] = Skip(RecordStatus.NOT_TEXT, cause)
-    return fields
+def format_version(settings: Settings) -> int:
+    # A reader of version 2 looks for masks only in conversations.
+    least = PARTITIONED_VERSION if settings.partition_by or settings.labels else 1
+    return max(least, *(column.version for column in columns_for(settings)))
 
 
-def only_text(text: object, text_column: str, columns: Sequence[str]) -> Fields | Skip:
-    """The fields of a record that is nothing but its text."""
-    if len(columns) == 1 and columns[0] == text_column:
-        return {text_column: text}
-    return text if isinstance(text, Skip) else fields_in({text_column: text}, columns)
+def part_dtype(columns: Sequence[Column], dtype: str) -> np.dtype[np.unsignedinteger]:
+    """Of the tokens in parts, which need room for the flags. `dtype` is the tokenizer's."""
+    return np.dtype("uint32" if any(column.bit for column in columns) else dtype)
 
 
-def is_missing(value: object) -> bool:
-    """Whether a field says that its record has no such column."""
-    return isinstance(value, Skip) and value.status == RecordStatus.MISSING_TEXT
+def shard_schema(settings: Settings, dtype: str, fingerprint: str, path: str) -> pa.Schema:
+    """The schema of the shard at `path`. Its metadata exposes a foreign shard, and two swapped ones."""
+    fields = []
+    for column in columns_for(settings):
+        size = settings.max_seq_len if column.per == "token" else -1
+        fields.append((column.name, pa.list_(pa.type_for_alias(column.dtype or dtype), size)))
+    version = str(format_version(settings))
+    return pa.schema(fields, metadata={"format_version": version, "fingerprint": fingerprint, "path": path})
 
 
-def _is_whole_column(value: object, record: dict[str, object]) -> bool:
-    """Whether its keys label rows: they are numbers, or every other column has the same."""
-    if not (value and isinstance(value, dict)):
-        return False
-    is_shared = all(isinstance(other, dict) and other.keys() == value.keys() for other in record.values())
-    return is_shared and (len(record) > 1 or all(str(key).isdecimal() for key in value))
+def count_values(values: Values, max_seq_len: int) -> dict[str, int]:
+    """What these rows add to a split's counts in the manifest."""
+    lengths, offsets = values["doc_lengths"], values["doc_offsets"]
+    counts = {
+        "documents": int((offsets == 0).sum()),
+        "tokens": int(lengths.sum()),
+        "segments": len(lengths),
+        # Of a document's later segments, only the second starts within a row's length.
+        "cut_documents": int(((offsets > 0) & (offsets <= max_seq_len)).sum()),
+    }
+    if LOSS_MASK.name in values:
+        counts["trained_tokens"] = int(np.count_nonzero(values[LOSS_MASK.name]))
+    return counts

@@ -1,9 +1,7 @@
 """Every setting of a build. The command line, YAML files and `build_shards` all go through `DataConfig`."""
 
 import codecs
-import datetime
 import difflib
-import json
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -17,18 +15,14 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
-    JsonValue,
     ValidationError,
     model_validator,
 )
 
-from shardmill.schemas.errors import ConfigError
-from shardmill.schemas.quantities import parse_count, parse_size
+from shardmill.schemas.errors import ConfigError, explain
+from shardmill.schemas.settings import Settings, Size
 
-MAX_SHARD_BYTES = 2**31
-"""Most bytes of token ids in one shard, which is a single Arrow record batch."""
-
-
+# Token ids with labels take the last too.
 CHAT_FIELDS = ("chat", "chat_template", "chat_template_kwargs", "chat_date", "train_on", "too_long")
 
 
@@ -64,110 +58,16 @@ def _text_encoding(name: str) -> str:
     return codecs.lookup(name).name.removesuffix("-sig")
 
 
-def _from_json(value: object) -> object:
-    try:
-        return json.loads(value) if isinstance(value, str) else value
-    except ValueError:
-        raise ValueError("write it as JSON, such as '{\"enable_thinking\": false}'") from None
-
-
-def _template_kwargs(values: dict[str, JsonValue]) -> dict[str, JsonValue]:
-    for name in values.keys() & {"messages", "tools", "add_generation_prompt"}:
-        raise ValueError(f"{name} is no setting of a template, since each record decides it")
-    return values
-
-
-def _iso_date(value: object) -> str:
-    try:
-        return datetime.date.fromisoformat(str(value)).isoformat()
-    except ValueError:
-        raise ValueError("write it like 2025-01-31") from None
-
-
 Location = Annotated[str, BeforeValidator(_path_as_text), Field(min_length=1)]
 Glob = Annotated[str, Field(min_length=1)]
-Size = Annotated[int, BeforeValidator(parse_size), Field(gt=0)]
-Count = Annotated[int, BeforeValidator(parse_count), Field(ge=0, lt=2**63)]
 OneOrMany = BeforeValidator(_one_or_many)
 
 
-class Settings(BaseModel):
-    """The settings that turn given documents into given bytes. The manifest and its fingerprint hold all."""
+class ReadSettings(BaseModel):
+    """Which of a corpus's files are read, and how. The card's command and `verify --source` repeat all."""
 
     model_config = ConfigDict(use_attribute_docstrings=True)
 
-    max_seq_len: int = Field(default=2048, gt=0, le=2**24)
-    """The length of a row, in tokens."""
-    packing: Literal["concat", "best-fit", "pad"] = "concat"
-    """concat joins documents end to end. best-fit, which --chat chooses, splits only those that are longer
-    than a row. pad puts one in each row, and truncates it."""
-    special_tokens: Literal["text", "parse"] = "text"
-    """How to encode <|endoftext|> and the like in the corpus: as ordinary text, or parse it as that token."""
-    bos: bool | None = None
-    """Start each document with BOS. By default, only where the tokenizer itself would."""
-    eos: bool = True
-    """End each document with EOS."""
-    eos_token: str | None = Field(default=None, min_length=1)
-    """The token that ends each document, in place of the tokenizer's EOS, such as <|endoftext|>."""
-    num_shards: int | None = Field(default=None, gt=0, le=1_000_000)
-    """Number of shards. By default a number that divides evenly over common GPU counts."""
-    shard_size: Size | None = None
-    """The largest size of a shard's token ids, such as 64MB."""
-    shuffle: bool = True
-    """Shuffle documents across the whole corpus."""
-    seed: int = Field(default=0, ge=0, lt=2**63)
-    """Seed of the shuffle."""
-    max_samples: Annotated[Count, Field(gt=0)] | None = None
-    """Read only this many documents, from the start of the corpus."""
-    max_tokens: Annotated[Count, Field(gt=0)] | None = None
-    """Stop before this many tokens, such as 100M or 10B."""
-    val_size: Annotated[Count, Field(le=10_000_000)] = 0
-    """The number of documents to hold out for validation."""
-    val_fraction: float = Field(default=0.0, ge=0, lt=1)
-    """The share of documents to hold out for validation, such as 0.001."""
-    dedup: Literal["none", "exact", "near"] = "none"
-    """exact removes copies of earlier documents; near removes near copies too; none keeps all."""
-    on_error: Literal["fail", "skip"] = "fail"
-    """fail stops at a bad record; skip counts it and goes on."""
-    chat: bool = False
-    """Read the records as conversations, and store them with loss masks."""
-    train_on: Literal["assistant", "last", "all"] = "assistant"
-    """What to train on: assistant (each of its turns), last (its last turn), or all (every token)."""
-    too_long: Literal["drop", "truncate"] = "drop"
-    """Whether to drop or truncate a conversation that is longer than a row."""
-    chat_template_kwargs: Annotated[
-        dict[str, JsonValue], BeforeValidator(_from_json), AfterValidator(_template_kwargs)
-    ] = {}
-    """Settings of the chat template, such as '{"enable_thinking": false}'."""
-    chat_date: Annotated[str, BeforeValidator(_iso_date)] = "2025-01-01"
-    """The date given to a chat template that asks for today's."""
-
-    @property
-    def document_form(self) -> str:
-        return "[BOS] " * bool(self.bos) + "ids" + " [EOS]" * self.eos
-
-    @property
-    def format_version(self) -> Literal[1, 2]:
-        """Only a dataset with masks has version 2."""
-        return 2 if self.chat else 1
-
-    @property
-    def truncates(self) -> bool:
-        """Whether a stored document loses what does not fit in a row."""
-        return self.chat or self.packing == "pad"
-
-
-class DataConfig(Settings):
-    """What to read, how to tokenize and pack it, and where to put it."""
-
-    model_config = ConfigDict(extra="forbid", validate_assignment=True, hide_input_in_errors=True)
-
-    data_source: str | None = None
-    """A source plug-in's name. Otherwise it follows from DATASET: local, hf or demo."""
-    data_files: Annotated[list[Location], OneOrMany, Flag(None)] = []
-    """Files, folders, globs and URLs."""
-    dataset_name: Annotated[str | None, Flag(None)] = None
-    """A dataset's id on the Hugging Face Hub, or a preset's name."""
     dataset_config: str | None = None
     """The configuration of a dataset that is on the Hub, or was downloaded from it."""
     dataset_split: Annotated[str, Flag("split")] = "train"
@@ -176,10 +76,6 @@ class DataConfig(Settings):
     """Read only the files that match, such as '*.py' or 'en/**'. Repeatable."""
     exclude: Annotated[list[Glob], OneOrMany] = []
     """Leave out the files that match. Repeatable."""
-    revision: str | None = None
-    """The Hub dataset's branch, tag or commit."""
-    source_options: Annotated[dict[str, Any], Flag(None)] = {}
-    """Settings of a plug-in source."""
     format: Literal["jsonl", "json", "parquet", "arrow", "csv", "tsv", "text"] | None = None
     """For files without a known suffix: jsonl, json, parquet, arrow, csv, tsv or text."""
     quoting: bool | None = None
@@ -191,6 +87,25 @@ class DataConfig(Settings):
     """The encoding of text, JSON and CSV files."""
     text_unit: Literal["line", "file"] | None = None
     """What a document is in a text file: line or file. By default a line, unless the text is wrapped."""
+    token_dtype: Literal["uint16", "uint32", "int64"] | None = None
+    """The type of the ids in a flat file that has no header: uint16, uint32 or int64."""
+
+
+class DataConfig(ReadSettings, Settings):
+    """What to read, how to tokenize and pack it, and where to put it."""
+
+    model_config = ConfigDict(extra="forbid", validate_assignment=True, hide_input_in_errors=True)
+
+    data_source: str | None = None
+    """A source plug-in's name. Otherwise it follows from DATASET: local, hf or demo."""
+    data_files: Annotated[list[Location], OneOrMany, Flag(None)] = []
+    """Files, folders, globs and URLs."""
+    dataset_name: Annotated[str | None, Flag(None)] = None
+    """A dataset's id on the Hugging Face Hub, or a preset's name."""
+    revision: str | None = None
+    """The Hub dataset's branch, tag or commit."""
+    source_options: Annotated[dict[str, Any], Flag(None)] = {}
+    """Settings of a plug-in source."""
 
     transform: Annotated[list[str | Callable[[dict[str, Any]], Any]], OneOrMany] = []
     """Your function, as FILE.py:NAME. It returns the changed record, or None to drop it. Repeatable."""
@@ -202,6 +117,8 @@ class DataConfig(Settings):
     """Keep a random share of the documents, such as 0.1."""
     decontaminate: Annotated[list[Location], OneOrMany] = []
     """Drop documents that overlap this benchmark: a file, folder, URL or Hub dataset. Repeatable."""
+    dedup_against: Annotated[list[Location], OneOrMany] = []
+    """With --dedup: also drop copies of this earlier dataset's documents. Repeatable."""
 
     tokenizer_type: Annotated[Literal["hf", "bytes"], Flag(None)] = "hf"
     """hf loads `tokenizer_path`; bytes is the built-in tokenizer."""
@@ -263,9 +180,9 @@ class DataConfig(Settings):
     @model_validator(mode="after")
     def _fit_chat(self) -> Self:
         if "packing" not in self.model_fields_set:
-            self.__dict__["packing"] = "best-fit" if self.chat else "concat"  # It stays unset.
+            self.__dict__["packing"] = "best-fit" if self.has_masks else "concat"  # It stays unset.
         if not self.chat:
-            for name in CHAT_FIELDS[1:]:
+            for name in CHAT_FIELDS[1:-1]:
                 if getattr(self, name) != DataConfig.model_fields[name].default:
                     raise ValueError(f"--{self.flag(name)} is for conversations; pass --chat too")
         elif self.packing == "concat":
@@ -315,14 +232,8 @@ class DataConfig(Settings):
         return as_tuple(self.text_column)
 
     @property
-    def has_foreign_workers(self) -> bool:
-        """Whether tasks run in another environment than the launcher's."""
-        return self.runner != "DirectRunner" or self.worker_python is not None
-
-    @property
-    def parses_special_tokens(self) -> bool:
-        """Whether the engine does. A chat template spells its own, and those in messages are set apart."""
-        return self.special_tokens == "parse" or self.chat
+    def tokenizer(self) -> str:
+        return "bytes" if self.tokenizer_type == "bytes" else self.tokenizer_path
 
     def settings(self) -> Settings:
         """Only the fields of `Settings`."""
@@ -332,15 +243,3 @@ class DataConfig(Settings):
 
 def as_tuple(names: str | Sequence[str]) -> tuple[str, ...]:
     return (names,) if isinstance(names, str) else tuple(names)
-
-
-def explain(error: ValidationError, names: Mapping[str, str] | None = None) -> str:
-    """pydantic's findings as one short line each. `names` respells fields, as flags for instance."""
-    lines = []
-    for finding in error.errors()[:5]:
-        field = ".".join(map(str, finding["loc"]))
-        message = finding["msg"].removeprefix("Value error, ")
-        if field and finding["type"] != "missing":
-            message = f"{message} (got {finding['input']!r:.80})"
-        lines.append(f"{(names or {}).get(field, field)}: {message}" if field else message)
-    return "\n".join(lines)

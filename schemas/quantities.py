@@ -1,6 +1,7 @@
 """Sizes and counts as people type and read them."""
 
 import re
+from collections.abc import Sequence
 from decimal import Decimal
 
 _NUMBER = re.compile(r"(\d[\d_]*(?:\.\d+)?(?:e\+?\d{1,2})?)\s*([a-z]*)")
@@ -45,3 +46,9 @@ def format_size(size: float) -> str:
 def plural(count: int, noun: str) -> str:
     """`1 row` or `2,048 rows`."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def first_few(paths: Sequence[str], count: int | None = None) -> str:
+    more = (len(paths) if count is None else count) - 3
+    shown = ", ".join(path[-300:] for path in paths[:3])
+    return f"{shown} and {more:,} more" if more > 0 else shown

@@ -5,11 +5,14 @@ import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 MAX_RECORD_BYTES = 2**30
 """A longer record is refused, so that an endless line or a decompression bomb cannot fill the memory."""
 
+
+MOST_LOST_SHARE = 0.01
+"""Of a corpus, that may be dropped without the user's asking."""
 
 SURROGATE = re.compile("[\ud800-\udfff]")
 """JSON can spell one alone, and no tokenizer takes that."""
@@ -41,6 +44,7 @@ class RecordStatus(enum.IntEnum):
     BAD_CONVERSATION = 20
     NOTHING_TO_TRAIN = 21
     TOO_LONG = 22
+    BAD_PARTITION = 23
 
     @property
     def reason(self) -> str:
@@ -57,6 +61,7 @@ ERRORS = (
     RecordStatus.TRANSFORM_ERROR,
     RecordStatus.WHERE_ERROR,
     RecordStatus.BAD_CONVERSATION,
+    RecordStatus.BAD_PARTITION,
 )
 """These stop a build, unless it has --on-error skip."""
 _UNFILLED = (RecordStatus.EMPTY, RecordStatus.MISSING_TEXT)
@@ -74,6 +79,8 @@ class Skip:
     """The flag that dropped it, if one did."""
     columns_found: tuple[str, ...] | None = None
     """Only for a record that lacks a column that is needed. A null value is not lacking."""
+    remedy: str = ""
+    """For such a record, if it is not to name another column for the text."""
 
     @property
     def is_error(self) -> bool:
@@ -89,15 +96,28 @@ BAD_ENCODING = Skip(
     "these bytes are not UTF-8, or not the --encoding given; name the right one, as in --encoding cp1252",
 )
 
+Document = Any
+"""Before it is encoded: a string or bytes, whichever its kind uses."""
+
 Fields = dict[str, object]
 """A value for each column that was asked for. Where the record has none to give, it is a `Skip`."""
 
 WHOLE_RECORD = "\0record"
 """Asked for as a column, it gives a dict of all the record's columns."""
+CORPUS_COLUMN, FILE_COLUMN, TOKENS_COLUMN = "_corpus", "_file", "_tokens"
+"""Expressions have these besides a record's own. Only --partition-by has the last."""
+
+
+class FolderValue(str):
+    """From a folder such as `year=2024`. It has no type, so beside a number it is one."""
 
 
 class TableRow(dict[str, object]):
     """A whole record of Parquet or Arrow, where a null, however deep, may only be a key of other rows."""
+
+
+class JsonObject(dict[str, object]):
+    """An object that a table stores as JSON, so that its nulls are its own."""
 
 
 class Record(NamedTuple):
@@ -140,7 +160,9 @@ def first_text(fields: Fields | Skip, columns: Sequence[str]) -> str | Skip:
 
 def not_text(column: str, kind: object) -> Skip:
     cause = f"{column!r} holds a value of type {kind}, not text; set --text-column to the text"
-    return Skip(RecordStatus.NOT_TEXT, cause + ", or pass --chat if these are messages" * (kind == "list"))
+    if kind == "list":
+        cause += ", or pass --chat if these are messages"
+    return Skip(RecordStatus.NOT_TEXT, cause)
 
 
 def decode(data: bytes, encoding: str = "utf-8") -> str | Skip:

@@ -6,8 +6,9 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from shardmill.schemas.columns import COLUMNS, INPUT_IDS, Values
 from shardmill.schemas.errors import DatasetError
-from shardmill.schemas.manifest import ShardFile
+from shardmill.schemas.files import ShardFile
 
 Bits = NDArray[np.uint8]
 """Eight to a byte, the lowest first, as Arrow stores them."""
@@ -50,63 +51,63 @@ class Shard:
         if not batch.schema.equals(schema) or batch.num_rows != file.rows:
             raise DatasetError(f"{path} lacks the columns or rows that the manifest gives; copy it again")
 
-        ids, *lists = batch.columns[:4]
-        self.input_ids = array_view(ids.values).reshape(file.rows, -1)
+        self.input_ids = array_view(batch[INPUT_IDS.name].values).reshape(file.rows, -1)
         self.tokens = self.input_ids.reshape(-1).data
         """Of all rows end to end."""
         self._path = path
         self._header_view = memoryview(data)[: max(0, self.input_ids.ctypes.data - data.address)]
         self.header = bytes(self._header_view)
         """All before the ids. It names the dataset and the shard."""
-        bounds, *other_bounds = (array_view(column.offsets) for column in lists)
-        self.columns = [array_view(column.values) for column in lists]
-        """doc_lengths, doc_ids and doc_offsets, of all rows end to end."""
-        self.mask_bits: Bits | None = None
-        """loss_mask, of all rows end to end."""
-        if batch.num_columns > 4:
-            size = -(-self.input_ids.size // 8)
-            self.mask_bits = np.frombuffer(batch["loss_mask"].values.buffers()[1], np.uint8, size)
-        if not all(np.array_equal(each, bounds) for each in other_bounds):
-            raise DatasetError(f"{path} is damaged (its columns disagree on the segments); copy it again")
-        self.index = SegmentIndex(bounds, self.columns[0])
+        self.lists: dict[str, NDArray[Any]] = {}
+        """The columns that have a value for each segment, of all rows end to end."""
+        self.flags: dict[str, Bits] = {}
+        """Those that have a bit for each token."""
+        bounds = array_view(batch["doc_lengths"].offsets)
+        for column in (each for each in COLUMNS if each.name in schema.names):
+            array = batch[column.name]
+            if column.bit:
+                size = -(-self.input_ids.size // 8)
+                self.flags[column.name] = np.frombuffer(array.values.buffers()[1], np.uint8, size)
+            elif column.per != "token":
+                self.lists[column.name] = array_view(array.values)
+                if not np.array_equal(array_view(array.offsets), bounds):
+                    raise DatasetError(
+                        f"{path} is damaged (its columns disagree on the segments); copy it again"
+                    )
+        self.index = SegmentIndex(bounds, self.lists["doc_lengths"])
         self.filled = self.index.filled
         if self.filled.max() > self.input_ids.shape[1]:
             raise DatasetError(f"{path} is damaged (a row's segments overflow it); copy it again")
 
     def segment_starts(self) -> NDArray[np.int64]:
         """The token of the whole shard at which each segment starts."""
-        lengths = self.columns[0].astype(np.int64)
+        lengths = self.lists["doc_lengths"].astype(np.int64)
         padding = self.input_ids.shape[1] - self.filled
         padding_before = np.repeat(np.cumsum(padding) - padding, np.diff(self.index.bounds))
         return np.asarray(np.cumsum(lengths) - lengths + padding_before)
 
-    def loss_mask(self) -> NDArray[np.bool_] | None:
-        """Of all rows end to end."""
-        return None if self.mask_bits is None else unpack_bits(self.mask_bits, self.input_ids.size)
+    def values(self) -> Values:
+        flags = {name: unpack_bits(bits, self.input_ids.size) for name, bits in self.flags.items()}
+        return {INPUT_IDS.name: self.input_ids.reshape(-1)} | self.lists | flags
 
-    def segments(self, row: int) -> list[NDArray[Any]]:
-        """The row's doc_lengths, doc_ids and doc_offsets."""
+    def row(self, row: int) -> dict[str, NDArray[Any]]:
         first, stop = self.index.segment_range(row)
-        return [values[first:stop] for values in self.columns]
+        values = {INPUT_IDS.name: self.input_ids[row]}
+        values |= {name: each[first:stop] for name, each in self.lists.items()}
+        for name in self.flags:
+            values[name] = unpack_bits(self.copy_flags(name, np.array([row]))[0], self.input_ids.shape[1])
+        return values
 
-    def row(self, row: int) -> list[NDArray[Any]]:
-        """Its input_ids, and its `segments`."""
-        return [self.input_ids[row], *self.segments(row)]
-
-    def copy_masks(self, rows: NDArray[np.int64]) -> Bits | None:
-        """A row of bits for each, or None in a dataset without masks."""
-        if self.mask_bits is None:
-            return None
-        length = self.input_ids.shape[1]
+    def copy_flags(self, name: str, rows: NDArray[np.int64]) -> Bits:
+        """A row of bits for each."""
+        bits, length = self.flags[name], self.input_ids.shape[1]
         if length % 8:
             firsts = (rows * length // 8)[:, None]
-            masks = align_bits(
-                self.mask_bits.take(firsts + np.arange(length // 8 + 2), mode="clip"), rows * length
-            )
+            copied = align_bits(bits.take(firsts + np.arange(length // 8 + 2), mode="clip"), rows * length)
         else:
-            masks = self.mask_bits.reshape(-1, length // 8)[rows]
+            copied = bits.reshape(-1, length // 8)[rows]
         self.check_header()
-        return masks
+        return copied
 
     def copy_ids(self, rows: NDArray[np.int64]) -> NDArray[Any]:
         ids = self.input_ids[rows]
@@ -147,4 +148,8 @@ def _check_identity(path: str, found: dict[bytes, bytes], expected: dict[bytes, 
 
 def array_view(array: pa.Array) -> NDArray[Any]:
     """`to_numpy` would do, but imports pandas wherever that is installed."""
-    return np.frombuffer(array.buffers()[1], str(array.type), len(array))
+    return np.frombuffer(array.buffers()[1], dtype_of(array.type), len(array))
+
+
+def dtype_of(arrow_type: pa.DataType) -> str:
+    return "float32" if arrow_type == pa.float32() else str(arrow_type)  # To NumPy, a float has 64 bits.

@@ -10,6 +10,7 @@ import typer
 from chats import make_chats, write_records
 from corpora import ROOT, run_cli, write
 from shardmill.loader import ShardLoader
+from shardmill.loader.recipe.recipe import Recipe
 from shardmill.pipelines.cli.app import app
 from shardmill.schemas import DataConfig
 
@@ -26,7 +27,7 @@ def blocks(language):
 
 
 def commands():
-    lines = (line for block in blocks("sh") for line in block.values[0].splitlines())
+    lines = (line for block in blocks("sh") for line in block.values[0].replace("\\\n", "").splitlines())
     return [line for line in lines if line.startswith("shardmill ")]
 
 
@@ -53,8 +54,8 @@ def test_the_commands_name_only_flags_that_exist(line):
 
 
 @pytest.mark.integration
-# The rest are patterns, or name somebody's bucket, repository or corpus.
-@pytest.mark.parametrize("line", [line for line in commands() if not re.search("DIR|://|edu", line)])
+# The rest are patterns, name somebody's bucket, repository or corpus, or are run by test_guides.py.
+@pytest.mark.parametrize("line", [line for line in commands() if not re.search("DIR|://|edu|jan", line)])
 def test_the_local_commands_run(line, make_dataset, tmp_path):
     write_records(tmp_path / "chats.jsonl", make_chats(2))
     write(tmp_path / "articles.csv", b"title,body\nShards,Files of rows.\n")
@@ -62,6 +63,7 @@ def test_the_local_commands_run(line, make_dataset, tmp_path):
     data = {tmp_path / "out/web": 3, tmp_path / "out/code": 1}
     for path, first in zip(data, (0, 1000), strict=True):
         path.symlink_to(make_dataset(300, 4, first))
+    write(tmp_path / "mix.yaml", b"data: [out/web, out/code]")
     loader = ShardLoader(data, 8, rank=0, world_size=16)
     loader.skip(1000)
     (tmp_path / "state.json").write_text(json.dumps(loader.state_dict()))
@@ -71,8 +73,11 @@ def test_the_local_commands_run(line, make_dataset, tmp_path):
 
 @pytest.mark.parametrize("text", blocks("yaml"))
 def test_the_yaml_examples_load(text, tmp_path):
-    (tmp_path / "c.yaml").write_text(text)
-    assert DataConfig.from_yaml(tmp_path / "c.yaml") != DataConfig()
+    file = write(tmp_path / "c.yaml", text.encode())
+    if text.startswith("# mix.yaml"):
+        assert Recipe.of(file).repeats
+    else:
+        assert DataConfig.from_yaml(file) != DataConfig()
 
 
 def test_every_setting_is_documented():

@@ -10,6 +10,7 @@ import pytest
 
 from chats import make_chats, write_records
 from corpora import ROOT, jsonl, read_manifest, real_documents, write
+from partitions import write_labelled
 
 pytestmark = pytest.mark.integration
 
@@ -23,9 +24,9 @@ def follow(guide, folder):
     variables |= {"CUDA_VISIBLE_DEVICES": "", "PET_LOCAL_ADDR": "127.0.0.1"}
     printed = []
     for language, code in re.findall(
-        r"```(sh|python)\n(.*?)```", (ROOT / "docs/guides" / guide).read_text(), re.S
+        r"```(sh|python|yaml)\n(.*?)```", (ROOT / "docs/guides" / guide).read_text(), re.S
     ):
-        if name := re.match(r"# (\w+\.py)\n", code):
+        if name := re.match(r"# (\w+\.(?:py|yaml))\n", code):
             (folder / name[1]).write_text(code)
             continue
         lines = (line for line in code.splitlines() if not line.startswith(INSTALLING))
@@ -44,28 +45,44 @@ def test_a_first_dataset_and_model(tmp_path):
     assert "validation loss" in resumed
 
 
-def test_a_pretraining_mixture(tmp_path):
-    texts = real_documents(1, 200)
-    pages = [{"text": text, "score": number % 5} for number, text in enumerate(texts * 2)]
-    write_records(tmp_path / "crawl/pages.jsonl", pages)
-    write(tmp_path / "evals/test.jsonl", jsonl([max(texts[3::5], key=len)], "question"))
-    for number, text in enumerate(real_documents(2, 30)):
-        write(tmp_path / f"code/{number}.py", text.encode())
-    *_, trained, traced, _ = follow("pretraining.md", tmp_path)
-    assert {"where", "contaminated", "duplicate"} <= read_manifest(tmp_path / "out/web")["counts"][
-        "skipped"
-    ].keys()
-    sources = [line.split()[4:] for line in trained.splitlines() if line.startswith("step")]
-    assert sum(step.count("out/code") for step in sources[:25]) == pytest.approx(20, abs=1)
-    assert sum(step.count("out/code") for step in sources[30:]) == pytest.approx(28, abs=1)
-    assert re.findall(r"batch row \d: .*?(out/\w+)/train", traced) == sources[33]
-    assert json.loads((tmp_path / "state.json").read_text())["position"] == 160
+def test_pretraining_by_a_recipe(tmp_path):
+    texts = [text[:900] for text in real_documents(1, 420)]
+    pages = [{"text": text, "score": number % 5} for number, text in enumerate(texts)]
+    write_records(tmp_path / "web/pages.jsonl", pages[:220] * 2)
+    write_records(tmp_path / "web-02/pages.jsonl", pages[200:])
+    write(tmp_path / "evals/test.jsonl", jsonl([max(texts[3:200:5], key=len)], "question"))
+    write(tmp_path / "code/files.jsonl", jsonl((text[:2000] for text in real_documents(2, 100)), "content"))
+    _, plan, trained, _, annealed, traced = follow("pretraining.md", tmp_path)
+    assert {"contaminated", "duplicate"} <= read_manifest(tmp_path / "out/jan")["counts"]["skipped"].keys()
+    assert read_manifest(tmp_path / "out/feb")["counts"]["skipped"]["duplicate"] >= 20
+    assert "The whole run from its start, of 39,936 tokens" in plan
+    assert "eval_out/jan/web/low_loss" in trained
+    assert "eval_out/jan/code/low_loss" in annealed
+    assert re.findall(r"batch row \d: .*?out/(.+)/train", traced) in (
+        ["jan/web/high", "jan/code/low"],
+        ["jan/code/low", "jan/web/high"],
+    )
+    for step, rows in ((78, 156), (117, 234)):
+        state = json.loads((tmp_path / f"out/run/checkpoint-{step}/shardmill_loader.json").read_text())
+        assert state["position"] == rows
 
 
 def test_fine_tuning_a_chat_model(tmp_path):
     ordinary = [each for each in make_chats(130) if "<|" not in str(each) and len(each["messages"]) < 6]
     write_records(tmp_path / "chats.jsonl", ordinary)
-    *_, answers, _ = follow("fine-tuning.md", tmp_path)
+    write_records(tmp_path / "chats/general.jsonl", ordinary[3:])
+    write_records(tmp_path / "chats/identity.jsonl", ordinary[:3])
+    *_, answers, _, _, mixed = follow("fine-tuning.md", tmp_path)
+    assert "eval_out/mix/general_loss" in mixed
     assert "<|im_end|>" in answers
     assert "<|im_start|>" not in answers
     assert (tmp_path / "out/model/model.safetensors").exists()
+
+
+def test_partitions_and_a_new_month(tmp_path):
+    _, records = write_labelled(tmp_path)
+    write(tmp_path / "crawl-02/a.jsonl", jsonl([records[0][1], "A new page."]))
+    built, _ = follow("../partitions.md", tmp_path)
+    assert "web/" in built
+    assert read_manifest(tmp_path / "out/jan")["partitions"].keys() == {name for name, _ in records}
+    assert read_manifest(tmp_path / "out/feb")["counts"]["skipped"] == {"duplicate": 1}

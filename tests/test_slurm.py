@@ -220,11 +220,11 @@ def test_each_rank_gets_the_variables_of_torchrun(slurm):
     assert sorted(done.log.splitlines()) == ["0 3 0 3", "1 3 1 3", "2 3 2 3"]
 
 
-def read_rows(slurm, dataset, folder, name, *launcher):
+def read_rows(slurm, dataset, folder, name, *launcher, fails=False):
     """The job's log, and the rows of each process."""
     command = shlex.join([*launcher, "python", "-c", READ_ROWS, str(dataset), name])
     done = slurm.run("--ntasks=2", f"--wrap={command}", cwd=folder, PYTHONPATH=str(ROOT / "tests/support"))
-    assert done.status == 0, done.log
+    assert bool(done.status) == fails, done.log
     return done.log, [json.loads(path.read_text()) for path in sorted(folder.glob(f"{name}-*.json"))]
 
 
@@ -235,13 +235,13 @@ def test_a_loader_made_before_the_group_gives_tasks_different_rows(slurm, make_d
     assert "no process group" not in log
 
 
-def test_tasks_without_a_group_get_all_rows_and_a_warning(slurm, make_dataset, tmp_path):
-    log, rows = read_rows(slurm, make_dataset(24, 2, 1), tmp_path, "sweep", "srun")
-    assert list(map(sorted, rows)) == [list(range(1, 25))] * 2
-    assert log.count("srun started 2 tasks, but there is no process group") == 2
+def test_tasks_without_a_group_are_refused(slurm, make_dataset, tmp_path):
+    log, rows = read_rows(slurm, make_dataset(24, 2, 1), tmp_path, "sweep", "srun", fails=True)
+    assert rows == []
+    assert "ConfigError: srun started 2 tasks, but there is no process group" in log
 
 
-def test_the_batch_script_gets_all_rows_and_no_warning(slurm, make_dataset, tmp_path):
+def test_the_batch_script_gets_all_rows(slurm, make_dataset, tmp_path):
     log, (rows,) = read_rows(slurm, make_dataset(24, 2, 1), tmp_path, "script")
     assert sorted(rows) == list(range(1, 25))
     assert "no process group" not in log

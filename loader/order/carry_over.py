@@ -1,14 +1,18 @@
-"""Whether a saved state fits a loader's data, and how it carries over to other sources or weights."""
+"""Whether a saved state fits a loader's data, and how it carries over to another recipe."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
+from shardmill.loader.order.epoch import taken_before
+from shardmill.loader.order.finite import FiniteMixture
 from shardmill.loader.order.schedule import Schedule
-from shardmill.loader.order.state import Identity, Phase, State, pack_counts
+from shardmill.loader.order.state import FINITE_VERSION, Identity, Phase, State, pack_counts
 from shardmill.schemas.errors import StateError
+
+T = TypeVar("T")
 
 _STARTS_OVER = (
     "A dataset that the state does not know starts over at its first row, so any text that it shares with "
@@ -54,16 +58,64 @@ def _difference(removed: Sequence[Identity], added: Mapping[str, Identity]) -> s
     return "; ".join([*(f"{location} is not in it" for location in added), *gone])
 
 
-def carry_over(saved: State, fresh: State) -> State:
-    """`saved`, with a new loader's sources and weights. Each source goes on from its next row."""
-    return _into_mixture(saved, fresh) if fresh.phases else _into_epochs(saved, fresh)
+def carry_over(saved: State, fresh: State, steps_left: Callable[[State], int]) -> State:
+    """`saved`, with a new loader's sources and their amounts. Each source goes on from its next row.
+
+    `steps_left` says how many steps the new loader would take to finish a state's epoch.
+    """
+    if fresh.is_weighted:
+        return _into_mixture(saved, fresh)
+    if not _by_source(saved, saved.sources).keys().isdisjoint(_by_source(fresh, fresh.sources)):
+        if saved.is_weighted:
+            raise StateError(
+                "the state is a weighted mixture's; to go on from it, give weights, as in {path: 1}"
+            )
+        if saved.is_finite_mixture or fresh.is_finite_mixture:
+            return _into_finite_mixture(saved, fresh, steps_left)
+    return _into_epochs(saved, fresh)
+
+
+def _by_source(state: State, values: Sequence[T]) -> dict[str, T]:
+    return {source.fingerprint: value for source, value in zip(state.sources, values, strict=True)}
+
+
+def _sources_of_both(saved: State, fresh: State) -> list[Identity]:
+    """A source that is removed stays in the state, which knows how far it has been read."""
+    return sorted((_by_source(saved, saved.sources) | _by_source(fresh, fresh.sources)).values())
+
+
+def _into_finite_mixture(saved: State, fresh: State, steps_left: Callable[[State], int]) -> State:
+    """An epoch's rows are dealt out as it begins, so its repeats change only between epochs."""
+    had, wanted = _by_source(saved, saved.epoch_rows()), _by_source(fresh, fresh.epoch_rows())
+    is_same = saved.is_finite_mixture and all(
+        had.get(each, 0) == wanted.get(each, 0) for each in had | wanted
+    )
+    if is_same or saved.first_epoch > saved.epoch:
+        first_epoch = saved.first_epoch
+    elif not saved.position:
+        first_epoch = saved.epoch
+    elif steps := steps_left(saved):
+        raise StateError(
+            f"the sources or their repeats are not those of the state, which has {steps:,} step(s) left in "
+            f"epoch {saved.epoch}, and they can change only between epochs. Finish the epoch as it began, or "
+            "give data as {path: weight, …}, which goes on from each source's next row at any step"
+        )
+    else:
+        first_epoch = saved.epoch + 1
+    sources, before = _sources_of_both(saved, fresh), _by_source(saved, saved.rows_before(first_epoch))
+    update = {
+        "version": FINITE_VERSION,
+        "position": sum(wanted.values()) if first_epoch > saved.epoch else saved.position,
+        "sources": sources,
+        "phases": [Phase(first_epoch, [wanted.get(each.fingerprint) for each in sources], False)],
+        "taken": pack_counts(np.array([[before.get(each.fingerprint, 0)] for each in sources])),
+    }
+    return saved.model_copy(update=update)
 
 
 def _into_epochs(saved: State, fresh: State) -> State:
     known = {source.fingerprint for source in saved.sources}
-    if saved.phases and any(source.fingerprint in known for source in fresh.sources):
-        raise StateError("the state is a mixture's; to go on with one of its sources, give it as {path: 1}")
-    rows = sum(source.rows for source in fresh.sources)
+    rows = sum(fresh.epoch_rows())
     if known == {source.fingerprint for source in fresh.sources}:
         if saved.position > rows:
             raise StateError(f"the state's position, {saved.position:,}, is past the {rows:,} rows")
@@ -73,9 +125,8 @@ def _into_epochs(saved: State, fresh: State) -> State:
 
 
 def _into_mixture(saved: State, fresh: State) -> State:
-    """A source that is removed stays in the state, since the earlier phases have it."""
-    saved = saved if saved.phases else _as_mixture(saved)
-    sources = sorted({each.fingerprint: each for each in [*saved.sources, *fresh.sources]}.values())
+    saved = saved if saved.is_weighted else _as_mixture(saved)
+    sources = _sources_of_both(saved, fresh)
     past, wanted = _phases_for(sources, saved), _phases_for(sources, fresh)
     phases = [phase for phase in past if phase.start < saved.position] or past[:1]
     for phase in wanted[fresh.phase_at(saved.position) :]:
@@ -83,7 +134,7 @@ def _into_mixture(saved: State, fresh: State) -> State:
         if phase.weights != last.weights:
             staggered = last.staggered or Schedule(phase.weights) != Schedule(last.weights)
             phases[len(phases) - (last.start == start) :] = [Phase(start, phase.weights, staggered)]
-    taken = {source.fingerprint: pairs for source, pairs in zip(saved.sources, saved.taken, strict=True)}
+    taken = _by_source(saved, saved.taken)
     update = {
         "sources": sources,
         "phases": phases,
@@ -94,25 +145,27 @@ def _into_mixture(saved: State, fresh: State) -> State:
 
 def _phases_for(sources: Sequence[Identity], state: State) -> list[Phase]:
     """The state's phases, with a weight for each of these sources."""
-    fingerprints = [source.fingerprint for source in state.sources]
-    by_name = (dict(zip(fingerprints, phase.weights, strict=True)) for phase in state.phases)
+    by_name = (_by_source(state, phase.weights) for phase in state.phases)
     return [
         phase._replace(weights=[weights.get(source.fingerprint) for source in sources])
         for phase, weights in zip(state.phases, by_name, strict=True)
     ]
 
 
-def _as_mixture(lone: State) -> State:
-    if len(lone.sources) > 1:
+def _as_mixture(finite: State) -> State:
+    """A mixture's position counts every row of the run, since `weight_schedule` goes by it."""
+    if finite.is_finite_mixture:
+        taken = FiniteMixture(finite, [0] * len(finite.sources)).taken(finite.epoch, finite.position)
+        # In whole runs, so that each batch is of one lane.
+        position, weights = int(taken.sum()) // finite.run * finite.run, finite.phases[0].weights
+    elif len(finite.sources) > 1:
         raise StateError("the state was saved without endless=True, and so without weights; leave it out")
-    order = lone.order_of(lone.sources[0])
-    lanes = np.arange(order.lanes)
-    next_in_stream = lone.epoch * order.rows + order.taken(lone.position) * order.lanes + lanes
-    taken: NDArray[np.int64] = np.empty((1, order.lanes), np.int64)
-    taken[0, next_in_stream % order.lanes] = next_in_stream // order.lanes
-    # A mixture's position counts every row of the run, since `weight_schedule` goes by it.
-    position = lone.epoch * order.even_rows + lone.position
-    phases = [Phase(position, [1.0], staggered=True)]
-    return lone.model_copy(
+    else:
+        order = finite.order_of(finite.sources[0])
+        in_lanes = order.turns.taken(finite.position) * order.lanes + np.arange(order.lanes)
+        taken = taken_before(finite.epoch * order.rows + in_lanes[None])
+        position, weights = finite.epoch * order.even_rows + finite.position, [1.0]
+    phases = [Phase(position, weights, staggered=True)]
+    return finite.model_copy(
         update={"version": 2, "epoch": 0, "position": position, "phases": phases, "taken": pack_counts(taken)}
     )

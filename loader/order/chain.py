@@ -1,4 +1,4 @@
-"""Several sources without weights, as for validation: an epoch has every row of each, once."""
+"""Several sources one after another, for validation: an epoch has every row of each, once."""
 
 from collections.abc import Sequence
 
@@ -25,8 +25,9 @@ class Chain:
         stretch = self._stops.searchsorted(positions, "right")
         own_positions = self._own_stops[stretch] - (self._stops[stretch] - positions)
         keys = np.empty_like(positions)
-        for source, order in enumerate(self._orders):
-            at = np.flatnonzero(stretch % len(self._orders) == source)
+        sources = stretch % len(self._orders)
+        for source in np.unique(sources).tolist():
+            order, at = self._orders[source], np.flatnonzero(sources == source)
             keys[at] = row_key(self._source_numbers[source], order.rows_at(epoch, own_positions[at]))
         return keys
 

@@ -8,6 +8,9 @@ from shardmill.loader.order.plan import RankPlan, RankSlice
 
 T = TypeVar("T")
 
+# A loop over epochs may go on for a while after max_tokens. One that never ends must not hang.
+_MOST_EMPTY_ITERATIONS = 10_000
+
 Fetch = Callable[[Iterator[list[int]]], Iterator[T]]
 """From each step's row keys to its batch. It may read ahead as far as it likes."""
 
@@ -16,7 +19,10 @@ class Cursor:
     """`epoch` and `position` count what the trainer has received, and not what has been fetched ahead."""
 
     def __init__(self, plan: RankPlan, endless: bool, resumed: bool) -> None:
+        """If it is `endless`, an iteration goes on through the epochs, until the plan's `max_rows` if any."""
         self.plan, self.endless = plan, endless
+        self.empty_iterations = 0
+        """Those that began after `max_rows`."""
         self.epoch, self.position = plan.state.epoch, plan.state.position
         self.used_up = False
         """Whether the epoch's last batch has just been given, so that iterating begins the next epoch.
@@ -39,12 +45,16 @@ class Cursor:
         if steps:
             self.epoch, rest, last = self.plan.find_step(self.epoch, self.position, steps - 1)
             self.position = rest.position_after(last + 1)
-        self.used_up = self._is_train and not len(self.plan.slice(self.position))
+        self.used_up = self._ends_epoch(self.position)
         self._skips += 1
         self._goes_on = True
 
     def iterate(self, fetch: Fetch[T]) -> Iterator[T]:
-        if not (self._is_train or self._goes_on or self.endless):
+        if self.plan.max_rows is not None and not self.plan.steps_left(self.epoch, self.position):
+            self.empty_iterations += 1
+            if self.empty_iterations > _MOST_EMPTY_ITERATIONS:
+                raise RuntimeError("the run has reached max_tokens, and gives no more batches; end the loop")
+        elif not (self._is_train or self._goes_on or self.endless):
             self._move_to(self.epoch, 0)
         elif self.used_up:
             self._move_to(self.epoch + 1, 0)
@@ -69,7 +79,8 @@ class Cursor:
                 skips = self._skips
                 places, batches = self._places(), fetch(self._rows())
             if (place := next(places, None)) is None:
-                self._move_to(self.epoch + self._is_train, 0)
+                if not self.endless:
+                    self._move_to(self.epoch + self._is_train, 0)
                 return
             if (batch := next(batches, None)) is None:
                 raise AssertionError("the steps and their batches went out of step")
@@ -79,17 +90,23 @@ class Cursor:
         raise RuntimeError("the loader has moved since this iterator was made; call iter() again")
 
     def _epochs(self) -> Iterator[tuple[int, RankSlice]]:
-        first = (self.epoch, self.plan.slice(self.position))
-        later = zip(itertools.count(self.epoch + 1), itertools.repeat(self.plan.slice(0)), strict=False)
-        return itertools.chain([first], later if self.endless else ())
+        plan, whole = self.plan, self.plan.slice(0)
+        first = (self.epoch, plan.within_run(self.epoch, plan.slice(self.position)))
+        later = ((epoch, plan.within_run(epoch, whole)) for epoch in itertools.count(self.epoch + 1))
+        return itertools.chain(
+            [first], itertools.takewhile(lambda each: each[1], later) if self.endless else ()
+        )
 
     def _places(self) -> Iterator[tuple[int, int, bool]]:
         """After each coming step: `epoch`, `position` and `used_up`."""
         return (
-            (epoch, steps.position_after(step), self._is_train and step == len(steps))
+            (epoch, steps.position_after(step), step == len(steps) and self._ends_epoch(steps.stop))
             for epoch, steps in self._epochs()
             for step in range(1, len(steps) + 1)
         )
+
+    def _ends_epoch(self, position: int) -> bool:
+        return self._is_train and not len(self.plan.slice(position))
 
     def _rows(self) -> Iterator[list[int]]:
         rows_at = self.plan.order.rows_at

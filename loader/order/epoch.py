@@ -3,28 +3,69 @@
 Everything here is arithmetic on positions: nothing is buffered, so nothing is lost at a checkpoint.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
+from shardmill.loader.order.turns import Indices, Turns
 from shardmill.schemas.hashing import derive_key, mix
 from shardmill.schemas.permute import permute
 
 
-def in_turns(
-    positions: NDArray[np.int64], lanes: int, run: int
-) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """The lane of each position, and its index there, while the lanes give a run each in turn."""
-    turn, within = np.divmod(positions, run)
-    lap, lane = np.divmod(turn, lanes)
-    return lane, lap * run + within
+class Layout(NamedTuple):
+    """Of one dataset, or of each position's own."""
+
+    rows: int | Indices
+    num_shards: int | Indices
+    rows_per_shard: int | Indices
+    lanes: int | Indices
 
 
-def taken_in_turns(position: int, lanes: int, run: int) -> NDArray[np.int64]:
-    """How many rows each lane has given before `position`, while they take turns."""
-    laps, rest = divmod(position, lanes * run)
-    return laps * run + np.clip(rest - run * np.arange(lanes), 0, run)
+@dataclass(frozen=True)
+class Shuffle:
+    is_on: bool
+    buffer_size: int
+    seed: int
+
+    def stored_rows(self, layout: Layout, epoch: int | Indices, lane: Indices, index: Indices) -> Indices:
+        """The stored index of each row, from its lane and its index there."""
+        _, num_shards, rows_per_shard, lanes = layout
+        epochs, which = np.unique(np.atleast_1d(epoch), return_inverse=True)
+        if self.is_on:
+            index = self._permute_windows(layout, self._keys("windows", epochs)[which], lane, index)
+        # A lane is a stretch of the shard list, then its share of the tail.
+        body = num_shards * rows_per_shard
+        size, longer = np.divmod(body, lanes)
+        past_body = index - size - (lane < longer)
+        tail_row = past_body * lanes + (lane - longer) % lanes
+        body_row = np.where(past_body < 0, lane * size + np.minimum(lane, longer) + index, 0)
+        shard, row = np.divmod(body_row, rows_per_shard)
+        if self.is_on:
+            # Many rows share a shard, so each is looked up once.
+            shard, num_shards, which = np.broadcast_arrays(shard, num_shards, which)
+            base = num_shards.max(initial=0) + 1
+            _, first, inverse = np.unique((which * base + num_shards) * base + shard, True, True)
+            keys = self._keys("shards", epochs)[which[first]]
+            shard = permute(shard[first], num_shards[first], keys)[inverse]
+        return np.where(past_body < 0, shard * rows_per_shard + row, body + tail_row)
+
+    def _keys(self, purpose: str, epochs: Indices) -> NDArray[np.uint64]:
+        return np.array([derive_key(purpose, self.seed, each) for each in epochs.tolist()], np.uint64)
+
+    def _permute_windows(
+        self, layout: Layout, keys: NDArray[np.uint64], lane: Indices, index: Indices
+    ) -> Indices:
+        # Windows count from the lane's end, so that the odd end is drawn from a full one.
+        width = np.minimum(min(self.buffer_size, 2**62), layout.rows)
+        size = layout.rows // layout.lanes + (lane < layout.rows % layout.lanes)
+        window = (size - 1 - index) // width
+        stop = size - window * width
+        start = np.maximum(stop - width, 0)
+        key = mix(mix(window * layout.lanes + lane) ^ keys)
+        return np.asarray(start + permute(index - start, stop - start, key))
 
 
 @dataclass(frozen=True)
@@ -43,61 +84,39 @@ class EpochOrder:
         """The positions before the lanes' odd ends."""
         return self.rows - self.rows % (self.lanes * self.run)
 
-    def rows_at(self, epoch: ArrayLike, positions: NDArray[np.int64]) -> NDArray[np.int64]:
+    @property
+    def turns(self) -> Turns:
+        return Turns((self.rows - 1 - np.arange(self.lanes)) // self.lanes + 1, self.run)
+
+    def rows_at(self, epoch: int | Indices, positions: Indices) -> Indices:
         """The stored index of the row at each position, of one epoch or each of its own."""
-        lane, index = self._lane_and_index(positions)
-        if self.shuffle:
-            index = self._permute_windows(epoch, lane, index)
-        # A lane is a stretch of the shard list, then its share of the tail.
-        body = self.num_shards * self.rows_per_shard
-        size, longer = divmod(body, self.lanes)
-        past_body = index - size - (lane < longer)
-        tail_row = past_body * self.lanes + (lane - longer) % self.lanes
-        body_row = np.where(past_body < 0, lane * size + np.minimum(lane, longer) + index, 0)
-        shard, row = np.divmod(body_row, self.rows_per_shard)
-        if self.shuffle:
-            key = self._keys("shards", epoch) + np.zeros(len(shard), np.uint64)
-            # Many rows share a shard, so each is looked up once.
-            _, first, inverse = np.unique(np.asarray(epoch) * self.num_shards + shard, True, True)
-            shard = permute(shard[first], self.num_shards, key[first])[inverse]
-        return np.where(past_body < 0, shard * self.rows_per_shard + row, body + tail_row)
+        layout = Layout(self.rows, self.num_shards, self.rows_per_shard, self.lanes)
+        shuffle = Shuffle(self.shuffle, self.buffer_size, self.seed)
+        return shuffle.stored_rows(layout, epoch, *self.turns.lane_and_index(positions))
 
-    def taken(self, position: int) -> NDArray[np.int64]:
-        """How many rows each lane has given before `position`."""
-        taken = taken_in_turns(min(position, self.even_rows), self.lanes, self.run)
-        odd_rows = self._lane_sizes(np.arange(self.lanes)) - self.even_rows // self.lanes
-        before = self.even_rows + np.cumsum(odd_rows) - odd_rows
-        return np.asarray(taken + np.clip(position - before, 0, odd_rows))
 
-    def _lane_and_index(self, positions: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-        lane, index = in_turns(positions, self.lanes, self.run)
-        odd = positions >= self.even_rows
-        if odd.any():
-            lanes = np.arange(self.lanes)
-            odd_rows = self._lane_sizes(lanes) - self.even_rows // self.lanes
-            ends = self.even_rows + np.cumsum(odd_rows)
-            lane[odd] = ends.searchsorted(positions[odd], "right")
-            index[odd] = self._lane_sizes(lane[odd]) - (ends[lane[odd]] - positions[odd])
-        return lane, index
+class Streams:
+    """The sources of a mixture. Each is a *stream*: its passes, end to end, each in an order of its own.
 
-    def _keys(self, purpose: str, epoch: ArrayLike) -> NDArray[np.uint64]:
-        epochs, inverse = np.unique(np.atleast_1d(epoch), return_inverse=True)
-        return np.array([derive_key(purpose, self.seed, each) for each in epochs.tolist()], np.uint64)[
-            inverse
-        ]
+    Every `lanes`th row of a pass is in one lane of that order. So a worker that takes every `lanes`th row of
+    a stream reads files of its own.
+    """
 
-    def _lane_sizes(self, lane: NDArray[np.int64]) -> NDArray[np.int64]:
-        size, longer = divmod(self.rows, self.lanes)
-        return np.where(lane < longer, size + 1, size)
+    def __init__(self, layouts: Sequence[Layout], shuffle: Shuffle) -> None:
+        self._layouts, self._shuffle = np.array(layouts, np.int64).T, shuffle
 
-    def _permute_windows(
-        self, epoch: ArrayLike, lane: NDArray[np.int64], index: NDArray[np.int64]
-    ) -> NDArray[np.int64]:
-        # Windows count from the lane's end, so that the odd end is drawn from a full one.
-        width = min(self.buffer_size, self.rows)
-        size = self._lane_sizes(lane)
-        window = (size - 1 - index) // width
-        stop = size - window * width
-        start = np.maximum(stop - width, 0)
-        key = mix(mix(window * self.lanes + lane) ^ self._keys("windows", epoch))
-        return np.asarray(start + permute(index - start, stop - start, key))
+    def stored_rows(self, sources: Indices, in_stream: Indices) -> Indices:
+        layout = Layout(*self._layouts[:, sources])
+        passes, in_pass = np.divmod(in_stream, layout.rows)
+        index, lane = np.divmod(in_pass, layout.lanes)
+        return self._shuffle.stored_rows(layout, passes, lane, index)
+
+
+def taken_before(coming: Indices) -> Indices:
+    """`coming[source]` has each lane's next place in the stream.
+
+    `[source, l]` is how many have been given of every `lanes`th row from the `l`th.
+    """
+    taken, (count, lane) = np.empty_like(coming), np.divmod(coming, coming.shape[1])
+    np.put_along_axis(taken, lane, count, axis=1)
+    return taken

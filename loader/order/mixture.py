@@ -1,22 +1,20 @@
 """The endless order of a weighted mixture.
 
-Each source is a stream of epochs, end to end, of which lane `l` owns every `lanes`th row from the `l`th.
-Within an epoch those rows are one lane of the source's own order, so a worker still reads files of its own.
+Lane `l` owns every `lanes`th row of each source's stream from the `l`th, and so reads files of its own.
 
 One schedule says which source gives each row of a lane. Lane `l` is `l` runs further on in it than lane 0,
 so the ranks' batches of one step are an unbroken stretch of the schedule, and as well mixed as that is.
 """
 
-import dataclasses
 from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shardmill.loader.order.epoch import in_turns, taken_in_turns
 from shardmill.loader.order.row_keys import row_key
 from shardmill.loader.order.schedule import Schedule
 from shardmill.loader.order.state import State, pack_counts, unpack_counts
+from shardmill.loader.order.turns import in_turns, taken_in_turns
 
 KEPT_PHASES = 64
 """A state holds this many changes of weights before its position, and as many after it."""
@@ -27,8 +25,7 @@ _CACHED_PHASES = 8
 class Mixture:
     def __init__(self, state: State, source_numbers: Sequence[int]) -> None:
         """`source_numbers` are those that the state's sources get in row keys."""
-        self._state, self._source_numbers = state, source_numbers
-        self._orders = [dataclasses.replace(state.order_of(source), run=1) for source in state.sources]
+        self._state, self._source_numbers, self._streams = state, np.array(source_numbers), state.streams()
         self._starts = np.array([phase.start for phase in state.phases])
         self._schedules = [Schedule(phase.weights) for phase in state.phases]
         self._first_taken = unpack_counts(state.taken, state.lanes)
@@ -56,16 +53,9 @@ class Mixture:
 
     def _rows_in_phase(self, phase: int, positions: NDArray[np.int64]) -> NDArray[np.int64]:
         lane, index = in_turns(positions, self._state.lanes, self._state.run)
-        entry, offsets = self._entry(phase, lane, index), self._offsets(phase)
-        before = self._schedules[phase].counts(entry)
-        chosen = self._schedules[phase].counts(entry + 1) > before
-        keys = np.empty_like(positions)
-        for source, order in enumerate(self._orders):
-            at = np.flatnonzero(chosen[source])
-            in_stream = (before[source, at] + offsets[source, lane[at]]) * self._state.lanes + lane[at]
-            epochs, in_epoch = np.divmod(in_stream, order.rows)
-            keys[at] = row_key(self._source_numbers[source], order.rows_at(epochs, in_epoch))
-        return keys
+        sources, before = self._schedules[phase].choose(self._entry(phase, lane, index))
+        in_stream = (before + self._offsets(phase)[sources, lane]) * self._state.lanes + lane
+        return row_key(self._source_numbers[sources], self._streams.stored_rows(sources, in_stream))
 
     def _entry(self, phase: int, lane: NDArray[np.int64], index: NDArray[np.int64]) -> NDArray[np.int64]:
         """The place in the schedule of each lane's row."""

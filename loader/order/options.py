@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from shardmill.loader.order.state import Identity, Phase, State
+from shardmill.loader.order.state import FINITE_VERSION, Identity, Phase, State
 from shardmill.schemas.errors import ConfigError
 
 BUFFER_SIZE = 16_384
@@ -36,6 +36,9 @@ class OrderOptions:
         seed: int,
         lanes: int | None = None,
     ) -> Self:
+        for name, value in (("shuffle", shuffle), ("drop_last", drop_last)):
+            if isinstance(value, str):  # "false" would count as true.
+                raise ConfigError(f"{name} must be True or False, not {value!r}")
         return cls(
             split,
             split == "train" if shuffle is None else bool(shuffle),
@@ -46,12 +49,18 @@ class OrderOptions:
         )
 
     def new_state(
-        self, sources: Sequence[Identity], phases: Sequence[Phase], run: int, workers: int
+        self,
+        sources: Sequence[Identity],
+        phases: Sequence[Phase],
+        run: int,
+        workers: int,
+        is_finite_mixture: bool = False,
     ) -> State:
         """`workers` are those of all ranks. Each gets a lane, as far as each lane can hold a run of rows."""
         lanes = self.lanes or workers
-        if not phases:
-            rows = sum(source.rows for source in sources)
+        if is_finite_mixture or not phases:
+            amounts = phases[0].weights if phases else [source.rows for source in sources]
+            rows = int(sum(filter(None, amounts)))
             lanes = min(lanes, max(1, rows // run))
             if self.lanes and lanes < self.lanes:
                 raise ConfigError(
@@ -61,7 +70,7 @@ class OrderOptions:
         ordered = sorted(range(len(sources)), key=sources.__getitem__)
         return State(
             # Version 1 says all that there is to say about one dataset.
-            version=2 if phases or len(sources) > 1 else 1,
+            version=FINITE_VERSION if is_finite_mixture else 2 if phases or len(sources) > 1 else 1,
             split=self.split,
             shuffle=self.shuffle,
             buffer_size=self.buffer_size,

@@ -2,6 +2,7 @@
 
 import bisect
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
@@ -9,7 +10,9 @@ from numpy.typing import NDArray
 
 from shardmill.loader.order.chain import Chain
 from shardmill.loader.order.epoch import EpochOrder
+from shardmill.loader.order.finite import FiniteMixture
 from shardmill.loader.order.mixture import KEPT_PHASES, Mixture
+from shardmill.loader.order.row_keys import row_key
 from shardmill.loader.order.state import State
 from shardmill.schemas.errors import ConfigError, StateError
 
@@ -66,23 +69,34 @@ class RankPlan:
         world_size: int,
         batch_rows: int,
         drop_last: bool,
+        max_rows: int | None = None,
+        max_repeats: float | None = None,
     ) -> None:
         """Row keys number the sources as `fingerprints` does, and the state's other sources after those."""
         self.state, self.rank, self.world_size, self.batch_rows = state, rank, world_size, batch_rows
-        self._drop_last, self._step_rows = drop_last, world_size * batch_rows
-        numbered = list(dict.fromkeys([*fingerprints, *(source.fingerprint for source in state.sources)]))
-        self.source_numbers = [numbered.index(source.fingerprint) for source in state.sources]
-        self.order: EpochOrder | Chain | Mixture
-        if state.phases:
-            self.order = Mixture(state, self.source_numbers)
-            return
-        lone = len(state.sources) == 1
-        self.order = state.order_of(state.sources[0]) if lone else Chain(state, self.source_numbers)
-        if not len(self.slice(0)):
+        self._drop_last, self._step_rows, self.max_rows = drop_last, world_size * batch_rows, max_rows
+        known = dict.fromkeys([*fingerprints, *(source.fingerprint for source in state.sources)])
+        numbers = {fingerprint: number for number, fingerprint in enumerate(known)}
+        self.source_numbers = [numbers[source.fingerprint] for source in state.sources]
+        self.order = _order_of(state, self.source_numbers)
+        self._rows_before_first_epoch = 0 if state.is_weighted else sum(state.rows_before(0))
+        steps = f"batches of {batch_rows:,} on {world_size} rank(s)"
+        if not isinstance(self.order, Mixture) and not len(self.slice(0)):
             raise ConfigError(
                 f"an epoch would have no steps: {self.order.even_rows:,} usable rows of {self.order.rows:,}, "
-                f"for batches of {batch_rows:,} on {world_size} rank(s); "
-                "lower batch_size, or pass drop_last=False"
+                f"for {steps}; lower batch_size, or pass drop_last=False"
+            )
+        if max_rows is not None and max_rows < (self._step_rows if drop_last else 1):
+            raise ConfigError(
+                f"the run would have no steps: max_tokens allows {max_rows:,} rows of "
+                f"{state.sources[0].max_seq_len:,} tokens, for {steps}; raise it"
+            )
+        if max_rows is not None and max_repeats and drop_last and not state.is_weighted:
+            # Dropped rows are made up for in further epochs, which must not take any row once too often.
+            epochs, part = divmod(state.epochs_within(max_repeats), 1)
+            whole, epoch = self.slice(0).stop, state.first_epoch + int(epochs)
+            self.max_rows = min(
+                max_rows, self._delivered_before(epoch) + min(whole, int(part * sum(state.epoch_rows())))
             )
 
     def slice(self, start: int) -> RankSlice:
@@ -95,6 +109,39 @@ class RankPlan:
             stop = self.order.rows
         return RankSlice(self.rank, self.world_size, self.batch_rows, start, max(start, stop))
 
+    def within_run(self, epoch: int, steps: RankSlice) -> RankSlice:
+        """Those of an epoch's steps that come before `max_rows`."""
+        if self.max_rows is None:
+            return steps
+        left = max(0, self.max_rows - self._delivered_before(epoch) - steps.start)
+        left -= left % self._step_rows if self._drop_last else 0
+        return dataclasses.replace(steps, stop=min(steps.stop, steps.start + left))
+
+    def steps_left(self, epoch: int, position: int) -> int:
+        """Until `max_rows`."""
+        assert self.max_rows is not None
+        whole = self.slice(0)
+        epochs = max(0, self.max_rows - self._delivered_before(epoch + 1)) // whole.stop
+        first, last = self.within_run(epoch, self.slice(position)), self.within_run(epoch + 1 + epochs, whole)
+        return len(first) + epochs * len(whole) + len(last)
+
+    def steps_of_run(self) -> int:
+        """From its very start until `max_rows`."""
+        return self._rows_before_first_epoch // self._step_rows + self.steps_left(self.state.first_epoch, 0)
+
+    def by_source(self) -> list[tuple[int, RankSlice, RowsAt]]:
+        """For an epoch in which each step has only one source: each one's number, steps and row keys."""
+        sources = sorted(zip(self.source_numbers, self.state.sources, self.state.epoch_rows(), strict=True))
+        return [
+            (
+                number,
+                RankSlice(self.rank, self.world_size, self.batch_rows, 0, rows),
+                functools.partial(_rows_of_one, number, self.state.order_of(source)),
+            )
+            for number, source, rows in sources
+            if rows
+        ]
+
     def state_at(self, epoch: int, position: int) -> State:
         if isinstance(self.order, Mixture):
             return self.order.state_at(position)
@@ -104,10 +151,13 @@ class RankPlan:
         """How many times over each source has been delivered, by its number."""
         if isinstance(self.order, Mixture):
             given = self.order.taken(position).sum(axis=1).tolist()
+        elif isinstance(self.order, FiniteMixture):
+            given = self.order.taken(epoch, position).sum(axis=1).tolist()
         else:
-            given = self.order.rows_given(position) if isinstance(self.order, Chain) else [position]
+            in_epoch = self.order.rows_given(position) if isinstance(self.order, Chain) else [position]
+            given = np.add(self.state.rows_before(epoch), in_epoch).tolist()
         sources = zip(self.source_numbers, given, self.state.sources, strict=True)
-        return {number: epoch + rows / source.rows for number, rows, source in sources}
+        return {number: rows / source.rows for number, rows, source in sources}
 
     def find_step(self, epoch: int, position: int, step: int) -> tuple[int, RankSlice, int]:
         """Counting from 0 at this position, and on across epochs: a step's epoch, slice and number there."""
@@ -122,6 +172,11 @@ class RankPlan:
         state = self.state
         place = self._step_before(-step) if step < 0 else (state.epoch, state.position, step)
         epoch, steps, step = self.find_step(*place)
+        steps = self.within_run(epoch, steps)
+        if step >= len(steps):
+            raise ConfigError(
+                f"max_tokens ends the run before that step, after {self.steps_of_run():,} in all"
+            )
         coming = state.phases[state.phase_at(state.position) + 1 :]
         if len(coming) >= KEPT_PHASES and steps.position_after(step + 1) > coming[-1].start:
             raise StateError(
@@ -133,17 +188,35 @@ class RankPlan:
     def _step_before(self, steps: int) -> tuple[int, int, int]:
         """The arguments of `find_step` for the step that was taken so many before the state's position."""
         state, whole = self.state, self.slice(0)
-        in_epoch = -(-state.position // self._step_rows)
-        if not state.phases and whole.position_after(in_epoch) == state.position:
-            most = state.epoch * len(whole) + in_epoch
-            place = (0, 0, most - steps)
+        in_epoch, start = -(-state.position // self._step_rows), 0
+        if state.is_weighted:
+            start = state.phases[0].start
+        if not start and self.within_run(state.epoch, whole).position_after(in_epoch) == state.position:
+            most = max(0, (state.epoch - state.first_epoch) * len(whole) + in_epoch)
+            place = (state.first_epoch, 0, most - steps)
         else:  # Steps of this size do not lead back to the start of an epoch.
-            most = (state.position - (state.phases[0].start if state.phases else 0)) // self._step_rows
+            most = (state.position - start) // self._step_rows
             place = (state.epoch, state.position - steps * self._step_rows, 0)
         if steps > most:
             raise StateError(
                 f"the state reaches back {most:,} step(s) of {self._step_rows:,} rows, not {steps:,}; check "
-                "the world size and the batch size. It knows nothing from before its oldest weights, so "
-                "you may need an earlier state"
+                "the world size and the batch size. It knows nothing from before its oldest weights or "
+                "its present repeats, so you may need an earlier state"
             )
         return place
+
+    def _delivered_before(self, epoch: int) -> int:
+        """Rows that `drop_last` dropped are not counted, unless the repeats have changed since."""
+        return self._rows_before_first_epoch + (epoch - self.state.first_epoch) * self.slice(0).stop
+
+
+def _order_of(state: State, source_numbers: list[int]) -> EpochOrder | Chain | Mixture | FiniteMixture:
+    if state.phases:
+        return (Mixture if state.is_weighted else FiniteMixture)(state, source_numbers)
+    return state.order_of(state.sources[0]) if len(state.sources) == 1 else Chain(state, source_numbers)
+
+
+def _rows_of_one(
+    number: int, order: EpochOrder, epoch: int, positions: NDArray[np.int64]
+) -> NDArray[np.int64]:
+    return row_key(number, order.rows_at(*np.divmod(positions, order.rows)))

@@ -10,7 +10,7 @@ Integers = TypeVar("Integers", int, NDArray[np.int64])
 _ROW_BITS = 40
 
 
-def row_key(source: int, row: Integers) -> Integers:
+def row_key(source: int | Integers, row: Integers) -> Integers:
     return row + (source << _ROW_BITS)
 
 

@@ -6,19 +6,21 @@ nested ones, asks a checkpoint for each key that the new loader has, and loads n
 
 import bisect
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, Literal, NamedTuple, Self
+from typing import Annotated, Any, Final, Literal, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, ValidationError, model_validator
 
-from shardmill.loader.order.epoch import EpochOrder, taken_in_turns
+from shardmill.loader.order.epoch import EpochOrder, Layout, Shuffle, Streams
 from shardmill.loader.order.schedule import Schedule
-from shardmill.schemas.config import explain
-from shardmill.schemas.errors import StateError
+from shardmill.loader.order.turns import taken_in_turns
+from shardmill.schemas.errors import StateError, explain
 from shardmill.schemas.manifest import Manifest
 
-STATE_VERSION = 2
+STATE_VERSION = 3
+FINITE_VERSION: Final = 3
+"""That of a finite mixture. Other states have the oldest version that can describe them."""
 
 Weight = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 LaneCounts = list[list[tuple[NonNegativeInt, int]]]
@@ -54,7 +56,10 @@ class Identity(NamedTuple):
 
 
 class Phase(NamedTuple):
-    """A stretch of a mixture with fixed weights. It lasts until the next begins."""
+    """A stretch of a mixture with fixed weights. It lasts until the next begins.
+
+    A finite mixture has one. Its start is an epoch, and its weights are each source's rows in an epoch.
+    """
 
     start: NonNegativeInt
     weights: list[Weight | None]
@@ -64,7 +69,7 @@ class Phase(NamedTuple):
 
 
 class State(BaseModel, populate_by_name=True):
-    version: Literal[1, 2]
+    version: Literal[1, 2, 3]
     split: str
     shuffle: bool
     buffer_size: PositiveInt
@@ -76,9 +81,9 @@ class State(BaseModel, populate_by_name=True):
     sources: list[Identity]
     """By fingerprint, so that the order of a dict does not matter."""
     phases: list[Phase] = Field(alias="weights")
-    """Empty unless it is a weighted mixture."""
+    """Empty unless it is a weighted or a finite mixture."""
     taken: LaneCounts = Field(alias="offsets")
-    """The rows that had been delivered before the first phase."""
+    """The rows that had been delivered before the first phase. A finite mixture counts all in lane 0."""
 
     @model_validator(mode="after")
     def _lists_agree(self) -> Self:
@@ -89,7 +94,8 @@ class State(BaseModel, populate_by_name=True):
             and all(lane < self.lanes for pairs in self.taken for lane, _ in pairs)
             and all(len(phase.weights) == count and any(phase.weights) for phase in self.phases)
             and starts == sorted(set(starts))
-            and min(starts, default=0) <= self.position
+            and min(starts, default=0) <= (self.epoch + 1 if self.is_finite_mixture else self.position)
+            and (not self.is_finite_mixture or (len(starts) == 1 and self.position <= sum(self.epoch_rows())))
         ):
             raise ValueError("its sources, weights and offsets do not fit together")
         return self
@@ -123,6 +129,49 @@ class State(BaseModel, populate_by_name=True):
         """What `parse` reads."""
         return self.model_dump(mode="json", by_alias=True)
 
+    @property
+    def is_finite_mixture(self) -> bool:
+        return self.version == FINITE_VERSION
+
+    @property
+    def is_weighted(self) -> bool:
+        return bool(self.phases) and not self.is_finite_mixture
+
+    @property
+    def first_epoch(self) -> int:
+        """Of the present repeats. If they have just been changed, it is the next."""
+        return self.phases[0].start if self.is_finite_mixture else 0
+
+    def epoch_rows(self) -> list[int]:
+        """Of each source in one epoch, unless they are weighted."""
+        if self.is_finite_mixture:
+            return [int(rows or 0) for rows in self.phases[0].weights]
+        return [source.rows for source in self.sources]
+
+    def rows_before(self, epoch: int) -> list[int]:
+        """Of each source, unless they are weighted."""
+        epochs, taken = max(0, epoch - self.first_epoch), self.taken or [[]] * len(self.sources)
+        both = zip(taken, self.epoch_rows(), strict=True)
+        return [sum(rows for _, rows in pairs) + epochs * each for pairs, each in both]
+
+    def epochs_within(self, passes: float) -> float:
+        """From `first_epoch`, until some source has had so many passes. An epoch's rows are rounded."""
+        sources = zip(self.sources, self.rows_before(0), self.epoch_rows(), strict=True)
+        return min((passes * source.rows + 0.5 - before) / rows for source, before, rows in sources if rows)
+
+    def planned_rows(self, stop: int) -> list[float]:
+        """Each source's share of the run's first `stop` rows, which is the same on any hardware."""
+        if self.is_weighted:
+            rows = unpack_counts(self.taken, self.lanes).sum(axis=1).astype(float)
+            starts, amounts = [each.start for each in self.phases], [each.weights for each in self.phases]
+        else:
+            rows = np.array(self.rows_before(0), float)
+            starts, amounts = [int(rows.sum())], [list(self.epoch_rows())]
+        for start, end, weights in zip(starts, [*starts[1:], stop], amounts, strict=True):
+            shares = np.array([weight or 0 for weight in weights], float)
+            rows += max(0, min(end, stop) - start) * (shares / shares.max()) / (shares / shares.max()).sum()
+        return list(rows.tolist())
+
     def phase_at(self, position: int) -> int:
         return bisect.bisect_right(self.phases, position, key=lambda phase: phase.start) - 1
 
@@ -130,13 +179,20 @@ class State(BaseModel, populate_by_name=True):
         """All but those that have been removed from a mixture."""
         if not self.phases:
             return self.sources
-        weights = self.phases[self.phase_at(self.position)].weights
+        weights = self.phases[self.phase_at(self.position) if self.is_weighted else 0].weights
         return [source for source, weight in zip(self.sources, weights, strict=True) if weight is not None]
 
     def order_of(self, source: Identity) -> EpochOrder:
         layout = (source.rows, source.num_shards, source.rows_per_shard)
         lanes = min(self.lanes, source.rows)
         return EpochOrder(*layout, lanes, self.run, self.shuffle, self.buffer_size, self.seed)
+
+    def streams(self) -> Streams:
+        layouts = [
+            Layout(each.rows, each.num_shards, each.rows_per_shard, min(self.lanes, each.rows))
+            for each in self.sources
+        ]
+        return Streams(layouts, Shuffle(self.shuffle, self.buffer_size, self.seed))
 
 
 def pack_counts(counts: NDArray[np.int64]) -> LaneCounts:

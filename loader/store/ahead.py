@@ -10,6 +10,7 @@ from typing import NamedTuple, cast
 import numpy as np
 
 from shardmill.loader.gather import BatchKeys
+from shardmill.loader.order.finite import FiniteMixture
 from shardmill.loader.order.plan import RankPlan
 from shardmill.loader.order.row_keys import source_and_row
 from shardmill.loader.order.state import State
@@ -18,8 +19,8 @@ from shardmill.loader.reader import ShardReader
 from shardmill.loader.store.folder import CachedFolder
 from shardmill.loader.store.local import LocalFolder
 from shardmill.schemas.errors import ConfigError
-from shardmill.schemas.manifest import Split
 from shardmill.schemas.quantities import format_size
+from shardmill.schemas.splits import Split
 
 _MAX_ROWS_AHEAD = 16_384
 # Of one loader. Linux allows a process 65,530, which leaves room for a second loader and the trainer.
@@ -52,10 +53,17 @@ class Prefetcher:
         step, size = plan.world_size * plan.batch_rows, plan.batch_rows
         firsts = (position + worker * step + plan.rank * size for worker in range(self._workers))
         lanes = max(_lanes_read(state, first, size, self._workers * step) for first in firsts)
-        for reader in readers:
+        pooled = plan.order.pooled if isinstance(plan.order, FiniteMixture) else []
+        self._pooled = {plan.source_numbers[index] for index in pooled}
+        """Any worker may read any row of these."""
+        for number, reader in enumerate(readers):
             if isinstance(reader.folder, LocalFolder):
-                wanted = lanes * _shards_per_lane(state, reader.split)
-                reader.folder.most_open = max(LocalFolder.most_open, min(wanted, MAX_MAPS // len(readers)))
+                wanted = (state.lanes if number in self._pooled else lanes) * _shards_per_lane(
+                    state, reader.split
+                )
+                reader.folder.most_open = min(
+                    max(LocalFolder.most_open, wanted), max(2, MAX_MAPS // len(readers))
+                )
         if remote:
             self._share_out_cache(remote, plan, position, lanes)
 
@@ -96,13 +104,14 @@ class Prefetcher:
         for number in remote:
             split = self._readers[number].split
             window, per_lane = _window_rows(state, split), _shards_per_lane(state, split)
-            open_files[number] = each * per_lane
+            by_worker, by_machine = (state.lanes, state.lanes) if number in self._pooled else (each, machine)
+            open_files[number] = by_worker * per_lane
             shard = max(file.size for file in split.files[: split.num_shards])
             tail = sum(file.size for file in split.files[split.num_shards :])
-            needs.append(min(machine * per_lane * shard + tail, sum(file.size for file in split.files)))
+            needs.append(min(by_machine * per_lane * shard + tail, sum(file.size for file in split.files)))
             largest += shard
             rows_ahead = max(rows_ahead, window, split.rows_per_shard)
-        needed = sum(needs) if state.phases else max(needs)  # Without weights, sources come one by one.
+        needed = sum(needs) if state.phases else max(needs)  # In validation, they come one by one.
         cache = min(cast(CachedFolder, self._readers[number].folder).cache_size for number in remote)
         if needed > cache:
             raise ConfigError(

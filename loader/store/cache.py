@@ -25,9 +25,9 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from shardmill.loader.store.file_locks import NoLocksError, is_locked, locked, wait_until_unlocked
+from shardmill.schemas.files import ShardFile
 from shardmill.schemas.io.flaws import checksum_flaw
 from shardmill.schemas.io.mapping import UnmappedFile, map_or_open, map_or_read
-from shardmill.schemas.manifest import ShardFile
 
 # Only such names are ever deleted, so a cache_dir that holds other things is safe.
 _ENTRY = re.compile(r"[0-9a-f]{32}-(\d+)\.(shard|partial|[0-9a-f]{32}\.partial)")

@@ -10,7 +10,7 @@ from shardmill.loader.store.over_http import copy_over_http
 from shardmill.schemas.errors import DatasetError
 from shardmill.schemas.io.hub import hub_file_url
 from shardmill.schemas.io.retry import Retry
-from shardmill.schemas.io.urls import below, is_url, without_secrets
+from shardmill.schemas.io.urls import below, climb, is_url, without_secrets
 
 # "Too many requests" is no sign of a wrong address, and is to be expected when all ranks start at once.
 _THROTTLED_RETRIES = 20
@@ -23,15 +23,16 @@ class Store:
 
     def copy(self, path: str, target: Path, most_bytes: int, retries: int, check: Callable[[], None]) -> None:
         """`check` may raise `TransientError` about what arrived. A failure may delete `target`."""
-        location, headers = f"{self.location}/{path}", self._options.get("headers", {})
+        url, path = climb(self._url, path)
+        location, headers = f"{without_secrets(url).rstrip('/')}/{path}", self._options.get("headers", {})
 
         def attempt() -> None:
-            if self._url.startswith("hf://"):
-                copy_over_http(hub_file_url(self._url, path), headers, location, target, most_bytes)
-            elif is_url(self._url):
-                copy_over_http(below(self._url, path), headers, location, target, most_bytes)
+            if url.startswith("hf://"):
+                copy_over_http(hub_file_url(url, path), headers, location, target, most_bytes)
+            elif is_url(url):
+                copy_over_http(below(url, path), headers, location, target, most_bytes)
             else:
-                copy_over_fsspec(self._url, self._options, path, location, target)
+                copy_over_fsspec(url, self._options, path, location, target)
             check()
 
         log = logging.getLogger("shardmill")

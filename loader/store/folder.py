@@ -7,8 +7,9 @@ from typing import Any, Protocol, runtime_checkable
 import pyarrow as pa
 
 from shardmill.loader.store.local import LocalFolder
+from shardmill.schemas.files import ShardFile
 from shardmill.schemas.io.mapping import UnmappedFile
-from shardmill.schemas.manifest import Manifest, ShardFile
+from shardmill.schemas.manifest import Manifest
 
 
 class Folder(Protocol):
@@ -50,10 +51,18 @@ class CachedFolder(Folder, Protocol):
         """Fetch these in order, in a thread, while at most `spare_files` wait unread."""
 
 
-def open_folder(data: str | os.PathLike[str], verify_checksums: bool = True, **remote_options: Any) -> Folder:
-    """A dataset at a path or a URL, even a damaged one. Its `location`, `manifest` and `read` are public."""
+def open_folder(
+    data: str | os.PathLike[str],
+    verify_checksums: bool = True,
+    manifest: Manifest | None = None,
+    **remote_options: Any,
+) -> Folder:
+    """A dataset at a path or a URL, even a damaged one. Its `location`, `manifest` and `read` are public.
+
+    `manifest` is the folder's own, if the caller has it already.
+    """
     if "://" not in os.fspath(data):
-        return LocalFolder(data, verify_checksums)
+        return LocalFolder(data, verify_checksums, manifest)
     from shardmill.loader.store.remote import RemoteFolder
 
-    return RemoteFolder(os.fspath(data), **remote_options)
+    return RemoteFolder(os.fspath(data), manifest, **remote_options)

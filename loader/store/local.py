@@ -8,18 +8,21 @@ from typing import Any
 import pyarrow as pa
 
 from shardmill.schemas.errors import DatasetError
+from shardmill.schemas.files import ShardFile
 from shardmill.schemas.io.flaws import checksum_flaw, size_flaw
 from shardmill.schemas.io.mapping import UnmappedFile, map_or_open, map_or_read
-from shardmill.schemas.manifest import Manifest, ShardFile
+from shardmill.schemas.manifest import Manifest
 
 
 class LocalFolder:
     most_open = 256
 
-    def __init__(self, path: str | os.PathLike[str], verify_checksums: bool = True) -> None:
+    def __init__(
+        self, path: str | os.PathLike[str], verify_checksums: bool, manifest: Manifest | None
+    ) -> None:
         self._path = Path(os.path.expanduser(path)).absolute()
         self.location = str(self._path)
-        self.manifest = Manifest.read(self._path)
+        self.manifest = manifest or Manifest.read(self._path)
         self._verify_checksums = verify_checksums
         # By a shard's path: how its file stood when it was last mapped, and when it passed its checksum.
         self._mapped: dict[str, tuple[int, int, int]] = {}

@@ -16,13 +16,14 @@ from pydantic import TypeAdapter, ValidationError
 
 from shardmill.loader.store.cache import ShardCache
 from shardmill.loader.store.download import Store
-from shardmill.schemas.config import Size, explain
-from shardmill.schemas.errors import ConfigError, DatasetError
+from shardmill.schemas.errors import ConfigError, DatasetError, explain
+from shardmill.schemas.files import ShardFile
 from shardmill.schemas.io.flaws import checksum_flaw, size_flaw
 from shardmill.schemas.io.mapping import UnmappedFile, map_or_open, map_or_read
 from shardmill.schemas.io.retry import TransientError
-from shardmill.schemas.manifest import MANIFEST_FILE, Manifest, ShardFile
+from shardmill.schemas.manifest import Manifest
 from shardmill.schemas.quantities import format_size
+from shardmill.schemas.settings import Size
 
 DEFAULT_CACHE_SIZE = "50GB"
 _MAX_MANIFEST_BYTES = 2**30
@@ -36,6 +37,7 @@ class RemoteFolder:
     def __init__(
         self,
         url: str,
+        manifest: Manifest | None,
         cache_dir: str | os.PathLike[str] | None = None,
         cache_size: int | str | None = None,
         storage_options: dict[str, Any] | None = None,
@@ -49,8 +51,9 @@ class RemoteFolder:
         self.cache_size: int = size
         self._store = Store(url, storage_options or {})
         self.location = self._store.location
-        data = self.read(MANIFEST_FILE, _MAX_MANIFEST_BYTES).to_pybytes()
-        self.manifest = Manifest.parse(data, f"{self.location}/{MANIFEST_FILE}")
+        self.manifest = manifest or Manifest.open(
+            lambda path: self.read(path, _MAX_MANIFEST_BYTES).to_pybytes(), self.location
+        )
         self._ahead: _Ahead | None = None
 
     def __getstate__(self) -> dict[str, Any]:

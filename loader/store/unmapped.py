@@ -8,9 +8,10 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from shardmill.schemas.columns import INPUT_IDS
+from shardmill.schemas.files import ShardFile
 from shardmill.schemas.io.mapping import UnmappedFile
-from shardmill.schemas.manifest import ShardFile
-from shardmill.schemas.shard import Bits, Shard, align_bits, changed_error
+from shardmill.schemas.shard import Bits, Shard, align_bits, changed_error, unpack_bits
 
 # The ids come first after Arrow's header, which takes about 1 KB.
 _MAX_HEADER_BYTES = 8192
@@ -28,26 +29,33 @@ class UnmappedShard:
         shard = Shard(outline, path, file, schema)
         self.index = shard.index
         self._header, self._ids_start = shard.header, len(shard.header)
-        self._columns = [(column.ctypes.data - outline.address, column.dtype) for column in shard.columns]
-        self._masks_start = None if shard.mask_bits is None else shard.mask_bits.ctypes.data - outline.address
+        self._lists = {
+            name: (each.ctypes.data - outline.address, each.dtype) for name, each in shard.lists.items()
+        }
+        self.flags = {name: bits.ctypes.data - outline.address for name, bits in shard.flags.items()}
+        """The byte at which each starts."""
 
-    def row(self, row: int) -> list[NDArray[Any]]:
+    def row(self, row: int) -> dict[str, NDArray[Any]]:
         first, stop = self.index.segment_range(row)
-        spans = [(at + first * dtype.itemsize, at + stop * dtype.itemsize) for at, dtype in self._columns]
-        dtypes = [self._dtype, *(dtype for _, dtype in self._columns)]
-        found = self._read_unchanged([self._ids_span(row), *spans])
-        return [np.frombuffer(data, dtype) for data, dtype in zip(found, dtypes, strict=True)]
+        spans = [
+            (at + first * dtype.itemsize, at + stop * dtype.itemsize) for at, dtype in self._lists.values()
+        ]
+        ids, *lists = self._read_unchanged([self._ids_span(row), *spans])
+        values = {INPUT_IDS.name: np.frombuffer(ids, self._dtype)}
+        for (name, (_, dtype)), data in zip(self._lists.items(), lists, strict=True):
+            values[name] = np.frombuffer(data, dtype)
+        for name in self.flags:
+            values[name] = unpack_bits(self.copy_flags(name, np.array([row]))[0], self._row_length)
+        return values
 
     def copy_ids(self, rows: NDArray[np.int64]) -> NDArray[Any]:
         data = b"".join(self._read_unchanged(map(self._ids_span, rows.tolist())))
         return np.frombuffer(data, self._dtype).reshape(len(rows), self._row_length)
 
-    def copy_masks(self, rows: NDArray[np.int64]) -> Bits | None:
-        if self._masks_start is None:
-            return None
+    def copy_flags(self, name: str, rows: NDArray[np.int64]) -> Bits:
         starts, width = rows * self._row_length, -(-self._row_length // 8) + 1
-        # The stream's end marker follows the masks, so there is always a byte more to read.
-        spans = [(at, at + width) for at in (self._masks_start + starts // 8).tolist()]
+        # The stream's end marker follows the columns, so there is always a byte more to read.
+        spans = [(at, at + width) for at in (self.flags[name] + starts // 8).tolist()]
         data = np.frombuffer(b"".join(self._read_unchanged(spans)), np.uint8)
         return align_bits(data.reshape(len(rows), width), starts)
 

@@ -1,7 +1,5 @@
 """One pass of `Trainer`'s evaluation loop over a `ShardLoader`."""
 
-import logging
-import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -15,7 +13,7 @@ from shardmill.loader.loader import ShardLoader
 
 
 class Evaluation(DataLoaderStateMixin):  # type: ignore[misc]
-    """Stands where Trainer expects a `DataLoader`, and sums the loss over the tokens.
+    """Stands where Trainer expects a `DataLoader`, and sums the loss over the tokens of each source.
 
     Trainer's own figure is a mean of the batches' means, which depends on how the rows fall into batches.
     The mixin tells it which batch is the last, for `batch_eval_metrics`.
@@ -25,36 +23,31 @@ class Evaluation(DataLoaderStateMixin):  # type: ignore[misc]
         self, loader: ShardLoader, accelerator: Accelerator, prepare: Callable[[ShardLoader, Batch], Batch]
     ) -> None:
         self.loader, self._accelerator, self._prepare = loader, accelerator, prepare
+        self._steps = loader.source_steps()
         self.gradient_state, self.batch_size = accelerator.gradient_state, loader.batch_size
         self.rows = 0
         """Of all ranks, so far."""
         self.targets = 0
         """The tokens that this batch has the model predict."""
         self._is_stand_in = False
-        self._loss_sum, self._targets_sum = 0.0, 0
+        self._source_id = 0
+        self._sums = [[0.0, 0.0] for _ in loader.source_names]
+        """Of each source: its loss and its targets."""
 
     def __len__(self) -> int:
-        return len(self.loader)
+        return len(self._steps)
 
     def __iter__(self) -> Iterator[Batch]:
-        loader, position = self.loader, 0
-        # On `train` a loader goes on where it was, and asking for its present epoch does not rewind it.
-        loader.set_epoch(loader.epoch + 1)
-        loader.set_epoch(0)
+        loader, self.rows = self.loader, 0
         self.begin()
         try:
-            for step, batch in enumerate(loader, 1):
-                before, position = position, loader.state_dict()["position"]
-                self._is_stand_in = loader.rank >= position - before
-                self.rows = position * loader.reader.max_seq_len // loader.seq_len
+            batches = zip(self._steps, loader.source_by_source(), strict=True)
+            for step, ((self._source_id, rows), batch) in enumerate(batches, 1):
+                self._is_stand_in = loader.rank >= rows
+                self.rows += rows * loader.reader.max_seq_len // loader.seq_len
                 targets = batch["targets"] if loader.collator.shift else batch["labels"][:, 1:]
                 self.targets = int((targets != loader.collator.ignore_index).sum())
                 self.end_of_dataloader = step == len(self)
-                if self.end_of_dataloader and loader.rank == 0 and min(loader.passes().values()) < 1:
-                    logging.getLogger("shardmill").warning(
-                        f"the evaluation leaves out the last rows of {loader.reader.folder.location}, so its "
-                        "loss depends on the batch size and the ranks; give its ShardLoader drop_last=False"
-                    )
                 yield self._prepare(loader, batch)
         finally:
             self.end()
@@ -62,14 +55,19 @@ class Evaluation(DataLoaderStateMixin):  # type: ignore[misc]
     def add(self, mean_loss: torch.Tensor) -> None:
         """Count this batch. Without targets its mean may be NaN, and means nothing."""
         if self.targets:
-            self._loss_sum += float(mean_loss) * self.targets
-            self._targets_sum += self.targets
+            self._sums[self._source_id][0] += float(mean_loss) * self.targets
+            self._sums[self._source_id][1] += self.targets
 
-    def mean_loss(self) -> float:
-        """Per token, over all ranks. Call it on each."""
-        own = torch.tensor([[self._loss_sum, self._targets_sum]], device=self._accelerator.device)
-        loss, targets = map(sum, zip(*self._accelerator.gather(own).tolist(), strict=True))
-        return float(loss / targets) if targets else math.nan
+    def losses(self) -> dict[str, float]:
+        """Per token, over all ranks: `loss`, and of a mixture `NAME_loss` for each source. Call it on all."""
+        own = torch.tensor([self._sums], device=self._accelerator.device)
+        sums = self._accelerator.gather(own).cpu().double().sum(dim=0)
+        by_name = {"loss": sums.sum(dim=0)}
+        if len(names := self.loader.source_names) > 1:
+            by_name |= {
+                f"{names[step.source_id]}_loss": sums[step.source_id] for step in dict.fromkeys(self._steps)
+            }
+        return {name: float(loss / targets) for name, (loss, targets) in by_name.items()}
 
     def gather(self, tensors: Any) -> Any:
         """All ranks' rows. In the last step ranks differ in their number, and some have only a stand-in."""

@@ -10,7 +10,16 @@ from shardmill.loader.batch import Batch
 from shardmill.loader.loader import ShardLoader
 from shardmill.schemas.errors import StateError
 
-_TRAINING_ONLY = ("shuffle", "drop_last", "lanes", "endless", "weight_schedule")
+_TRAINING_ONLY = (
+    "shuffle",
+    "drop_last",
+    "lanes",
+    "endless",
+    "repeats",
+    "weight_schedule",
+    "max_tokens",
+    "max_repeats",
+)
 
 
 class _Feed:
@@ -23,10 +32,12 @@ class _Feed:
         self._loader = loader
         self._fetched: collections.deque[dict[str, Any]] = collections.deque()
         self.trained = loader.state_dict()
-        self.steps_per_epoch = None if loader.endless else len(loader)
+        self.steps_per_epoch = None if loader.endless or loader.max_tokens else len(loader)
 
     def __len__(self) -> int:
-        return len(self._loader)
+        if self.steps_per_epoch is None:
+            raise TypeError("this loader does not stop after an epoch, so it has no len for Lightning")
+        return self.steps_per_epoch
 
     def __iter__(self) -> Iterator[Batch]:
         self._loader.load_state_dict(self.trained)
@@ -42,6 +53,9 @@ class _Feed:
 
     def count_batch(self) -> None:
         self.trained = self._fetched.popleft()
+
+    def has_reached_max_tokens(self) -> bool:
+        return bool(self._loader.max_tokens) and not (self._fetched or self._loader.steps_left(0))
 
 
 class StreamingTextDataModule(LightningDataModule):
@@ -76,11 +90,18 @@ class StreamingTextDataModule(LightningDataModule):
         feed = _Feed(loader)
         if state and feed.steps_per_epoch not in (None, state.get("steps_per_epoch")):
             raise StateError(
-                "an epoch now has another number of steps than in the checkpoint, so Lightning's count of "
-                "them would be wrong; keep the global batch size, or pass endless=True and set max_steps"
+                "the global batch size or the repeats give an epoch another number of steps than in the "
+                "checkpoint, so Lightning's count of them would be wrong; keep them, or pass endless=True "
+                "and set max_steps, or pass max_tokens"
             )
         self._feed, self._loaded = feed, None
+        self._stop_at_max_tokens()
         return self._feed
+
+    def _stop_at_max_tokens(self) -> None:
+        """Lightning would go on through empty epochs."""
+        if self.trainer and self._feed is not None and self._feed.has_reached_max_tokens():
+            self.trainer.should_stop = True
 
     def _val_dataloader(self) -> ShardLoader:
         options = {name: value for name, value in self._options.items() if name not in _TRAINING_ONLY}
@@ -95,6 +116,7 @@ class StreamingTextDataModule(LightningDataModule):
         assert self.trainer
         if self._feed is not None and self.trainer.training:
             self._feed.count_batch()
+            self._stop_at_max_tokens()
         # Lightning calls this hook in place of the model's.
         return self.trainer.lightning_module.on_before_batch_transfer(batch, dataloader_idx)
 

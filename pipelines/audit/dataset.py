@@ -2,6 +2,7 @@
 
 import functools
 import json
+import posixpath
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,18 +11,12 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from shardmill.loader import Folder
-from shardmill.schemas.arrow import schema_in
-from shardmill.schemas.errors import DatasetError
+from shardmill.schemas.errors import DatasetError, MissingSplitError
+from shardmill.schemas.files import ShardFile, StoredFile
 from shardmill.schemas.io.flaws import checksum_flaw, size_flaw
-from shardmill.schemas.manifest import (
-    BUILD_FILE,
-    MANIFEST_FILE,
-    ShardFile,
-    Split,
-    StoredFile,
-    seal_of,
-)
+from shardmill.schemas.manifest import BUILD_FILE, MANIFEST_FILE, seal_of
 from shardmill.schemas.shard import Shard, array_view
+from shardmill.schemas.splits import Split
 from shardmill.schemas.vocabulary import token_ids
 
 _MAX_UNLISTED_BYTES = 2**30
@@ -47,7 +42,22 @@ class Dataset:
         self._last: tuple[ShardFile, Shard] | None = None
 
     def split(self, name: str) -> Split:
-        return self.manifest.split(name, self.location)
+        """A partition's is named by its folder, such as `web/train`."""
+        return self.all_splits.get(name) or self.manifest.split(name, self.location)
+
+    @functools.cached_property
+    def all_splits(self) -> dict[str, Split]:
+        return self.manifest.all_splits()
+
+    def splits_named(self, name: str) -> dict[str, Split]:
+        """That split of every partition that has it, by their folders."""
+        found = {
+            folder: each for folder, each in self.all_splits.items() if posixpath.basename(folder) == name
+        }
+        if not found:
+            names = sorted(set(map(posixpath.basename, self.all_splits)))
+            raise MissingSplitError(f"{self.location} has no split {name!r}; it has {', '.join(names)}")
+        return found
 
     def read(self, file: StoredFile) -> pa.Buffer:
         data, location = self._folder.read(file.path, file.size), f"{self.location}/{file.path}"
@@ -62,7 +72,7 @@ class Dataset:
         return bytes(self._folder.read(path, _MAX_UNLISTED_BYTES).to_pybytes())
 
     def shard(self, file: ShardFile) -> Shard:
-        schema = schema_in(self.manifest, file.path)
+        schema = self.manifest.shard_schema(file.path)
         return Shard(self.read(file), f"{self.location}/{file.path}", file, schema)
 
     def row(self, split: str, index: int) -> tuple[ShardFile, Shard, int]:
@@ -77,10 +87,11 @@ class Dataset:
 
     def stray_shards(self) -> list[str]:
         """Such as an earlier build's, under a copy of this one. Only a local folder is searched."""
-        paths = (
-            path for split in self.manifest.splits for path in Path(self.location).glob(f"{split}/*.arrow")
-        )
-        found = {f"{path.parent.name}/{path.name}" for path in paths}
+        found = {
+            f"{folder}/{path.name}"
+            for folder in self.all_splits
+            for path in Path(self.location, folder).glob("*.arrow")
+        }
         return sorted(found - {file.path for file in self.manifest.files()})
 
     @functools.cached_property
@@ -101,12 +112,12 @@ class Dataset:
 
     def has_its_seal(self) -> bool:
         """Whether the manifest is the one that the build wrote, as far as sources.arrow tells."""
-        return self.sources.seal in (None, seal_of(self.read_unlisted(MANIFEST_FILE)))
+        return self.sources.seal in (None, seal_of(self.read_unlisted(self.manifest.at_top(MANIFEST_FILE))))
 
     def build_info(self) -> dict[str, Any]:
         """build.json, or nothing. A dataset is whole without it."""
         try:
-            return dict(json.loads(self.read_unlisted(BUILD_FILE)))
+            return dict(json.loads(self.read_unlisted(self.manifest.at_top(BUILD_FILE))))
         except (DatasetError, ValueError, TypeError):
             return {}
 
@@ -116,4 +127,4 @@ def _true_name(data: pa.Buffer, file: StoredFile) -> str:
         written_as = pa.ipc.open_stream(data).schema.metadata[b"path"].decode()
     except (pa.ArrowException, OSError, LookupError, TypeError, UnicodeError):
         return ""
-    return "" if written_as == file.path else f": it was written as {written_as!r}"
+    return "" if file.path.endswith(written_as) else f": it was written as {written_as!r}"

@@ -7,16 +7,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from shardmill.pipelines.audit.dataset import Dataset
+from shardmill.schemas.columns import LOSS_MASK
 from shardmill.schemas.errors import ConfigError
 from shardmill.schemas.quantities import plural
-from shardmill.schemas.shard import Shard, unpack_bits
 
 
 @dataclass(frozen=True)
-class Span:
+class TextRun:
     text: str
     special_id: int | None
     """Set if the span is one special token."""
@@ -33,7 +31,7 @@ class Segment:
     length: int
     text: str
     """Without the BOS and EOS that the build added."""
-    spans: list[Span]
+    spans: list[TextRun]
 
     def heading(self) -> str:
         tokens = f"{self.offset:,} to {self.offset + self.length - 1:,}"
@@ -61,13 +59,17 @@ class Decoder:
         self._special = {each["id"] for each in json.loads(definition)["added_tokens"] if each["special"]}
         self._special |= {identity.bos_id, identity.eos_id}
 
-    def row(self, split: str, index: int) -> Row:
-        file, shard, row = self._dataset.row(split, index)
-        ids, segments, start = shard.input_ids[row], [], 0
-        mask = loss_mask_of(shard, row) or [None] * len(ids)
-        for length, doc_id, offset in zip(*(column.tolist() for column in shard.segments(row)), strict=True):
+    def row(self, split: str, index: int, partition: Dataset | None = None) -> Row:
+        """`partition` is another of the same build, which has the same tokenizer and source files."""
+        file, shard, row = (partition or self._dataset).row(split, index)
+        values = {name: each.tolist() for name, each in shard.row(row).items()}
+        ids, segments, start = values["input_ids"], [], 0
+        mask = values.get(LOSS_MASK.name) or [None] * len(ids)
+        for length, doc_id, offset in zip(
+            values["doc_lengths"], values["doc_ids"], values["doc_offsets"], strict=True
+        ):
             own = slice(start, start + length)
-            segments.append(self._segment(doc_id, offset, ids[own].tolist(), mask[own]))
+            segments.append(self._segment(doc_id, offset, ids[own], mask[own]))
             start += length
         return Row(index, file.path, segments, len(ids) - start)
 
@@ -79,9 +81,9 @@ class Decoder:
         ):
             tokens = [id_ for _, id_ in run]
             if special_id is None:
-                spans.append(Span(self.text(tokens), None, is_trained))
+                spans.append(TextRun(self.text(tokens), None, is_trained))
             else:
-                spans += [Span(self.text([special_id]), special_id, is_trained)] * len(tokens)
+                spans += [TextRun(self.text([special_id]), special_id, is_trained)] * len(tokens)
         manifest = self._dataset.manifest
         first = bool(manifest.settings.bos and not offset)
         stop = len(ids) - (manifest.settings.eos and ids[-1] == manifest.tokenizer.eos_id)
@@ -93,11 +95,6 @@ class Decoder:
 
     def text(self, ids: list[int]) -> str:
         return str(self._tokenizer.decode(ids, skip_special_tokens=False))
-
-
-def loss_mask_of(shard: Shard, row: int) -> list[Any] | None:
-    bits = shard.copy_masks(np.array([row]))
-    return None if bits is None else list(unpack_bits(bits[0], shard.input_ids.shape[1]).tolist())
 
 
 def row_lines(row: Row, most_characters: int | None = None) -> list[str]:
@@ -128,6 +125,7 @@ def _masked_lines(segment: Segment, most_characters: int | None) -> Iterator[str
         text, half = "".join(span.text for span in spans), (most_characters or sys.maxsize) // 2
         label = "trained" if is_trained else ""
         for at, part in enumerate([text] if len(text) <= 2 * half else [text[:half], text[-half:]]):
-            yield from [f"    {label:7} ..."] * at
+            if at:
+                yield f"    {label:7} ..."
             lines = part.replace("\n", "\\n\n").removesuffix("\n").split("\n")
             yield from (f"    {label:7} | {line}" for line in lines)

@@ -15,14 +15,15 @@ from rich.cells import chop_cells, set_cell_size
 from shardmill.pipelines.audit.dataset import Dataset
 from shardmill.pipelines.audit.decode import Decoder
 from shardmill.pipelines.runtime.terminal import one_line
-from shardmill.schemas.manifest import EXAMPLES_FILE, Manifest, StoredFile
+from shardmill.schemas.files import StoredFile
+from shardmill.schemas.manifest import EXAMPLES_FILE, Manifest
 from shardmill.schemas.shard import array_view
 
 _SHOWN_PER_REASON, _MOST_LINES = 3, 8
 
 
 def lists_of(manifest: Manifest) -> list[StoredFile]:
-    return [file for file in manifest.dropped if file.path != EXAMPLES_FILE]
+    return [file for file in manifest.dropped if file.path != manifest.at_top(EXAMPLES_FILE)]
 
 
 def _read_list(dataset: Dataset, file: StoredFile) -> pa.RecordBatch:
@@ -46,10 +47,14 @@ def listed_among(dataset: Dataset, doc_ids: NDArray[np.uint64]) -> dict[int, str
 @dataclass(frozen=True)
 class Excerpt:
     file: str
-    record: int
+    record: int | None
+    """None in an earlier dataset, whose name is then `file`."""
     text: str
     doc_id: int | None
     """None in a benchmark."""
+
+    def place(self) -> str:
+        return f"{self.file}, record {self.record}" if self.record else f"{self.file}, document {self.doc_id}"
 
 
 @dataclass(frozen=True)
@@ -61,7 +66,7 @@ class Example:
 
 
 def _stored_examples(dataset: Dataset) -> list[dict[str, Any]]:
-    files = [file for file in dataset.manifest.dropped if file.path == EXAMPLES_FILE]
+    files = [file for file in dataset.manifest.dropped if file.path == dataset.manifest.at_top(EXAMPLES_FILE)]
     return [each for file in files for each in json.loads(dataset.read(file).to_pybytes())]
 
 
@@ -82,7 +87,11 @@ def read_examples(dataset: Dataset) -> list[Example]:
                 each["benchmark_file"], each["benchmark_record"], each.get("benchmark_text", ""), None
             )
             return Example(each["reason"], excerpt(each["doc_id"], each["text"]), cause)
-        dropped, kept = ("…" * bool(each["offset"]) + decoder.text(each[key]) for key in ("ids", "kept_ids"))
+        if "earlier_dataset" in each:
+            cause = Excerpt(each["earlier_dataset"], None, "", each["earlier_doc_id"])
+            return Example(each["reason"], excerpt(each["doc_id"], decoder.text(each["ids"])), cause)
+        ellipsis = "…" if each["offset"] else ""
+        dropped, kept = (ellipsis + decoder.text(each[key]) for key in ("ids", "kept_ids"))
         return Example(each["reason"], excerpt(each["doc_id"], dropped), excerpt(each["kept_doc_id"], kept))
 
     return list(map(example, stored))
@@ -92,13 +101,15 @@ def example_lines(manifest: Manifest, examples: list[Example], columns: int) -> 
     """Side by side. Every line of the corpus starts with a bar, so none can pass for one of ours."""
     if not examples:
         yield "No record was dropped as a duplicate or as contaminated."
+    elif manifest.partition:
+        yield "These are of the whole dataset, and not only of this partition."
     width = max(20, (columns - 8) // 2)
     for reason, alike in itertools.groupby(examples, lambda each: each.reason):
         yield f"{reason.replace('_', ' ')}: {manifest.counts.skipped.get(reason, 0):,} in all"
         for each in itertools.islice(alike, _SHOWN_PER_REASON):
             cause = "kept" if each.cause.doc_id is not None else "benchmark"
             headings = [
-                chop_cells(one_line(f"{role}: {side.file}, record {side.record}"), width + 2)
+                chop_cells(one_line(f"{role}: {side.place()}"), width + 2)
                 for role, side in (("dropped", each.dropped), (cause, each.cause))
             ]
             for left, right in itertools.zip_longest(*headings, fillvalue=""):

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shlex
 import uuid
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -10,21 +11,29 @@ from typing import Any
 from numpy.typing import NDArray
 
 from shardmill.pipelines.audit.dataset import Dataset
+from shardmill.pipelines.audit.overview import totals
 from shardmill.schemas.errors import ConfigError, DatasetError
 from shardmill.schemas.shard import Shard
+from shardmill.schemas.splits import Split
 
 
 def token_stream(dataset: Dataset, split: str) -> Iterator[tuple[Shard, NDArray[Any]]]:
-    """Each shard, and its tokens without padding."""
-    layout, total = dataset.split(split), 0
-    for file in layout.files:
-        shard = dataset.shard(file)
-        filled = int(shard.filled.sum())  # Only the split's last row has padding.
-        if (total := total + filled) > layout.tokens:
-            break
-        yield shard, shard.input_ids.reshape(-1)[:filled]
-    if total != layout.tokens:
-        raise miscounted(dataset)
+    """Each shard, and its tokens without padding, one partition after another."""
+    for layout in dataset.splits_named(split).values():
+        total = 0
+        for file in layout.files:
+            shard = dataset.shard(file)
+            filled = int(shard.filled.sum())  # Only the split's last row has padding.
+            if (total := total + filled) > layout.tokens:
+                break
+            yield shard, shard.input_ids.reshape(-1)[:filled]
+        if total != layout.tokens:
+            raise miscounted(dataset)
+
+
+def total_of(dataset: Dataset, split: str) -> Split:
+    dataset.splits_named(split)  # It raises if there is none.
+    return totals(dataset.manifest)[split]
 
 
 def miscounted(dataset: Dataset) -> DatasetError:
@@ -32,18 +41,16 @@ def miscounted(dataset: Dataset) -> DatasetError:
 
 
 def require_concat(dataset: Dataset) -> None:
-    if dataset.manifest.has_masks:
+    if dataset.manifest.settings.has_masks:
         raise ConfigError(
             f"{dataset.location} has loss masks, which this format cannot hold, so the prompts would be "
-            "trained on; read it with shardmill.loader, or with `datasets`"
+            "trained on; use --format datasets"
         )
     packing = dataset.manifest.settings.packing
     if packing != "concat":
-        cache = dataset.build_info().get("cache", "that build's cache")
         raise ConfigError(
             f"{dataset.location} is packed by {packing}, and only concat keeps whole documents in order. "
-            f"Run its build again with `--packing concat`, another --out, and --cache-dir set to {cache}; "
-            "the tokens come from there, so nothing is tokenized again"
+            f"Repack it first: shardmill build {shlex.quote(dataset.location)} --packing concat --out NEW"
         )
 
 

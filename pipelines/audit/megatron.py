@@ -1,6 +1,5 @@
 """Export whole documents as Megatron's PREFIX.bin and PREFIX.idx."""
 
-import struct
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -13,19 +12,18 @@ from shardmill.pipelines.audit.exporting import (
     miscounted,
     require_concat,
     token_stream,
+    total_of,
     written_together,
 )
+from shardmill.schemas.other_formats import MEGATRON_HEADER, MEGATRON_MAGIC_AND_VERSION
 
-# The magic, the version, the code of the ids' type, the sequences, and the documents' bounds. Then come
-# each sequence's int32 length, its int64 byte in the .bin, and the int64 sequence at each bound.
-_HEADER = struct.Struct("<9sQBQQ")
 # It has no uint32. Every id fits int32, so the bytes are the same.
 _TYPES = {"uint16": ("uint16", 8), "uint32": ("int32", 4)}
 
 
 def export_megatron(dataset: Dataset, split: str, prefix: str, overwrite: bool) -> dict[str, Any]:
     """Each document is one sequence, with its BOS and EOS, in the stored order."""
-    layout, (dtype, code) = dataset.split(split), _TYPES[dataset.manifest.dtype]
+    layout, (dtype, code) = total_of(dataset, split), _TYPES[dataset.manifest.dtype]
     require_concat(dataset)
     paths = [Path(f"{local_prefix(prefix)}.{suffix}") for suffix in ("bin", "idx")]
     with (
@@ -33,13 +31,14 @@ def export_megatron(dataset: Dataset, split: str, prefix: str, overwrite: bool) 
         open(partials[0], "wb") as data,
         open(partials[1], "wb") as index,
     ):
-        index.write(_HEADER.pack(b"MMIDIDX\0\0", 1, code, layout.documents, layout.documents + 1))
+        index.write(
+            MEGATRON_HEADER.pack(*MEGATRON_MAGIC_AND_VERSION, code, layout.documents, layout.documents + 1)
+        )
         writer = _Index(index, layout.documents, np.dtype(dtype).itemsize)
         total = 0
         for shard, tokens in token_stream(dataset, split):
             data.write(tokens.data)
-            _, _, offsets = shard.columns
-            writer.add_bounds(total + shard.segment_starts()[offsets == 0])
+            writer.add_bounds(total + shard.segment_starts()[shard.lists["doc_offsets"] == 0])
             total += len(tokens)
         writer.add_bounds(np.array([total]))
         if writer.bounds - 1 != layout.documents:
@@ -74,5 +73,5 @@ class _Index:
         self._last, self.bounds = known[-1:], self.bounds + len(positions)
 
     def _put(self, offset: int, values: NDArray[Any]) -> None:
-        self._file.seek(_HEADER.size + offset)
+        self._file.seek(MEGATRON_HEADER.size + offset)
         self._file.write(values.tobytes())

@@ -1,26 +1,33 @@
 """A dataset at a glance, from its manifest alone."""
 
 import json
+import posixpath
 from collections.abc import Iterator
 from typing import Any
 
-from shardmill.schemas.manifest import Manifest, Split
+from shardmill.pipelines.audit.tree import sizes_of, tree_lines
+from shardmill.schemas.manifest import OTHER_PARTITIONS, Manifest
 from shardmill.schemas.quantities import format_size, plural
+from shardmill.schemas.splits import Split
 
 MarkerTokens = tuple[str | None, str | None]
 """How BOS and EOS are spelt."""
 # The reasons that are not here, such as a malformed record, come first.
 _FUNNEL = [
     *("transform", "where", "missing_text", "not_text", "empty", "fraction", "contaminated", "no_tokens"),
-    *("bad_conversation", "nothing_to_train", "too_long", "duplicate", "near_duplicate", "validation_copy"),
+    *("bad_conversation", "nothing_to_train", "bad_partition", "too_long"),
+    *("duplicate", "near_duplicate", "validation_copy"),
+    OTHER_PARTITIONS,
 ]
 
 
 def overview(manifest: Manifest, tokens: MarkerTokens) -> dict[str, Any]:
     """The manifest without its lists of files."""
-    values = manifest.model_dump(
-        exclude={"splits": {"__all__": {"files"}}, "tokenizer": {"files"}, "dropped": True}
-    )
+    no_files = {"splits": {"__all__": {"files"}}}
+    lists: Any = {"tokenizer": {"files"}, "dedup_index": {"files"}, "dropped": True, "pointers": True}
+    values = manifest.model_dump(exclude=no_files | lists | {"partitions": {"__all__": no_files}})
+    for name, (documents, stored_tokens, *_) in sizes_of(manifest).items():
+        values["partitions"][name] |= {"documents": documents, "tokens": stored_tokens}
     values["tokenizer"] |= {"bos_token": tokens[0], "eos_token": tokens[1]}
     return values
 
@@ -28,10 +35,8 @@ def overview(manifest: Manifest, tokens: MarkerTokens) -> dict[str, Any]:
 def markers(manifest: Manifest, tokens: MarkerTokens) -> str:
     """Such as `no BOS, EOS is <|endoftext|> (id 50256)`."""
     settings, tokenizer = manifest.settings, manifest.tokenizer
-    if settings.chat:
-        kwargs = f" and {json.dumps(settings.chat_template_kwargs)}" if settings.chat_template_kwargs else ""
-        given = f"the template was given the date {settings.chat_date}{kwargs}"
-        return f"conversations, with --train-on {settings.train_on}; {given}"
+    if settings.kind_summary:
+        return settings.kind_summary
     both = zip(
         ("BOS", "EOS"),
         (settings.bos, settings.eos),
@@ -49,32 +54,51 @@ def facts(manifest: Manifest, tokens: MarkerTokens) -> dict[str, str]:
     settings, tokenizer, source = manifest.settings, manifest.tokenizer, manifest.source
     kind = {"hf": "Hugging Face Hub", "local": "files"}.get(source.kind, source.kind)
     records = plural(manifest.counts.records, "record")
-    is_parsed = settings.special_tokens == "parse"
+    spelt = "encoded as those tokens" if settings.special_tokens == "parse" else "encoded as ordinary text"
     return {
         "source": f"{kind}; {records} in {plural(source.files, 'file')}",
         "tokenizer": f"{tokenizer.name}, vocabulary of {tokenizer.vocab_size:,}, stored as {manifest.dtype}",
-        "chat" if settings.chat else "added to each document": markers(manifest, tokens),
-        "special tokens in the text": "encoded as those tokens" if is_parsed else "encoded as ordinary text",
+        settings.kind if settings.kind_summary else "added to each document": markers(manifest, tokens),
+        **({} if settings.pretokenized else {"special tokens in the text": spelt}),
         "row length": plural(settings.max_seq_len, "token"),
         "packing": f"{settings.packing}, padded with id {tokenizer.pad_id}",
         "document order": f"shuffled with seed {settings.seed}" if settings.shuffle else "as in the corpus",
         **({"cleaning": " ".join(manifest.recipe_flags())} if manifest.recipe_flags() else {}),
-        "size on disk": format_size(sum(file.size for file in manifest.files())),
+        **({"partitioned by": settings.partition_by} if settings.partition_by else {}),
+        "size on disk": format_size(
+            sum(file.size for file in manifest.files() if not file.path.startswith("../"))
+        ),
         "fingerprint": manifest.fingerprint,
     }
 
 
-def count_lines(manifest: Manifest) -> list[str]:
+def totals(manifest: Manifest) -> dict[str, Split]:
+    """By split, the sums over the partitions. `rows_per_shard` means nothing if there are several."""
+    found: dict[str, Split] = {}
+    for folder, split in manifest.all_splits().items():
+        if before := found.get(name := posixpath.basename(folder)):
+            split = split.model_copy(
+                update={key: value + dict(before)[key] for key, value in split if value is not None}
+            )
+        found[name] = split
+    return dict(sorted(found.items()))
+
+
+def count_lines(manifest: Manifest, most_partitions: int | None = None) -> list[str]:
     """What was stored, and what was not."""
     counts, lines = manifest.counts, []
-    for name, split in manifest.splits.items():
-        lines += [f"{name}: {_shards(split, manifest.settings.max_seq_len)}", f"  {_filling(split)}"]
+    for name, split in totals(manifest).items():
+        lines += [f"{name}: {_shards(split, manifest)}", f"  {_filling(split)}"]
+    if manifest.partitions:
+        lines += tree_lines(sizes_of(manifest), most_partitions)
     if counts.truncated_tokens:
         share = counts.truncated_tokens / (counts.tokens + counts.truncated_tokens)
         lines.append(
             f"truncated: {plural(counts.truncated_documents, 'document')} lost "
             f"{plural(counts.truncated_tokens, 'token')}, {share:.1%} of all"
         )
+    if manifest.partition:
+        lines.append("the records below are those of the whole dataset")
     if manifest.recipe_flags():
         lines += _funnel_lines(manifest)
     elif counts.skipped:
@@ -114,7 +138,10 @@ def _funnel_lines(manifest: Manifest) -> list[str]:
     return ["from records to tokens:", *(f"  {line}" for line in lines)]
 
 
-def _shards(split: Split, max_seq_len: int) -> str:
+def _shards(split: Split, manifest: Manifest) -> str:
+    max_seq_len = manifest.settings.max_seq_len
+    if manifest.partitions:
+        return f"{plural(split.rows, 'row')} x {max_seq_len:,} tokens, in {plural(split.num_shards, 'shard')}"
     tail = split.rows - split.num_shards * split.rows_per_shard
     shape = f"{plural(split.rows_per_shard, 'row')} x {max_seq_len:,} tokens"
     shards = f"{plural(split.num_shards, 'shard')} of {shape}, {format_size(split.files[0].size)} each"

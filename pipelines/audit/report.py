@@ -2,15 +2,17 @@
 
 import html
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from shardmill.pipelines.audit.dataset import Dataset
 from shardmill.pipelines.audit.decode import Decoder, Row, Segment
-from shardmill.pipelines.audit.overview import facts, funnel
+from shardmill.pipelines.audit.overview import facts, funnel, totals
 from shardmill.pipelines.audit.sample import TokenSample, sample_tokens
+from shardmill.pipelines.audit.tree import sizes_of, tree_rows
 from shardmill.pipelines.runtime.terminal import printable
-from shardmill.schemas.manifest import Manifest, Split, length_edges
+from shardmill.schemas.manifest import Manifest
 from shardmill.schemas.quantities import format_size, plural
+from shardmill.schemas.splits import Split, length_edges
 
 MARK = '<meta name="generator" content="shardmill">'
 
@@ -26,7 +28,7 @@ h1 { font-size: 1.5rem; overflow-wrap: anywhere; } h2 { font-size: 1.15rem; marg
 h3 { font-size: 1rem; margin: 1.2rem 0 .4rem; } p { margin: .4rem 0; }
 table { border-collapse: collapse; } td, th { padding: .15rem 1.2rem .15rem 0; text-align: left; }
 tr { border-bottom: 1px solid var(--line); } td { overflow-wrap: anywhere; }
-td:first-child { min-width: 6em; }
+td:first-child { min-width: 6em; } .tree td { white-space: pre; }
 .numbers :is(td, th) + * { text-align: right; font-variant-numeric: tabular-nums; }
 svg { width: 100%; } svg text { font-size: 12px; fill: currentColor; }
 .fits { fill: var(--blue); } .longer { fill: var(--orange); }
@@ -43,7 +45,9 @@ mark { background: CanvasText; color: Canvas; border-radius: 3px; padding: 0 .25
 
 def report_page(dataset: Dataset) -> str:
     manifest, decoder = dataset.manifest, Decoder(dataset)
-    sample = sample_tokens(dataset, decoder)
+    splits = totals(manifest)
+    shown = next(iter(splits))  # A small partition may be all in validation.
+    sample = sample_tokens(dataset, decoder, shown)
     title = _text(dataset.location.rpartition("/")[2])
     return "\n".join(
         [
@@ -53,23 +57,26 @@ def report_page(dataset: Dataset) -> str:
             '<meta name="viewport" content="width=device-width, initial-scale=1">',
             f"<title>{title}: shardmill report</title><style>{_STYLE}</style><h1>{title}</h1>",
             _table(None, (facts(manifest, dataset.marker_tokens) | _bytes_per_token(sample)).items()),
+            *(["<h2>Partitions</h2>", _tree(manifest)] if manifest.partitions else []),
             "<h2>Records and tokens</h2>",
-            _accounts(manifest),
             *(
-                ["<h2>From records read to tokens stored</h2>", _funnel(manifest)]
-                * bool(manifest.recipe_flags())
+                ["<p>Records that were not stored are those of the whole dataset.</p>"]
+                if manifest.partition
+                else []
             ),
+            _accounts(manifest),
+            *([_FUNNEL_TITLE, _funnel(manifest)] if manifest.recipe_flags() else []),
             "<h2>Largest source files</h2>",
-            _largest_files(dataset, sample),
+            _largest_files(dataset, sample, shown),
             "<h2>Document lengths</h2>",
             _length_chart(manifest),
             "<h2>Padding and split documents</h2>",
-            _table(_FILLING, (_filling(manifest, *each) for each in manifest.splits.items())),
+            _table(_FILLING, (_filling(manifest, *each) for each in splits.items())),
             "<h2>Shards</h2>",
-            _table(_SIZES, (_sizes(*each) for each in manifest.splits.items())),
+            _table(_SIZES, (_sizes(*each) for each in dataset.all_splits.items())),
             "<h2>Sample training rows</h2><p>Each colour is a document, and grey is padding.</p>",
-            *['<p>Only <span class="trained">marked text</span> is trained on.</p>'] * manifest.has_masks,
-            *(_row(decoder.row("train", index)) for index in _sampled_rows(manifest.splits["train"])),
+            *([_MASK_LEGEND] if manifest.settings.has_masks else []),
+            *(_row(decoder.row(*place)) for place in _sampled_rows(dataset.splits_named(shown))),
             "</html>\n",
         ]
     )
@@ -89,8 +96,13 @@ def _table(header: Sequence[str] | None, rows: Iterable[Sequence[object]]) -> st
     return "\n".join([top, *(line("td", cells) for cells in rows), "</table>"])
 
 
+def _tree(manifest: Manifest) -> str:
+    header, *rows = tree_rows(sizes_of(manifest))
+    return f'<div class="tree">{_table(header, rows)}</div>'
+
+
 def _accounts(manifest: Manifest) -> str:
-    counts, markers = manifest.counts, bool(manifest.settings.bos) + manifest.settings.eos
+    counts, markers = manifest.counts, manifest.settings.markers
     made = counts.tokens + counts.truncated_tokens
     added = markers * counts.documents
     rows: list[Sequence[object]] = [
@@ -100,9 +112,9 @@ def _accounts(manifest: Manifest) -> str:
     ]
     rows += [
         (f"Stored in {name}", each.documents, each.tokens, f"{each.tokens / made:.2%}")
-        for name, each in manifest.splits.items()
+        for name, each in totals(manifest).items()
     ]
-    if trained := sum(each.trained_tokens or 0 for each in manifest.splits.values()):
+    if trained := sum(each.trained_tokens or 0 for each in totals(manifest).values()):
         rows.append(("Of those, trained on", "", trained, f"{trained / made:.2%}"))
     if lost := counts.truncated_tokens:
         rows.append(
@@ -129,7 +141,7 @@ def _funnel(manifest: Manifest) -> str:
 def _length_chart(manifest: Manifest) -> str:
     row_length, bins = (
         manifest.settings.max_seq_len,
-        [each for split in manifest.splits.values() for each in split.lengths],
+        [each for split in totals(manifest).values() for each in split.lengths],
     )
     if not bins:
         return "<p>This manifest does not record them.</p>"
@@ -179,24 +191,26 @@ def _bytes_per_token(sample: TokenSample) -> dict[str, str]:
     return {"bytes per token": f"{ratio:.2f}, as UTF-8 text, in a sample of {basis}"}
 
 
-def _largest_files(dataset: Dataset, sample: TokenSample) -> str:
+def _largest_files(dataset: Dataset, sample: TokenSample, split: str) -> str:
     sources, shares = dataset.sources, sample.tokens_by_file / sample.tokens_by_file.sum()
-    if not (
-        sample.is_whole or dataset.manifest.settings.shuffle
-    ):  # Its few shards say nothing of the others.
+    # Otherwise its few shards say nothing of the others.
+    is_mixed = dataset.manifest.settings.shuffle and not dataset.manifest.partitions
+    if not (sample.is_whole or is_mixed):
         largest = (-sources.records.astype(float)).argsort(kind="stable")[:_MOST_FILES]
         return _table(
             ("File", "Records read"), [(sources.files[at], sources.records.item(at)) for at in largest]
         )
-    tokens = (shares * dataset.manifest.splits["train"].tokens).round()
+    tokens = (shares * totals(dataset.manifest)[split].tokens).round()
     rows = [
         (sources.files[at], sources.records.item(at), int(tokens[at]), f"{shares[at]:.1%}")
         for at in (-shares).argsort(kind="stable")[:_MOST_FILES]
     ]
-    heading = "Tokens in train" if sample.is_whole else "Tokens in train, estimated from a sample"
+    heading = f"Tokens in {split}" if sample.is_whole else f"Tokens in {split}, estimated from a sample"
     return _table(("File", "Records read", heading, "Share"), rows)
 
 
+_FUNNEL_TITLE = "<h2>From records read to tokens stored</h2>"
+_MASK_LEGEND = '<p>Only <span class="trained">marked text</span> is trained on.</p>'
 _FILLING = (
     *("Split", "Padding tokens", "Share of padding", "Segments"),
     *("Documents split across rows", "Of those, short enough for one row"),
@@ -227,11 +241,15 @@ def _sizes(name: str, split: Split) -> Sequence[object]:
     return name, split.num_shards, split.rows_per_shard, *extremes, tail, format_size(sum(sizes))
 
 
-def _sampled_rows(split: Split) -> list[int]:
-    """From few shards, since a remote one is downloaded whole."""
-    shards = {split.num_shards * number // _SAMPLED_SHARDS for number in range(_SAMPLED_SHARDS)}
-    rows = {split.rows_per_shard * number // _ROWS_PER_SHARD for number in range(_ROWS_PER_SHARD)}
-    return sorted({split.rows - 1, *(shard * split.rows_per_shard + row for shard in shards for row in rows)})
+def _sampled_rows(splits: dict[str, Split]) -> Iterator[tuple[str, int]]:
+    """From few shards of the largest partitions, since a remote one is downloaded whole."""
+    largest = sorted(splits, key=lambda folder: -splits[folder].rows)[:_SAMPLED_SHARDS]
+    for folder in largest:
+        split, count = splits[folder], _SAMPLED_SHARDS // len(largest)
+        shards = {split.num_shards * number // count for number in range(count)}
+        rows = {split.rows_per_shard * number // _ROWS_PER_SHARD for number in range(_ROWS_PER_SHARD)}
+        indices = {split.rows - 1, *(shard * split.rows_per_shard + row for shard in shards for row in rows)}
+        yield from ((folder, index) for index in sorted(indices))
 
 
 def _row(row: Row) -> str:

@@ -1,11 +1,12 @@
 """From a training step to its rows, and on to their documents, files and records."""
 
+import itertools
 import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from shardmill.loader import open_folder, trace_step
+from shardmill.loader import trace_step
 from shardmill.pipelines.audit.dataset import Dataset
 from shardmill.pipelines.audit.decode import Decoder, Row
 from shardmill.schemas.errors import ConfigError, StateError
@@ -41,7 +42,7 @@ class Delivered:
 class Trace:
     step: int
     epoch: int | None
-    """A mixture has none."""
+    """A weighted mixture has none."""
     batch_size: int
     world_size: int
     lanes: int
@@ -53,21 +54,26 @@ def trace_documents(
     folders: list[str], state_file: str | None, run: Run, step: int, rank: int | None
 ) -> Trace:
     """Step 0 is the first that the loader delivers: from its start, or after loading the state."""
-    if state_file:
-        data, state = dict.fromkeys(folders, 1.0), _read_state(state_file, run)
-    else:
+    state = _state_for(state_file, run) if state_file else None
+    if not state:
         _check_enough(folders, run, step)
-        data, state = dict(zip(folders, run.weights, strict=False)), None
+    data = dict(zip(folders, run.weights, strict=False)) or (folders if len(folders) > 1 else folders[0])
     given = {name: value for name, value in asdict(run).items() if value is not None and name != "weights"}
-    found = trace_step(data or folders[0], step, state=state, rank=rank, **given)
+    found = trace_step(data, step, state=state, rank=rank, **given)
 
-    datasets = [Dataset(open_folder(folder)) for folder in dict.fromkeys(folders)]
-    decoders, delivered = list(map(Decoder, datasets)), []
-    for each in sorted(
+    decoders: dict[str, Decoder] = {}
+    delivered = []
+    in_stored_order = sorted(
         found.rows, key=lambda row: (row.source_id, row.row_id)
-    ):  # So each shard is read once.
-        row = decoders[each.source_id].row(found.split, each.row_id)
-        delivered.append(Delivered(each.rank, each.place, datasets[each.source_id].location, row))
+    )  # Each shard is read once.
+    for source_id, rows in itertools.groupby(in_stored_order, lambda row: row.source_id):
+        dataset = Dataset(found.folders[source_id])
+        build = dataset.manifest.source.index.checksum + dataset.manifest.tokenizer.fingerprint
+        if build not in decoders:
+            decoders[build] = Decoder(dataset)
+        for each in rows:
+            row = decoders[build].row(found.split, each.row_id, dataset)
+            delivered.append(Delivered(each.rank, each.place, dataset.location, row))
     delivered.sort(key=lambda row: (row.rank, row.place))
     return Trace(
         step, found.epoch, found.batch_size, run.world_size or 1, found.lanes, found.drop_last, delivered
@@ -79,11 +85,11 @@ def _check_enough(folders: list[str], run: Run, step: int) -> None:
         raise ConfigError("a negative --step counts back from a state; give --state")
     if not run.batch_size:
         raise ConfigError("give --state, or else --batch-size and the loader's other arguments")
-    if len(set(folders)) != (len(run.weights) or 1) or len(set(folders)) != len(folders):
-        raise ConfigError("a mixture takes each DIR once, and a --weight for each, in their order")
+    if run.weights and not len(set(folders)) == len(folders) == len(run.weights):
+        raise ConfigError("a weighted mixture takes each DIR once, and a --weight for each, in their order")
 
 
-def _read_state(state_file: str, run: Run) -> Any:
+def read_state(state_file: str) -> dict[str, Any]:
     try:
         state = json.loads(Path(state_file).read_bytes())
     except (json.JSONDecodeError, UnicodeError):
@@ -92,6 +98,11 @@ def _read_state(state_file: str, run: Run) -> Any:
         raise StateError(
             f"{state_file} is not a state in JSON; save it with json.dump(loader.state_dict(), file)"
         )
+    return state
+
+
+def _state_for(state_file: str, run: Run) -> dict[str, Any]:
+    state = read_state(state_file)
     for name in state.keys() & {"seed", "lanes", "buffer_size", "shuffle", "split"}:
         if getattr(run, name) not in (None, state[name]):
             raise ConfigError(f"the state's {name} is {state[name]}; leave out --{name.replace('_', '-')}")

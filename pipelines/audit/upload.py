@@ -13,14 +13,13 @@ from shardmill.pipelines.audit.dataset import Dataset
 from shardmill.pipelines.audit.dropped import holds_benchmark_text
 from shardmill.pipelines.audit.hub_repository import HubFile, HubRepository
 from shardmill.pipelines.audit.verify import scan_dataset
-from shardmill.pipelines.output.card import CARD_FILE, fingerprint_in, is_ours, make_card, with_file_list
-from shardmill.pipelines.output.origin import Origin
+from shardmill.pipelines.output.card import Origin, fingerprint_in, is_ours, make_card, with_file_list
 from shardmill.schemas.errors import DatasetError, UploadError
 from shardmill.schemas.io.urls import without_secrets
-from shardmill.schemas.manifest import EXAMPLES_FILE, MANIFEST_FILE, Manifest
+from shardmill.schemas.manifest import CARD_FILE, EXAMPLES_FILE, MANIFEST_FILE, Manifest
 from shardmill.schemas.quantities import format_size, plural
 
-# The Hub's limit. With four folders of files of about 2 GiB at most, its other limits cannot be reached.
+# The Hub's limit. Its limit on a file's size cannot be reached.
 MAX_FILES_PER_FOLDER = 10_000
 FILES_PER_COMMIT = 100
 _BYTES_IN_MEMORY = 2**29
@@ -55,6 +54,11 @@ def upload_dataset(
 ) -> dict[str, Any]:
     """Only the manifest, the files that it lists and the card are sent. `tell` gets the progress."""
     repository = HubRepository(name, tell)
+    if partition := dataset.manifest.partition:
+        raise UploadError(
+            f"{dataset.location} is the partition {partition} of a dataset, whose tokenizer and manifest it "
+            "shares; upload the whole"
+        )
     _require_within_limits(dataset.manifest)
     if not allow_benchmark_text and holds_benchmark_text(dataset):
         raise UploadError(

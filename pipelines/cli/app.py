@@ -1,10 +1,12 @@
 """The `shardmill` command. Commands import what they need when they run, so that help is instant."""
 
+import dataclasses
 import gc
 import importlib.metadata
 import importlib.util
 import inspect
 import io
+import json
 import os
 import signal
 import sys
@@ -14,12 +16,12 @@ from typing import Annotated, Any, NoReturn
 
 import typer
 
-from shardmill.pipelines.cli import audit_commands, share_commands
+from shardmill.pipelines.cli import audit_commands, plan_command, share_commands
 from shardmill.pipelines.cli.flags import MAIN_PANEL, config_options, make_config
 from shardmill.pipelines.cli.help import PlainHelp
-from shardmill.pipelines.cli.preset_table import presets_json, presets_table
 from shardmill.pipelines.runtime.terminal import printable
 from shardmill.schemas.errors import BuildError, ShardmillError
+from shardmill.schemas.presets import list_presets
 
 app = typer.Typer(
     add_completion=False,
@@ -102,9 +104,29 @@ app.command(cls=PlainHelp, epilog=_EXAMPLES)(build)
 @app.command(cls=PlainHelp)
 def presets(json: Annotated[bool, typer.Option("--json", help="Print them as JSON.")] = False) -> None:
     """List the public corpora that have a short name."""
-    print(presets_json() if json else presets_table())
+    print(_presets_json() if json else _presets_table())
 
 
+def _presets_table() -> str:
+    rows = [("PRESET", "SIZE", "VALIDATION", "DATASET", "CONTENT")] + [
+        (
+            preset.preset_name,
+            f"~{preset.size / 1e9:,.0f} GB" if preset.size else "-",
+            preset.validation_split or "-",
+            preset.dataset_name,
+            preset.description,
+        )
+        for preset in list_presets()
+    ]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def _presets_json() -> str:
+    return json.dumps([dataclasses.asdict(preset) for preset in list_presets()], indent=2)
+
+
+app.add_typer(plan_command.commands)
 app.add_typer(audit_commands.commands)
 app.add_typer(share_commands.commands)
 

@@ -117,11 +117,12 @@ def inspect(
     as_json: AsJson = False,
 ) -> None:
     """Show a dataset's summary, a row, or what was dropped."""
-    from shardmill.pipelines.audit.decode import Decoder, loss_mask_of, row_lines
+    from shardmill.pipelines.audit.decode import Decoder, row_lines
     from shardmill.pipelines.audit.overview import count_lines, facts, overview
 
     dataset = open_dataset(folder)
-    dataset.split(split)
+    if split != "train":
+        dataset.splits_named(split)
     if dropped:
         from shardmill.pipelines.audit.dropped import example_lines, read_examples
 
@@ -148,9 +149,10 @@ def inspect(
         )
         return
     decoded, (_, shard, place) = Decoder(dataset).row(split, row), dataset.row(split, row)
-    values = dataclasses.asdict(decoded) | {"input_ids": shard.input_ids[place].tolist()}
-    if mask := loss_mask_of(shard, place):
-        values["loss_mask"] = mask
+    stored = shard.row(place)
+    values = dataclasses.asdict(decoded) | {
+        name: stored[name].tolist() for name in ("input_ids", *shard.flags)
+    }
     print_result(as_json, values, [f"Row {row:,} of {split}, in {decoded.shard}", *row_lines(decoded)])
 
 
@@ -169,7 +171,10 @@ def _switch(name: str, help: str) -> Any:
 )
 def trace(
     folders: Annotated[
-        list[str], typer.Argument(metavar="DIR", help="The dataset, or each dataset of a mixture.")
+        list[str],
+        typer.Argument(
+            metavar="DATA", help="The dataset, each dataset of a mixture, or a recipe's YAML file."
+        ),
     ],
     step: Annotated[
         int,

@@ -7,8 +7,8 @@ import typer
 from pydantic import ValidationError
 
 from shardmill.pipelines.sources.names import source_fields
-from shardmill.schemas.config import CHAT_FIELDS, DataConfig, explain
-from shardmill.schemas.errors import ConfigError
+from shardmill.schemas.config import CHAT_FIELDS, DataConfig
+from shardmill.schemas.errors import ConfigError, explain
 from shardmill.schemas.quantities import format_size
 
 _FLAGS = {field: f"--{flag}" for field in DataConfig.model_fields if (flag := DataConfig.flag(field))}
@@ -27,6 +27,8 @@ _METAVARS = {
     "transform": "FUNCTION",
     "where": "EXPR",
     "template": "TEXT",
+    "partition_by": "TEXT",
+    "dedup_against": "DIR",
     "fraction": "F",
     "val_fraction": "F",
     "decontaminate": "PATH",
@@ -42,15 +44,16 @@ _PANELS = {
         *("text_column", "dataset_split", "dataset_config", "include", "exclude", "revision", "format"),
         *("text_unit", "encoding", "quoting", "max_samples", "on_error", "data_source"),
     ),
-    "Cleaning": ("transform", "where", "template", "fraction", "decontaminate", "dedup"),
+    "Cleaning": ("transform", "where", "template", "fraction", "decontaminate", "dedup", "dedup_against"),
     "Conversations": CHAT_FIELDS,
+    "Token ids as the corpus": ("pretokenized", "token_dtype", "labels"),
     "Tokens, rows and shards": (
         *("packing", "val_fraction", "val_size", "bos", "eos", "eos_token", "special_tokens", "num_shards"),
-        *("shard_size", "shuffle", "seed"),
+        *("shard_size", "shuffle", "seed", "partition_by"),
     ),
     "Running (these never change the dataset)": (),
 }
-_REPEATABLE = ("transform", "where", "decontaminate", "text_column", "include", "exclude")
+_REPEATABLE = ("transform", "where", "decontaminate", "dedup_against", "text_column", "include", "exclude")
 # A flag also undoes the field that would contradict it in a configuration file.
 _RIVALS = {
     "num_shards": "shard_size",

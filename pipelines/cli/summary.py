@@ -7,9 +7,11 @@ from shardmill.loader import open_folder
 from shardmill.pipelines.audit.dataset import Dataset
 from shardmill.pipelines.audit.decode import Decoder, segment_lines
 from shardmill.pipelines.audit.overview import count_lines, markers, overview
+from shardmill.pipelines.audit.tree import tree_lines
 from shardmill.pipelines.build import BuildResult
+from shardmill.pipelines.kinds import KINDS
+from shardmill.pipelines.launch.forecast import Forecast
 from shardmill.pipelines.runtime.terminal import one_line
-from shardmill.pipelines.stages.forecast import Forecast
 from shardmill.schemas.quantities import format_size, plural
 
 _SHOWN_CHARACTERS, _SHOWN_LINES = 240, 40
@@ -31,7 +33,7 @@ def summary_text(result: BuildResult) -> str:
         f"({manifest.tokenizer.name}, {manifest.dtype})"
     )
     lines.append(f"  {markers(manifest, result.marker_tokens)}")
-    lines += [f"  {line}" for line in count_lines(manifest)]
+    lines += [f"  {line}" for line in count_lines(manifest, _SHOWN_LINES)]
     lines += [f"  {one_line(remark)}" for remark in result.report.get("remarks", [])]
     if reused := not result.already_built and result.report["reused_documents"]:
         lines.append(f"  the tokens of {plural(reused, 'document')} came from the cache")
@@ -41,21 +43,27 @@ def summary_text(result: BuildResult) -> str:
         lines.append(
             f"  cache: {format_size(result.cache_bytes)} in {result.cache_dir}, safe to delete between builds"
         )
-    if manifest.has_masks:
-        lines += ["", "One conversation, with what is trained on:", *_conversation_lines(result.output_dir)]
-    batch_size = min(8, manifest.splits["train"].rows)
+    trained = {folder: each for folder, each in manifest.all_splits().items() if folder.endswith("train")}
+    largest = max(trained, key=lambda folder: trained[folder].rows)
+    if manifest.settings.has_masks:
+        lines += [
+            "",
+            f"One {KINDS[manifest.settings.kind].noun}, with what is trained on:",
+            *_conversation_lines(result.output_dir, largest),
+        ]
+    batch_size, location = min(8, trained[largest].rows), result.output_dir
     lines += [
         "",
         "Load it (this needs torch):",
         "",
         "    from shardmill.loader import ShardLoader",
-        f"    loader = ShardLoader({result.output_dir!r}, batch_size={batch_size}, num_workers=2)",
+        f"    loader = ShardLoader({location!r}, batch_size={batch_size}, num_workers=2)",
     ]
     return "\n".join(lines)
 
 
-def _conversation_lines(location: str) -> list[str]:
-    segments = Decoder(Dataset(open_folder(location))).row("train", 0).segments
+def _conversation_lines(location: str, split: str) -> list[str]:
+    segments = Decoder(Dataset(open_folder(location))).row(split, 0).segments
     lines = segment_lines(min(segments, key=lambda each: each.length), _SHOWN_CHARACTERS)
     if len(lines) > _SHOWN_LINES:
         lines = [*lines[: _SHOWN_LINES // 2], "    ...", *lines[-_SHOWN_LINES // 2 :]]
@@ -79,8 +87,10 @@ def _forecast_text(forecast: Forecast) -> str:
         f"  {plural(estimate.documents, 'document')}, {plural(estimate.tokens, 'token')}",
         f"  {plural(estimate.shards, 'shard')}{merging}",
         f"  storage: {dataset} of shards, {cache} of cache, {peak} in all at the peak",
-        f"  requests to storage: {plural(estimate.reads, 'read')}, {plural(estimate.writes, 'write')}",
     ]
+    if forecast.partitions:
+        lines += [f"  {line}" for line in tree_lines(forecast.partitions)]
+        lines.append("  The sample may have missed small partitions.")
     return "\n".join(lines)
 
 

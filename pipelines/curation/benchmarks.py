@@ -1,11 +1,14 @@
 """Decontamination: an index of the benchmarks' n-grams, and the search for them in documents.
 
 A document is contaminated if it shares 13 words in a row with a string of a benchmark, or holds the whole of
-one that has 8 to 12 words. Most words are ruled out by one bit, which says whether any such stretch starts
-with the 8 words from there on.
+one that has 8 to 12 words. A character of an unspaced script counts as a part of a word, and a stretch that
+is nearly all numbers does not count. Most words are ruled out by one bit, which says whether any such stretch
+starts with the 8 words from there on.
 """
 
 import functools
+import itertools
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -14,12 +17,15 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from shardmill.pipelines.curation.words import Hashes, Words, extend, words_in_groups
+from shardmill.pipelines.curation.characters import are_numerals
+from shardmill.pipelines.curation.words import Hashes, Words, extend, in_groups, split_words
 from shardmill.pipelines.storage.arrow import batch_chunks, numbers_array, strings_array
 from shardmill.pipelines.storage.staged import StagedInput
 from shardmill.schemas.shard import array_view
 
-FEWEST_WORDS, MOST_WORDS = 8, 13
+FEWEST_WORDS, MOST_WORDS, FEWEST_BESIDES_NUMBERS = 8, 13, 4
+# A stretch of Thai has up to 65. At these sizes, the search goes on only where one may follow.
+_OPENING_SIZES = range(FEWEST_WORDS + 1, sys.maxsize, 8)
 _BITS_PER_GRAM, _MOST_BITS = 32, 2**29
 
 
@@ -35,7 +41,7 @@ class _Index(NamedTuple):
     words: NDArray[np.uint32]
     """Where each first occurs, counted through all the strings."""
     openings: NDArray[np.uint8]
-    """A bit for each gram's first 8 words."""
+    """A bit for each gram's first 8 words, and for its first so many of `_OPENING_SIZES`."""
     wholes: NDArray[np.uint8]
     """A bit for each gram."""
 
@@ -71,12 +77,17 @@ class Benchmarks:
         starts = np.flatnonzero(_has_bit(index.openings, grams))
         grams, found = grams[starts], []
         room = words.bounds[words.text_of(starts) + 1] - starts
-        for size in range(FEWEST_WORDS, MOST_WORDS + 1):
+        for size in itertools.count(FEWEST_WORDS):
             maybe = np.flatnonzero(_has_bit(index.wholes, grams) & (room >= size))
             at = np.minimum(index.grams.searchsorted(grams[maybe]), len(index.grams) - 1)
             is_there = index.grams[at] == grams[maybe]
             found.append((starts[maybe[is_there]], index.words[at[is_there]]))
             grams = extend(grams, words.hashes.take(starts + size, mode="clip"))
+            if size + 1 in _OPENING_SIZES:
+                goes_on = _has_bit(index.openings, grams) & (room > size)
+                starts, grams, room = starts[goes_on], grams[goes_on], room[goes_on]
+            if not len(starts):
+                break
         ours, theirs = map(np.concatenate, zip(*found, strict=True))
         order = np.lexsort((theirs, ours))
         texts, firsts = np.unique(words.text_of(ours[order]), return_index=True)
@@ -93,35 +104,39 @@ class Benchmarks:
 
 def _make_index(texts: list[str]) -> tuple[_Index, NDArray[np.int64]]:
     """Also gives each text's first word."""
-    found, first_words, offset = [], [], 0
-    for _, words in words_in_groups(texts):
+    found, openings, first_words, offset = [], [], [], 0
+    for words in (split_words(texts[group]) for group in in_groups(texts)):
         first_words.append(words.bounds[:-1] + offset)
-        if len(words.hashes) >= FEWEST_WORDS:
-            starts, grams, openings = _grams_to_find(words)
-            found.append(((starts + offset).astype(np.uint32), grams, openings))
+        starts, sizes = stretches_to_find(words)
+        if len(starts):
+            openings.append(grams := words.grams(FEWEST_WORDS)[starts])
+            grams = grams.copy()
+            for size in range(FEWEST_WORDS, sizes.max()):
+                longer = np.flatnonzero(sizes > size)
+                grams[longer] = extend(grams[longer], words.hashes[starts[longer] + size])
+                if size + 1 in _OPENING_SIZES:
+                    openings.append(grams[longer])
+            found.append(((starts + offset).astype(np.uint32), grams))
         offset += len(words.hashes)
-    nothing = (np.empty(0, np.uint32), np.empty(0, np.uint64), np.empty(0, np.uint64))
-    places, grams, openings = map(np.concatenate, zip(nothing, *found, strict=True))
+    places, grams = map(np.concatenate, zip(*found, strict=True))
     del found
     grams, firsts = np.unique(grams, return_index=True)
     size = _filter_bytes(len(grams))
-    return _Index(grams, places[firsts], _bits(openings, size), _bits(grams, size)), np.concatenate(
-        first_words
-    )
+    index = _Index(grams, places[firsts], _bits(np.concatenate(openings), size), _bits(grams, size))
+    return index, np.concatenate(first_words)
 
 
-def _grams_to_find(words: Words) -> tuple[NDArray[np.intp], Hashes, Hashes]:
-    """Their first words, their hashes, and those of their first 8 words."""
-    counts = np.diff(words.bounds)
-    room = np.repeat(words.bounds[1:], counts) - np.arange(len(words.hashes))
-    is_whole_text = room == np.repeat(counts, counts)
-    starts = np.flatnonzero((room >= MOST_WORDS) | (is_whole_text & (room >= FEWEST_WORDS)))
-    grams = openings = words.grams(FEWEST_WORDS)[starts]
-    for size in range(FEWEST_WORDS, MOST_WORDS):
-        grams = np.where(
-            room[starts] > size, extend(grams, words.hashes.take(starts + size, mode="clip")), grams
-        )
-    return starts, grams, openings
+def stretches_to_find(words: Words) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+    """The first word of each, and its number of words."""
+    before, counts = words.tenths_before(), np.diff(words.bounds)
+    starts, ends = np.arange(len(words.hashes)), np.repeat(words.bounds[1:], counts)
+    stops = before.searchsorted(before[:-1] + 10 * MOST_WORDS)
+    is_whole_text = starts == np.repeat(words.bounds[:-1], counts)
+    is_long_enough = (stops <= ends) | (is_whole_text & (before[ends] - before[:-1] >= 10 * FEWEST_WORDS))
+    stops = np.minimum(stops, ends)
+    besides_numbers = np.append(0, np.cumsum(np.diff(before) * ~are_numerals(words.initials())))
+    has_words = besides_numbers[stops] - besides_numbers[:-1] >= 10 * FEWEST_BESIDES_NUMBERS
+    return starts[is_long_enough & has_words], (stops - starts)[is_long_enough & has_words]
 
 
 def _filter_bytes(grams: int) -> int:

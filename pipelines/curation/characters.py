@@ -1,6 +1,7 @@
 """Which characters make words. The table is fixed, so that every Python drops the same documents."""
 
 import functools
+import unicodedata
 
 import numpy as np
 from numpy.typing import NDArray
@@ -38,12 +39,13 @@ fbd3-fd3d fd50-fdce fdf0-fdfb fe20-fe2f fe70-fefe ff10-ff19 ff21-ff3a ff41-ff5a 
 1da9b-1e14e 1e290-1e2fe 1e7e0-1e95d 1ec71-1ecab 1ecad-1ecaf 1ecb1-1ed2d 1ed2f-1eeef 1f100-1f10c 1fbf0-1fbf9
 20000-3ffff
 """
-# Scripts that are written without spaces: Thai, Lao, Tibetan, Myanmar, Khmer, the Tai scripts, Balinese,
-# Javanese, Japanese kana, Bopomofo, Yi and Han.
-_UNSPACED = """
-e00-109f 1780-17ff 1950-19ff 1a20-1aaf 1b00-1b7f 3000-312f 31a0-31ff 3400-a4cf a980-a9ff aa60-aadf f900-faff
-ff66-ff9f 1aff0-1b16f 20000-3ffff
-"""
+# Scripts that are written without spaces, by how many tenths of an English word a character says: Thai, Lao,
+# Tibetan, Myanmar, Khmer, the Tai scripts, Balinese and Javanese; Japanese kana and Bopomofo; Han and Yi.
+_UNSPACED = {
+    2: "e00-109f 1780-17ff 1950-19ff 1a20-1aaf 1b00-1b7f a980-a9ff aa60-aadf",
+    3: "3000-312f 31a0-31ff ff66-ff9f 1aff0-1b16f",
+    6: "3400-a4cf f900-faff 20000-3ffff",
+}
 
 
 @functools.cache
@@ -52,9 +54,25 @@ def character_kinds() -> NDArray[np.uint8]:
     kinds = np.full(0x110000, SEPARATOR, np.uint8)
     for span in map(_span, _LETTERS.split()):
         kinds[span] = LETTER
-    for span in map(_span, _UNSPACED.split()):
-        kinds[span] *= WORD
+    kinds[tenths_of_a_word() < 10] *= WORD
     return kinds
+
+
+@functools.cache
+def tenths_of_a_word() -> NDArray[np.uint8]:
+    """By the code point that a word starts with."""
+    tenths = np.full(0x110000, 10, np.uint8)
+    for value, spans in _UNSPACED.items():
+        for span in map(_span, spans.split()):
+            tenths[span] = value
+    return tenths
+
+
+def are_numerals(code_points: NDArray[np.int32]) -> NDArray[np.bool_]:
+    table = np.bincount(code_points).astype(bool)
+    for each in np.flatnonzero(table).tolist():
+        table[each] = unicodedata.ucd_3_2_0.category(chr(each)).startswith("N")
+    return table[code_points]
 
 
 def _span(written: str) -> slice:

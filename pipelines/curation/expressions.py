@@ -9,16 +9,17 @@ import functools
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import jinja2
 from jinja2 import meta, nodes
 from jinja2.parser import Parser
 from jinja2.visitor import NodeTransformer
 
-from shardmill.pipelines.curation.sandbox import NULL, SANDBOX, NullNumberError
+from shardmill.pipelines.curation.sandbox import NULLS_MET, SANDBOX
+from shardmill.pipelines.curation.values import NULL, Null, NullError, as_value
 from shardmill.schemas.errors import ConfigError
-from shardmill.schemas.records import Fields, RecordStatus, Skip, decode
+from shardmill.schemas.records import Fields, Skip, decode
 
 # For a column whose name is no identifier: record["Review Text"].
 _RECORD = "record"
@@ -35,31 +36,35 @@ class Compiled:
     """By column."""
     optional: set[str]
     """The columns whose absence the source itself deals with."""
+    alternatives: set[str]
+    """Those that stand in for each other, as in `text | default(content)`. A corpus may lack some."""
+    is_condition: bool
 
-    def render(self, fields: Fields) -> str | Skip:
-        """A `Skip` if a value is missing, null or unreadable. Any other failure is raised."""
-        values = {}
+    def render(self, fields: Fields, is_strict: bool = False) -> str | Skip:
+        """A `Skip` if a value that it needs is missing, null or unreadable. Any other failure is raised.
+
+        Unless it `is_strict`, a comparison with a null takes a template to its `else`.
+        """
+        nulls_met: list[Null] = []
+        values: dict[str, object] = {NULLS_MET: nulls_met}
         for column, variable in self.variables.items():
             value = fields[column]
             if isinstance(value, bytes):
                 value = decode(value)
-            if isinstance(value, Skip) and value.is_error:
-                return value
-            if value is None or isinstance(value, Skip) or value != value:  # pandas writes null as NaN.
-                if column not in self.optional:
-                    return (
-                        value
-                        if isinstance(value, Skip)
-                        else Skip(RecordStatus.MISSING_TEXT, f"{column!r} is null")
-                    )
-                value = NULL
-            values[variable] = value
+            if isinstance(value, Skip):
+                if value.is_error:
+                    return value
+                value = Null.of_column(column, value)
+            values[variable] = Null.of_column(column, None) if as_value(value) is NULL else value
         try:
-            return self.template.render(values)
-        except NullNumberError as error:
-            return Skip(RecordStatus.MISSING_TEXT, str(error))
-        except jinja2.UndefinedError as error:
-            return Skip(RecordStatus.MISSING_TEXT, str(error), columns_found=())
+            text = self.template.render(values)
+        except NullError as error:
+            return cast(Null, error.args[0]).as_skip()
+        if not nulls_met or (text and self.is_condition):
+            return text
+        skips = [each.as_skip() for each in nulls_met]
+        lacking = (each for each in skips if each.columns_found is not None)
+        return next(lacking, skips[0] if self.is_condition or is_strict else text)
 
 
 @functools.cache
@@ -98,16 +103,16 @@ def _stray_values(node: nodes.Node, is_condition: bool) -> Iterator[Any]:
 
 
 @functools.cache
-def compile_template(source: str) -> Compiled:
+def compile_template(source: str, flag: str = "--template") -> Compiled:
     try:
         tree = SANDBOX.parse(source)
         for text in tree.find_all(nodes.TemplateData):
             text.data = _TYPED_LINE_BREAK.sub(lambda found: r"\n" if found[1] else "\n", text.data)
         return _compile(tree, is_condition=False)
     except jinja2.TemplateSyntaxError as error:
+        example = r"{{ title }}\n\n{{ body }}" if flag == "--template" else "{{ _corpus }}/{{ topic }}"
         raise ConfigError(
-            f"--template {source!r:.200} is no Jinja template: {error.message}. Write it like "
-            r"'{{ title }}\n\n{{ body }}'"
+            f"{flag} {source!r:.200} is no Jinja template: {error.message}. Write it like '{example}'"
         ) from None
 
 
@@ -127,7 +132,13 @@ def _compile(tree: nodes.Template, is_condition: bool) -> Compiled:
     if not columns.variables:
         raise _refusal("it names no column")
     tree.set_lineno(1).set_environment(SANDBOX)
-    return Compiled(SANDBOX.from_string(tree, _FUNCTIONS), columns.variables, columns.optional)
+    return Compiled(
+        SANDBOX.from_string(tree, _FUNCTIONS),
+        columns.variables,
+        columns.optional,
+        columns.alternatives,
+        is_condition,
+    )
 
 
 def _refusal(cause: str) -> jinja2.TemplateSyntaxError:
@@ -147,6 +158,7 @@ class _Columns(NodeTransformer):
         self._assigned = {name.name for name in tree.find_all(nodes.Name) if name.ctx != "load"}
         self.variables: dict[str, str] = {}
         self.optional: set[str] = set()
+        self.alternatives: set[str] = set()
 
     def _column(self, node: nodes.Node | None) -> str | None:
         match node:
@@ -167,12 +179,31 @@ class _Columns(NodeTransformer):
         if column := self._column(node):
             self.optional.add(column)
 
-    def _as_truth(self, node: nodes.Expr) -> nodes.Expr:
-        if not self._is_condition:
-            self._may_lack(node)
-        elif self._column(node):
-            return _filtered(node, "truth")
-        return node
+    def _falls_back(self, first: nodes.Node | None, second: nodes.Node) -> None:
+        self._may_lack(first)
+        on_each_side = [
+            {column for each in (side, *side.find_all(nodes.Expr)) if (column := self._column(each))}
+            for side in (first, second)
+            if side
+        ]
+        if all(on_each_side):
+            self.alternatives.update(*on_each_side)
+
+    def _holds(self, node: nodes.Expr, expected: bool = True) -> nodes.Expr:
+        """Whether a condition is `expected`. With each `not` moved inwards, unknown can count as false."""
+        match node:
+            case nodes.Not():
+                return self._holds(node.node, not expected)
+            case nodes.And() | nodes.Or():
+                join = nodes.And if isinstance(node, nodes.And) == expected else nodes.Or
+                return join(self._holds(node.left, expected), self._holds(node.right, expected))
+            case nodes.Compare() if len(node.ops) > 1:
+                return self._holds(_in_pairs(node), expected)
+        if self._is_condition or isinstance(node, nodes.Compare | nodes.Test):
+            value = _filtered(node, "truth") if self._column(node) else node
+            return _filtered(self.visit(value), "holds", nodes.Const(expected))
+        self._may_lack(node)  # To a template, as in {% if not title %}, a null is as good as empty.
+        return cast(nodes.Expr, self.visit(node)) if expected else nodes.Not(self.visit(node))
 
     def visit(self, node: nodes.Node) -> Any:
         if column := self._column(node):
@@ -186,21 +217,22 @@ class _Columns(NodeTransformer):
             case nodes.Call():
                 return self._call(node)
             case nodes.Compare():
-                return self.visit(self._comparisons(node))
+                return self.visit(_in_pairs(node) if len(node.ops) > 1 else _comparison(node))
+            case nodes.Not():
+                return self._holds(node)
+            case nodes.Concat():
+                return self.visit(_filtered(node.nodes[0], "concatenated", *node.nodes[1:]))
+            case nodes.If() | nodes.CondExpr():
+                test, node.test = cast(nodes.Expr, node.test), nodes.Const(None)
+                self.generic_visit(node)
+                node.test = self._holds(test)
+                return node
             case nodes.Test(name=name) if name in _NULL_TESTS:
                 self._may_lack(node.node)
             case nodes.Filter(name=name) if name in _NULL_FILTERS:
-                self._may_lack(node.node)
-            case nodes.If() | nodes.CondExpr():
-                node.test = self._as_truth(node.test)  # type: ignore[arg-type]
-            case nodes.Concat():
-                node.nodes = [_filtered(each, "printed") for each in node.nodes]
-            case nodes.Not():
-                node.node = self._as_truth(node.node)
-            case nodes.And() | nodes.Or():
-                node.left = self._as_truth(node.left)
-                if self._is_condition or isinstance(node, nodes.And):
-                    node.right = self._as_truth(node.right)
+                self._falls_back(node.node, next(iter(node.args), nodes.Const("")))
+            case nodes.Or():
+                self._falls_back(node.left, node.right)
         return self.generic_visit(node)
 
     def _call(self, call: nodes.Call) -> nodes.Node:
@@ -212,17 +244,26 @@ class _Columns(NodeTransformer):
             function = self.visit(function)
         elif function.name in self._free - _FUNCTIONS.keys():
             as_filter = _AS_FILTER.get(function.name, function.name)
-            remedy = f"; it is a filter, as in `text | {as_filter}`" * (as_filter in SANDBOX.filters)
+            remedy = f"; it is a filter, as in `text | {as_filter}`" if as_filter in SANDBOX.filters else ""
             raise _refusal(f"there is no function {function.name}(){remedy}")
         self.generic_visit(call)
         call.node = function
         return call
 
-    def _comparisons(self, chain: nodes.Compare) -> nodes.Expr:
-        pairs, left = [], chain.expr
-        for operand in chain.ops:
-            if isinstance(operand.expr, nodes.Const) and operand.expr.value is None:
-                self._may_lack(left)
-            pairs.append(_filtered(left, "compare", nodes.Const(operand.op), operand.expr))
-            left = copy.deepcopy(operand.expr, {id(SANDBOX): SANDBOX})
-        return functools.reduce(nodes.And, pairs)
+
+def _in_pairs(chain: nodes.Compare) -> nodes.Expr:
+    """`1 < score < 3` as two comparisons."""
+    lefts = [chain.expr, *(copy.deepcopy(each.expr, {id(SANDBOX): SANDBOX}) for each in chain.ops)]
+    pairs: list[nodes.Expr] = [
+        nodes.Compare(left, [each]) for left, each in zip(lefts, chain.ops, strict=False)
+    ]
+    return functools.reduce(nodes.And, pairs)
+
+
+def _comparison(pair: nodes.Compare) -> nodes.Expr:
+    (right,) = pair.ops
+    for one, other in ((pair.expr, right.expr), (right.expr, pair.expr)):
+        if right.op in ("eq", "ne") and isinstance(other, nodes.Const) and other.value is None:
+            is_null = nodes.Test(one, "none", [], [], None, None)
+            return is_null if right.op == "eq" else nodes.Not(is_null)
+    return _filtered(pair.expr, "compare", nodes.Const(right.op), right.expr)

@@ -1,151 +1,132 @@
-"""Jinja's sandbox, changed where it would give a wrong answer in silence.
+"""Jinja's sandbox, in which null follows SQL: whatever is done with it gives null, which is not true.
 
-In plain Jinja `"3" == 3` is false, `"n/a" | float` is 0.0, `"False"` is true, and null is printed as `None`.
-A CSV file has only text, so each of those would keep or drop the wrong records.
+Only `default` and the tests `none`, `defined`, `true` and `false` see it.
 """
 
-import datetime
+import functools
 import json
-import numbers
-import operator
-import re
-from collections.abc import Callable
+import types
+from collections.abc import Callable, ItemsView, Iterator, KeysView, ValuesView
 from typing import Any
 
 import jinja2
+from jinja2.exceptions import SecurityError
+from jinja2.filters import make_attrgetter
+from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-TEXT_REMEDY = (
-    "Every value of a CSV or TSV file is text: convert it, as in `score | float >= 3`, or compare it with "
-    'text, as in `label == "1"`'
-)
-_NUMBER = re.compile(r"-?[0-9]+(\.[0-9]+)?([eE][-+]?[0-9]+)?")
-_OPERATORS: dict[str, Callable[[Any, Any], bool]] = {
-    "eq": operator.eq,
-    "ne": operator.ne,
-    "lt": operator.lt,
-    "lteq": operator.le,
-    "gt": operator.gt,
-    "gteq": operator.ge,
-    "in": lambda item, items: item in items,
-    "notin": lambda item, items: item not in items,
-}
+from shardmill.pipelines.curation import values
+from shardmill.pipelines.curation.values import NULL, Null, NullError, as_value
+
+_LAZY = (Iterator, KeysView, ValuesView, ItemsView)
+
+NULLS_MET = "nulls met"
+"""The variable, which no expression can spell, that lists the nulls which left a condition unknown."""
 
 
-class NullNumberError(jinja2.UndefinedError):
-    """An empty cell is a table's null, and no missing column."""
+class _Sandbox(ImmutableSandboxedEnvironment):
+    intercepted_binops = frozenset(ImmutableSandboxedEnvironment.default_binop_table)
+    intercepted_unops = frozenset(ImmutableSandboxedEnvironment.default_unop_table)
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        return _unless_null(super().getattr, obj, attribute)
+
+    def getitem(self, obj: Any, argument: Any) -> Any:
+        return _unless_null(super().getitem, obj, argument)
+
+    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        return _unless_null(self.binop_table[operator], *values.same_precision(left, as_value(right)))
+
+    def call_unop(self, context: Context, operator: str, arg: Any) -> Any:
+        return _unless_null(self.unop_table[operator], arg)
+
+    def call(self, context: Context, function: Any, /, *arguments: Any, **options: Any) -> Any:
+        call = functools.partial(super().call, context, **options)
+        if isinstance(function, Null | types.BuiltinMethodType):
+            return _unless_null(call, function, *arguments)
+        return call(function, *arguments)  # A macro may test for null.
+
+    def unsafe_undefined(self, obj: Any, attribute: str) -> jinja2.Undefined:
+        raise SecurityError(f"the attribute {attribute!r} of a {type(obj).__name__} is unsafe")
 
 
-class UnlikeValuesError(ValueError):
-    """Its message has the remedy."""
+def _unless_null(function: Callable[..., Any], subject: Any, *arguments: Any) -> Any:
+    """Among the arguments, None is the constant `none`, which some functions take."""
+    for each in (as_value(subject), *arguments):
+        if isinstance(each, Null):
+            return each
+    try:
+        result = function(subject, *arguments)
+        # As an iterator, the result of `select` would be true even if it is empty.
+        return list(result) if isinstance(result, _LAZY) else as_value(result)
+    except (TypeError, jinja2.UndefinedError, NullError) as error:  # An item may be null, as under `max`.
+        lists = (each for each in (subject, *arguments) if isinstance(each, list))
+        nulls = (each for items in lists for each in map(as_value, items) if isinstance(each, Null))
+        if (null := next(nulls, None)) is None and isinstance(error, TypeError):
+            raise
+        return NULL if null is None else null
 
 
-class _Null(jinja2.StrictUndefined):
-    def __bool__(self) -> bool:  # type: ignore[override]
+def _passing_null(function: Any) -> Callable[..., Any]:
+    given_by_jinja = int(hasattr(function, "jinja_pass_arg"))
+
+    @functools.wraps(function)
+    def wrapper(*arguments: Any, **options: Any) -> Any:
+        bound = functools.partial(function, *arguments[:given_by_jinja], **options)
+        return _unless_null(bound, *arguments[given_by_jinja:])
+
+    return wrapper
+
+
+@jinja2.pass_context
+def _holds(context: Context, value: object, expected: bool) -> bool:
+    """Null is neither true nor false."""
+    if isinstance(value := as_value(value), Null):
+        context[NULLS_MET].append(value)
         return False
+    return bool(value) == expected
 
 
-NULL = _Null("a value is missing or null")
-"""Stands for both, since Parquet makes null of what JSON leaves out."""
+def _of_text(function: Any) -> Callable[..., Any]:
+    """A filter that would take a list for the text that Python writes for it."""
+    subject = int(hasattr(function, "jinja_pass_arg"))
+
+    @functools.wraps(function)
+    def wrapper(*arguments: Any, **options: Any) -> Any:
+        values.printed(arguments[subject])
+        return function(*arguments, **options)
+
+    return wrapper
 
 
-def _is_null(value: object) -> bool:
-    return value is None or value is NULL
+@jinja2.pass_environment
+def _join(environment: jinja2.Environment, items: Any, d: str = "", attribute: str | None = None) -> str:
+    items = map(make_attrgetter(environment, attribute), items)
+    return str(d).join(str(values.printed(each)) for each in items)
 
 
-def _compare(left: Any, name: str, right: Any) -> bool:
-    if name in ("in", "notin"):
-        if isinstance(right, list | tuple) and right and left not in right:
-            causes = [_mismatch(left, item) for item in right]
-            if all(causes):
-                raise UnlikeValuesError(causes[0])
-    elif type(left) is not type(right):
-        if _is_null(left) or _is_null(right):
-            if name in ("eq", "ne") and (left is None or right is None):
-                return _OPERATORS[name](_is_null(left), _is_null(right))
-            raise jinja2.UndefinedError("a value is missing or null")
-        if cause := _mismatch(left, right):
-            raise UnlikeValuesError(cause)
-    elif isinstance(left, str) and name not in ("eq", "ne"):
-        _require_same_as_numbers(left, name, right)
-    return _OPERATORS[name](left, right)
+def _as_test(name: str) -> Callable[[Any, Any], Any]:
+    return lambda left, right: values.compare(left, name, right)
 
 
-def _require_same_as_numbers(left: str, name: str, right: str) -> None:
-    """As text, "10" is less than "3"."""
-    are_numbers = _NUMBER.fullmatch(left) and _NUMBER.fullmatch(right)
-    if are_numbers and _OPERATORS[name](float(left), float(right)) != _OPERATORS[name](left, right):
-        raise UnlikeValuesError(
-            f"{left!r:.40} and {right!r:.40} are in another order as text than as numbers; to compare "
-            "numbers, write it like `score | float >= 3`"
-        )
-
-
-def _mismatch(left: object, right: object) -> str | None:
-    text, other = (left, right) if isinstance(left, str) else (right, left)
-    if isinstance(text, str) and isinstance(other, bool):
-        return f'the text {text!r:.40} is compared with {other}; write it like `flag | lower == "true"`'
-    if isinstance(text, str) and isinstance(other, numbers.Number):
-        return f"the text {text!r:.40} is compared with the number {other}. {TEXT_REMEDY}"
-    if isinstance(text, str) and isinstance(other, datetime.date):
-        return f'the text {text!r:.40} is compared with a date; convert that, as in `date | string >= "2024"`'
-    return None
-
-
-def _truth(value: object) -> object:
-    if isinstance(value, str) and value.lower() in ("false", "0"):
-        raise UnlikeValuesError(
-            f'the text {value!r} would count as true. Compare it with text, as in `flag | lower == "true"`'
-        )
-    return value
-
-
-def _to_float(value: Any, default: float | None = None) -> float:
-    try:
-        return float(value)
-    except (TypeError, ValueError, jinja2.UndefinedError):
-        if default is not None:
-            return default
-        if _is_null(value) or not str(value).strip():
-            raise NullNumberError("a number is missing") from None
-        remedy = "To take such values for 0, write `| float(0)` or `| int(0)`"
-        if _NUMBER.fullmatch(str(value).replace(",", ".")):
-            remedy = 'If that is a decimal comma, write `| replace(",", ".") | float`'
-        raise UnlikeValuesError(f"{value!r:.40} is no number. {remedy}") from None
-
-
-def _to_int(value: Any, default: int | None = None, base: int = 10) -> int:
-    try:
-        return int(value, base) if isinstance(value, str) else int(value)
-    except (TypeError, ValueError, jinja2.UndefinedError):
-        return int(_to_float(value, default))
-
-
-def _as_test(name: str) -> Callable[[Any, Any], bool]:
-    return lambda left, right: _compare(left, name, right)
-
-
-def _printed(value: object) -> object:
-    if isinstance(value, list | dict):
-        raise UnlikeValuesError(
-            f"{value!r:.40} would be stored as Python writes it; add `| join(' ')` or `| tojson`"
-        )
-    return NULL if value is None else value
-
-
-SANDBOX = ImmutableSandboxedEnvironment(
-    undefined=jinja2.StrictUndefined, keep_trailing_newline=True, finalize=_printed
-)
+SANDBOX = _Sandbox(undefined=Null, keep_trailing_newline=True, finalize=values.printed)
 SANDBOX.globals.clear()  # `range` and `namespace` are also the names of columns.
 del SANDBOX.filters["random"]  # A record must give the same text every time.
 SANDBOX.filters |= {
-    "compare": _compare,
-    "truth": _truth,
-    "float": _to_float,
-    "int": _to_int,
-    "printed": _printed,
+    "compare": values.compare,
+    "truth": values.truth,
+    "concatenated": lambda *parts: "".join(str(values.printed(each)) for each in parts),
+    "join": _join,
+    # Jinja's own is for HTML, and escapes quotes and every letter beyond ASCII.
+    "tojson": lambda value, indent=None: json.dumps(value, ensure_ascii=False, indent=indent, sort_keys=True),
+    "from_json": lambda text: json.loads(text) if isinstance(text, str) else text,
 }
-SANDBOX.filters["from_json"] = lambda text: json.loads(str(text))
-SANDBOX.tests["none"] = _is_null
+for _name in ("trim", "upper", "lower", "title", "capitalize", "replace"):
+    SANDBOX.filters[_name] = _of_text(SANDBOX.filters[_name])
 for _test, _name in {"eq": "eq", "==": "eq", "equalto": "eq", "ne": "ne", "!=": "ne", "in": "in"}.items():
     SANDBOX.tests[_test] = _as_test(_name)
+for _functions in (SANDBOX.filters, SANDBOX.tests):
+    for _name in _functions.keys() - {"default", "d", "defined", "undefined", "true", "false"}:
+        _functions[_name] = _passing_null(_functions[_name])
+SANDBOX.filters |= {"holds": _holds, "float": values.to_float, "int": values.to_int}
+SANDBOX.tests["none"] = lambda value: isinstance(as_value(value), Null)

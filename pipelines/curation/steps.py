@@ -1,20 +1,35 @@
-"""The steps that every record passes, in order. A new filter is a `Step` that `steps_for` lists."""
+"""The steps that every record passes, in order. A new filter is a `Step` that launch/steps.py lists."""
 
+import copy
 import functools
+import itertools
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol, cast
+from typing import TYPE_CHECKING, Protocol, cast
 
 from pydantic import BaseModel
 
 from shardmill.pipelines.curation.benchmarks import Benchmarks
-from shardmill.pipelines.curation.conversations import TakeConversation
-from shardmill.schemas.columns import is_missing
-from shardmill.schemas.config import DataConfig
-from shardmill.schemas.manifest import RecipeStep
-from shardmill.schemas.records import Fields, RecordStatus, Skip, first_text
+from shardmill.schemas.errors import ConfigError
+from shardmill.schemas.fields import is_missing
+from shardmill.schemas.records import CORPUS_COLUMN, FILE_COLUMN, Fields, RecordStatus, Skip, first_text
 
+if TYPE_CHECKING:  # It imports Jinja, which the workers of a plain build are spared.
+    from shardmill.pipelines.curation.filters import PartitionBy
+
+LABELS = "\0labels"
+"""The field that has them ready, in a record that has passed the steps before."""
 CONTAMINATED = Skip(RecordStatus.CONTAMINATED, step="--decontaminate")
+# Of each batch, the records that pass the transforms twice.
+_REPEATED_AT_FIRST, _REPEATED_ONE_IN = 32, 100
+_MOST_UNUSED_NAMES = 100
+# A folder gives a column only to the records that lack it.
+_ALWAYS_FROM_PATH = (CORPUS_COLUMN, FILE_COLUMN)
+_NO_LABELS: Fields = {}
+
+Labelled = tuple[str | Skip, Fields]
+"""A document, and the columns that will name its partition."""
 
 
 class Step(Protocol):
@@ -30,6 +45,10 @@ class Step(Protocol):
 
     def __call__(self, fields: Fields) -> Fields | Skip:
         """The record, or why it is dropped."""
+
+
+class HasPath(Protocol):
+    def path_columns(self, member: str | None = None) -> Fields: ...
 
 
 @dataclass(frozen=True)
@@ -60,12 +79,21 @@ class StepStats(BaseModel):
     causes: dict[str, str] = {}
     """The first that a step gave."""
     errors: dict[str, int] = {}
+    unused: set[str] = set()
+    """The first few columns and keys that a step took for metadata, and left as the field `unused`."""
+    transformed: int = 0
+    """The records that have been given to a transform, of which a sample is given twice."""
 
     def add(self, later: "StepStats") -> None:
         self.found |= later.found
+        self.note_unused(later.unused)
         self.lacking, self.causes = later.lacking | self.lacking, later.causes | self.causes
         for ours, theirs in ((self.dropped, later.dropped), (self.errors, later.errors)):
             ours |= {step: ours.get(step, 0) + count for step, count in theirs.items()}
+
+    def note_unused(self, names: set[str]) -> None:
+        if not names <= self.unused:
+            self.unused = set(sorted(self.unused | names)[:_MOST_UNUSED_NAMES])
 
     def unknown_columns(self) -> list[str]:
         """For each that no record has, which columns there are."""
@@ -99,72 +127,90 @@ class Steps:
     transforms: Step | None = None
     """It comes first, and is given whole records. The other steps read the columns of what it returns."""
     named_columns: Sequence[str] = ()
-    """Those that the user's expressions name."""
+    """Of those that the expressions name, the ones that are misspelt unless some record has them."""
     benchmarks: Benchmarks | None = None
     """They come last, and are looked for in a whole batch of documents at once."""
     text_columns: Sequence[str] = ("text",)
+    partition_by: "PartitionBy | None" = None
+    expression_columns: Sequence[str] = ()
+    """All that the expressions read. A record's path may give some."""
 
     @functools.cached_property
     def columns(self) -> list[str]:
         """What a reader fetches. The text's comes first."""
-        return list(self.transforms.columns) if self.transforms else columns_of(self.steps)
+        return list(self.transforms.columns) if self.transforms else columns_of(self.steps, self.partition_by)
 
     @property
     def fingerprints(self) -> list[str]:
-        return [step.fingerprint for step in (self.transforms, *self.steps, self.benchmarks) if step]
+        steps = (self.transforms, *self.steps, self.benchmarks, self.partition_by)
+        return [step.fingerprint for step in steps if step]
 
-    def document_of(self, fields: Fields | Skip, stats: StepStats) -> str | Skip:
+    def from_path(self, piece: HasPath, member: str | None = None) -> Fields:
+        """The columns of its path that the expressions read, as they spell them."""
+        columns = piece.path_columns(member) if self.expression_columns else {}
+        return {
+            name: columns[name.casefold()] for name in self.expression_columns if name.casefold() in columns
+        }
+
+    def columns_beside(self, from_path: Fields) -> list[str]:
+        """For a file whose path gives some. Those come last, since a table's header is found by the first."""
+        own = [name for name in self.columns if not (name in from_path and name in _ALWAYS_FROM_PATH)]
+        return sorted(own or self.text_columns, key=from_path.__contains__)
+
+    def document_of(self, fields: Fields | Skip, stats: StepStats, from_path: Fields) -> Labelled:
+        if not self.transforms or isinstance(fields, Skip):
+            return self._document_of(fields, stats, from_path)
+        stats.transformed += 1
+        if stats.transformed > _REPEATED_AT_FIRST and stats.transformed % _REPEATED_ONE_IN:
+            return self._document_of(fields, stats, from_path)
+        # A transform may change its record.
+        first = self._document_of(copy.deepcopy(fields), StepStats(), from_path)
+        second = self._document_of(fields, stats, from_path)
+        _require_same(first, second)
+        return second
+
+    def _document_of(self, fields: Fields | Skip, stats: StepStats, from_path: Fields) -> Labelled:
         if self.transforms and not isinstance(fields, Skip):
             fields = self.transforms(fields)
-        if len(stats.found) < len(self.named_columns) and not isinstance(fields, Skip):
-            stats.look_for(self.named_columns, fields)
+        labels = _NO_LABELS
+        if not isinstance(fields, Skip):
+            for name, value in from_path.items():
+                if name in _ALWAYS_FROM_PATH or is_missing(fields[name]):
+                    fields[name] = value
+            if len(stats.found) < len(self.named_columns):
+                stats.look_for(self.named_columns, fields)
+            if LABELS in fields:
+                labels = cast(Fields, fields[LABELS])
+            elif self.partition_by:
+                labels = {name: fields.get(name) for name in self.partition_by.columns}
         for step in self.steps:
             if isinstance(fields, Skip):
                 break
             fields = step(fields)
         if not isinstance(fields, Skip):
-            return cast(str, fields["text"])
+            if "unused" in fields:
+                stats.note_unused(cast(set[str], fields["unused"]))
+            return cast(str, fields["text"]), labels
         if fields.step:
             stats.count(fields)
-        return fields
+        return fields, _NO_LABELS
 
 
-def columns_of(steps: Sequence[Step]) -> list[str]:
-    return list(dict.fromkeys(column for step in reversed(steps) for column in step.columns))
+def _require_same(first: Labelled, second: Labelled) -> None:
+    texts = [
+        f"(dropped as {each.status.reason})" if isinstance(each, Skip) else f"{each}{labels or ''}"
+        for each, labels in (first, second)
+    ]
+    if texts[0] != texts[1]:
+        start = max(0, sum(itertools.takewhile(bool, map(operator.eq, *texts))) - 30)
+        shown = " and then ".join(repr(text[start : start + 80]) for text in texts)
+        raise ConfigError(
+            f"--transform gave {shown} for the same record. Its result must depend on the record alone, or "
+            "copies are missed, validation leaks into training, and a restart gives other rows. For random "
+            'choices use random.Random(record["text"]); to drop copies, --dedup; for a sample, --fraction'
+        )
 
 
-def steps_for(
-    config: DataConfig, text_columns: Sequence[str], folder: str, template_words: frozenset[str] = frozenset()
-) -> tuple[Steps, list[RecipeStep]]:
-    """The steps, and what the manifest says of them.
-
-    `text_columns` are the source's, which a plug-in may choose for itself. Workers must see `folder`.
-    """
-    take: Step = TakeText(text_columns)
-    if config.chat:
-        take = TakeConversation(text_columns[0], template_words, text_columns[1:])
-    if not (config.transform or config.where or config.template or config.fraction):
-        return Steps([take], text_columns=text_columns), []
-    # Only now, so that a plain build's workers need not import Jinja.
-    from shardmill.pipelines.curation.filters import Fraction, Template, Where
-    from shardmill.pipelines.curation.transforms import pack_transforms
-
-    steps: list[Step] = [*map(Where, config.where), *map(Template, filter(None, [config.template]))]
-    named_columns = columns_of(steps)
-    recipe = [RecipeStep(step="where", value=expression) for expression in config.where]
-    if config.template:
-        recipe.append(RecipeStep(step="template", value=config.template))
-    else:
-        steps.append(take)
-    if config.fraction:
-        steps.append(Fraction(config.fraction))
-        recipe.append(RecipeStep(step="fraction", value=str(config.fraction)))
-    if not config.transform:
-        return Steps(steps, None, named_columns, text_columns=text_columns), recipe
-    transforms = pack_transforms(config.transform, text_columns, columns_of(steps), f"{folder}/transforms")
-    return Steps(steps, transforms, named_columns, text_columns=text_columns), [*transforms.recipe, *recipe]
-
-
-def check_expressions(config: DataConfig) -> None:
-    """Raise for a bad one, before anything slow is done."""
-    steps_for(config.model_copy(update={"transform": []}), config.text_columns, "")
+def columns_of(steps: Sequence[Step], partition_by: "PartitionBy | None" = None) -> list[str]:
+    readers: list[Step | PartitionBy] = [*reversed(steps), *([partition_by] if partition_by else [])]
+    return list(dict.fromkeys(column for each in readers for column in each.columns))

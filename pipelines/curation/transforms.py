@@ -22,10 +22,11 @@ from shardmill.pipelines.runtime.user_code import (
 )
 from shardmill.pipelines.runtime.user_modules import Module, Modules
 from shardmill.pipelines.storage.staged import StagedInput
-from shardmill.schemas.columns import fields_in
 from shardmill.schemas.errors import BuildError, ConfigError
+from shardmill.schemas.fields import fields_in
+from shardmill.schemas.files import Checksum
 from shardmill.schemas.hashing import fingerprint_of
-from shardmill.schemas.manifest import Checksum, RecipeStep
+from shardmill.schemas.manifest import RecipeStep
 from shardmill.schemas.records import WHOLE_RECORD, Fields, RecordStatus, Skip
 
 Function = Callable[[dict[str, Any]], Any]

@@ -9,12 +9,12 @@ import bisect
 import itertools
 import unicodedata
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shardmill.pipelines.curation.characters import SEPARATOR, WORD, character_kinds
+from shardmill.pipelines.curation.characters import SEPARATOR, WORD, character_kinds, tenths_of_a_word
 from shardmill.schemas.hashing import mix
 
 Hashes = NDArray[np.uint64]
@@ -36,7 +36,8 @@ class Words(NamedTuple):
     """Text `i` has the words from `bounds[i]` to before `bounds[i + 1]`."""
     starts: NDArray[np.intp]
     origins: NDArray[np.intp]
-    """Where each word, and each text, starts among the case-folded bytes."""
+    data: NDArray[np.uint8]
+    """The case-folded bytes, among which each word, and each text, starts."""
 
     def grams(self, size: int) -> Hashes:
         """The hash of the `size` words from each word on, also where they run into the next text."""
@@ -50,13 +51,24 @@ class Words(NamedTuple):
     def text_of(self, words: NDArray[np.intp]) -> NDArray[np.intp]:
         return self.bounds.searchsorted(words, "right") - 1
 
+    def initials(self) -> NDArray[np.int32]:
+        """The code point that each word starts with."""
+        first = self.data[self.starts].astype(np.int32)
+        beyond_ascii = np.flatnonzero(first > 127)
+        first[beyond_ascii] = _code_points(self.data, self.starts[beyond_ascii])[0]
+        return first
+
+    def tenths_before(self) -> NDArray[np.int64]:
+        """How much text comes before each word, and in all, in tenths of an English word."""
+        return np.append(0, np.cumsum(tenths_of_a_word()[self.initials()], dtype=np.int64))
+
     def passage(self, word: int, text: str) -> str:
         """The stretch around one of the words of `text`, as it is written."""
         at = int(self.starts[word] - self.origins[self.text_of(np.array(word))])
         if not text.isascii():
             at = bisect.bisect_left(range(len(text)), at, key=lambda stop: len(_folded(text[:stop])))
         start, stop = max(0, at - _PASSAGE_BEFORE), at + _PASSAGE_AFTER
-        return "…" * bool(start) + text[start:stop] + "…" * (stop < len(text))
+        return f"{'…' if start else ''}{text[start:stop]}{'…' if stop < len(text) else ''}"
 
 
 def extend(grams: Hashes, following: Hashes, words: int = 1) -> Hashes:
@@ -66,20 +78,22 @@ def extend(grams: Hashes, following: Hashes, words: int = 1) -> Hashes:
     return longer
 
 
-def words_in_groups(texts: Sequence[str]) -> Iterator[tuple[int, Words]]:
-    """The index of each group's first text, and the group's words."""
+def in_groups(texts: Sequence[str]) -> Iterator[slice]:
     first = characters = 0
     for stop, text in enumerate(texts, 1):
         characters += len(text) + 1
         if characters >= _GROUP_CHARACTERS or stop == len(texts):
-            yield first, split_words(texts[first:stop])
+            yield slice(first, stop)
             first, characters = stop, 0
 
 
 def _folded(text: str) -> bytes:
-    return (text if text.isascii() else unicodedata.normalize("NFC", text).casefold()).encode(
-        "utf-8", "surrogatepass"
-    )
+    if not text.isascii():
+        # Folding takes some letters apart, such as Greek's with two accents, but not their capitals.
+        text = unicodedata.normalize("NFC", unicodedata.normalize("NFC", text).casefold())
+        # Turkish has an i with a dot and one without, in both cases. I may be either.
+        text = text.replace("\u0131", "i").replace("i\u0307", "i")
+    return text.encode("utf-8", "surrogatepass")
 
 
 def split_words(texts: Sequence[str]) -> Words:
@@ -93,16 +107,23 @@ def split_words(texts: Sequence[str]) -> Words:
     for each in cuts:
         is_edge[each - 1] = True
     starts, stops = (np.flatnonzero(is_edge & side) + 1 for side in (is_letter[1:], is_letter[:-1]))
-    return Words(_hash_words(buffer, starts, stops - starts), starts.searchsorted(origins), starts, origins)
+    hashes = _hash_words(buffer, starts, stops - starts)
+    return Words(hashes, starts.searchsorted(origins), starts, origins, data)
+
+
+def _code_points(data: NDArray[np.uint8], leads: NDArray[np.intp]) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Of the characters beyond ASCII that start at `leads`, and their sizes in bytes."""
+    first, *rest = (data[leads + offset].astype(np.int32) for offset in range(4))
+    sizes = 2 + (first >= 0xE0) + (first >= 0xF0)
+    bits = (first & (0x7F >> sizes)) << 18 | (rest[0] & 63) << 12 | (rest[1] & 63) << 6 | rest[2] & 63
+    return bits >> 6 * (4 - sizes), sizes
 
 
 def _blank_separators(data: NDArray[np.uint8]) -> list[NDArray[np.intp]]:
     """Zero those beyond ASCII. Gives the starts and ends of the characters that are words by themselves."""
     leads = np.flatnonzero(data >= 0xC0)
-    first, *rest = (data[leads + offset].astype(np.int32) for offset in range(4))
-    sizes = 2 + (first >= 0xE0) + (first >= 0xF0)
-    bits = (first & (0x7F >> sizes)) << 18 | (rest[0] & 63) << 12 | (rest[1] & 63) << 6 | rest[2] & 63
-    kinds = character_kinds()[bits >> 6 * (4 - sizes)]
+    code_points, sizes = _code_points(data, leads)
+    kinds = character_kinds()[code_points]
     blank, alone = np.flatnonzero(kinds == SEPARATOR), np.flatnonzero(kinds == WORD)
     for offset in range(4):
         data[leads[blank] + np.minimum(offset, sizes[blank] - 1)] = 0

@@ -1,30 +1,41 @@
 """The dataset card, README.md, which tells `datasets` and the Hub where the splits are."""
 
 import contextlib
+import posixpath
 import re
+from collections.abc import Sequence
+from dataclasses import dataclass
 from urllib.parse import quote
 
 import yaml
 
-from shardmill.pipelines.output.origin import CORPUS, THIS_DATASET, Origin
 from shardmill.pipelines.runtime.terminal import printable
-from shardmill.schemas.manifest import ELEMENTS, Checksum, Manifest
+from shardmill.schemas.columns import columns_for
+from shardmill.schemas.files import Checksum
+from shardmill.schemas.manifest import ELEMENTS, MANIFEST_FILE, Manifest
 from shardmill.schemas.quantities import plural
 
-CARD_FILE = "README.md"
+CORPUS, THIS_DATASET = "CORPUS", "THIS_DATASET"
+"""What the command has in place of the corpus's and this dataset's locations."""
 
 _SEAL = "\n<!-- Written by shardmill, which leaves it alone once it is edited. {} -->\n"
 _HEADER = re.compile(rb"\A(?:\xef\xbb\xbf)?\s*---\r?\n(.*?)^---\r?$\n?", re.DOTALL | re.MULTILINE)
 _CONFIGS = re.compile(rb"^configs:.*\n(?:[-#\s].*\n)*", re.MULTILINE)
-_CONVERSATION = "one conversation, as the chat template renders it"
-_MASK = "| `loss_mask` | true where a token is trained on, by `--train-on {}` |\n"
+_RAW_CONFIG = "not_for_training"
+_LOADING = (
+    "Open this folder with `datasets.load_dataset`, or train on it with `shardmill.loader.ShardLoader`."
+)
+_LOADING_PADDED = f"""Train on it with `shardmill.loader.ShardLoader`, which makes the labels.
+A trainer that is given the stored rows would learn every token, padding and prompts too.
+So `datasets.load_dataset` opens them only by the name `{_RAW_CONFIG}`."""
+_PARTITIONS = "\nEach partition, the folder above a `train/`, is a dataset that shardmill opens by its path."
 _BODY = """---
 {header}---
 
 # Tokenized shards
 
 {documents:,} documents, as {tokens:,} tokens of <code>{tokenizer}</code> in rows of {settings.max_seq_len:,},
-packed by `{settings.packing}`. A document is {form}. The tokenizer is in `tokenizer/`.
+packed by `{settings.packing}`. A document is {settings.document_form}. The tokenizer is in `tokenizer/`.
 
 | Split | Documents | Tokens | Rows | Shards |
 |---|---|---|---|---|
@@ -40,14 +51,23 @@ A segment is the part of a document that lies in one row.
 
 | Column | Meaning |
 |---|---|
-| `input_ids` | the row's token ids, as `{dtype}` |
-| `doc_lengths` | the lengths of its segments; what follows their sum is padding |
-| `doc_ids` | each segment's document; `sources.arrow` leads from it to a file and a record |
-| `doc_offsets` | the token of its document at which each segment starts |
-{mask}
-Open this folder with `datasets.load_dataset`, or train on it with `shardmill.loader.ShardLoader`.
+{columns}
+
+{loading}
 `shardmill verify` checks it against `manifest.json`. Its fingerprint is `{fingerprint}`.
 """
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a dataset came from. The card is shared, so it gets no path, host or secret."""
+
+    hub_dataset: str | None = None
+    """OWNER/NAME."""
+    revision: str | None = None
+    licenses: Sequence[str] = ()
+    command: Sequence[str] = ()
+    """Its lines. Empty where no command can build the dataset."""
 
 
 def make_card(manifest: Manifest, origin: Origin) -> bytes:
@@ -57,10 +77,16 @@ def make_card(manifest: Manifest, origin: Origin) -> bytes:
         "tags": ["shardmill", "tokenized"],
         "configs": _configs(manifest),
     }
+    splits = manifest.all_splits()
     rows = (
         f"| {name} | {split.documents:,} | {split.tokens:,} | {split.rows:,} | {split.num_shards:,} |"
-        for name, split in manifest.splits.items()
+        for name, split in zip(map(_as_text, splits), splits.values(), strict=True)
     )
+    columns = (
+        f"| `{column.name}` | {column.meaning.format(dtype=manifest.dtype, settings=manifest.settings)} |"
+        for column in columns_for(manifest.settings)
+    )
+    partitions = _PARTITIONS if manifest.partitions else ""
     body = _BODY.format(
         header=yaml.safe_dump({key: each for key, each in header.items() if each}, sort_keys=False),
         documents=manifest.counts.documents,
@@ -70,10 +96,9 @@ def make_card(manifest: Manifest, origin: Origin) -> bytes:
         recipe=_recipe(manifest),
         command=_command(manifest, origin),
         settings=manifest.settings,
-        form=_CONVERSATION if manifest.has_masks else f"`{manifest.settings.document_form}`",
-        mask=_MASK.format(manifest.settings.train_on) * manifest.has_masks,
+        columns="\n".join(columns),
         splits="\n".join(rows),
-        dtype=manifest.dtype,
+        loading=(_LOADING if manifest.settings.packing == "concat" else _LOADING_PADDED) + partitions,
         fingerprint=manifest.fingerprint,
     )
     return _sealed(body.encode())
@@ -103,16 +128,17 @@ def _command(manifest: Manifest, origin: Origin) -> str:
     if not origin.command:
         return ""
     command = " \\\n        ".join(origin.command)
-    is_own = any(step.step in ("transform", "decontaminate") for step in manifest.recipe)
+    corpus = origin.command[0].split()[2]
+    is_own = any(step.step in ("transform", "decontaminate", "dedup_against") for step in manifest.recipe)
     notes = {
-        f"`{CORPUS}` is those files, in the order of `sources.arrow`.": origin.command[0].split()[2]
-        == CORPUS,
+        f"`{CORPUS}` is those files, in the order of `sources.arrow`.": corpus == CORPUS,
         f"`{THIS_DATASET}` is a local copy of this folder.": f"--tokenizer {THIS_DATASET}/" in command,
-        "Transforms and benchmark files are named without their folders, and are not included.": is_own,
+        "Transforms, benchmarks and datasets are named without folders, and are not included.": is_own,
         "The plug-in's `source_options` are not recorded.": "--data-source " in command,
     }
-    explained = "".join(f"\n- {note}" for note, applies in notes.items() if applies)
-    return f"\nThis builds it again:\n\n    {command}\n{explained}" + "\n" * bool(explained)
+    explained = "".join(f"- {note}\n" for note, applies in notes.items() if applies)
+    block = f"\nThis builds it again:\n\n    {command}\n"
+    return f"{block}\n{explained}" if explained else block
 
 
 def _recipe(manifest: Manifest) -> str:
@@ -121,7 +147,7 @@ def _recipe(manifest: Manifest) -> str:
         return f"\n{manifest.counts.records:,} records were read. Left out: {drops}.\n" if drops else ""
     # Every line of an indented block is text.
     block = "".join(f"    {line}\n" for flag in flags for line in printable(flag).splitlines())
-    lists = " `dropped/` lists each duplicate and contaminated record." * bool(manifest.dropped)
+    lists = " `dropped/` lists each duplicate and contaminated record." if manifest.dropped else ""
     return (
         f"\n{manifest.counts.records:,} records were read, and passed these steps in order:\n\n{block}\n"
         f"Left out: {drops or 'none'}.{lists}\n"
@@ -130,17 +156,32 @@ def _recipe(manifest: Manifest) -> str:
 
 def _configs(manifest: Manifest) -> list[dict[str, object]]:
     """The patterns pass over the shards of an earlier build with another count."""
-    data_files = [
-        {
-            "split": name,
-            "path": [
-                f"{name}/shard-*-of-{split.num_shards:05d}.arrow",
+    paths: dict[str, list[str]] = {}
+    for folder, split in manifest.all_splits().items():
+        paths.setdefault(posixpath.basename(folder), []).extend(
+            [
+                f"{folder}/shard-*-of-{split.num_shards:05d}.arrow",
                 *(tail.path for tail in split.files[split.num_shards :]),
-            ],
-        }
-        for name, split in manifest.splits.items()
+            ]
+        )
+    data_files = [{"split": name, "path": each} for name, each in sorted(paths.items())]
+    if manifest.settings.packing == "concat":
+        return [{"config_name": "default", "data_files": data_files}]
+    # Of two configurations with no default, `load_dataset` asks which is meant.
+    return [
+        {"config_name": _RAW_CONFIG, "data_files": data_files},
+        {"config_name": "sources", "data_files": [{"split": "train", "path": [manifest.source.index.path]}]},
     ]
-    return [{"config_name": "default", "data_files": data_files}]
+
+
+def card_of_partition(splits: list[str], is_leaf: bool) -> bytes:
+    """For padded rows, so that `load_dataset` refuses a partition's folder as it does the whole."""
+    data_files = [{"split": name, "path": f"{'' if is_leaf else '**/'}{name}/*.arrow"} for name in splits]
+    configs = [
+        {"config_name": _RAW_CONFIG, "data_files": data_files},
+        {"config_name": "manifest", "data_files": MANIFEST_FILE},
+    ]
+    return f"---\n{yaml.safe_dump({'configs': configs}, sort_keys=False)}---\n\n{_LOADING_PADDED}\n".encode()
 
 
 def card_to_write(edited: bytes | None, manifest: Manifest, origin: Origin) -> bytes | None:
@@ -161,10 +202,10 @@ def with_file_list(card: bytes, manifest: Manifest) -> bytes:
     """An edited card, with a header that leads `datasets` to this dataset's files. The rest stays."""
     (header, text), configs = _header_and_text(card), _configs(manifest)
     with contextlib.suppress(yaml.YAMLError, LookupError, TypeError):
-        if yaml.safe_load(header)["configs"][0]["data_files"] == configs[0]["data_files"]:
+        if yaml.safe_load(header)["configs"][: len(configs)] == configs:
             return card
-    listed = yaml.safe_dump({"configs": configs}, sort_keys=False).encode()
-    return b"---\n" + _CONFIGS.sub(b"", header) + listed + b"---\n" + text
+    lines = yaml.safe_dump({"configs": configs}, sort_keys=False).encode()
+    return b"---\n" + _CONFIGS.sub(b"", header) + lines + b"---\n" + text
 
 
 def _header_and_text(card: bytes) -> tuple[bytes, bytes]:

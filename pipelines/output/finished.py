@@ -6,7 +6,7 @@ from typing import Any
 
 from shardmill.pipelines.storage.base import storage_for
 from shardmill.pipelines.storage.checked import has_checksum, read_checked, write_checked
-from shardmill.schemas.manifest import StoredFile
+from shardmill.schemas.files import StoredFile
 
 
 @dataclass(frozen=True)

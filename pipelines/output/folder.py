@@ -9,31 +9,34 @@ import fnmatch
 import json
 import os
 import posixpath
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
-from shardmill.pipelines.output.card import CARD_FILE, card_to_write, is_unedited
+from shardmill.pipelines.output.card import Origin, card_to_write, is_unedited
 from shardmill.pipelines.output.finished import FinishedWork
-from shardmill.pipelines.output.origin import Origin
 from shardmill.pipelines.output.workspace import Workspace
 from shardmill.pipelines.storage.base import Storage
 from shardmill.schemas.errors import BuildError, DatasetError
+from shardmill.schemas.files import ShardFile, StoredFile
 from shardmill.schemas.io.flaws import size_flaw
 from shardmill.schemas.io.urls import is_object_url
 from shardmill.schemas.manifest import (
     BUILD_FILE,
+    CARD_FILE,
+    DEDUP_FOLDER,
     DROPPED_FOLDER,
     MANIFEST_FILE,
     SOURCES_FILE,
     TOKENIZER_FOLDER,
     Manifest,
-    ShardFile,
-    StoredFile,
 )
 
+OVERWRITE_REMEDY = "pass --overwrite to replace it, or choose another --out"
+
 _TOP_FILES = (BUILD_FILE, SOURCES_FILE)
-_FOLDERS = ("train", "validation", TOKENIZER_FOLDER, DROPPED_FOLDER)
+_FOLDERS = ("train", "validation", TOKENIZER_FOLDER, DROPPED_FOLDER, DEDUP_FOLDER)
 _RESERVED = (*_TOP_FILES, "tokenizer/tokenizer*.json", "*/shard-*-of-*.arrow", "*/tail.arrow")
 
 
@@ -82,26 +85,30 @@ class OutputFolder:
 
         `coming` are paths that the new dataset has, besides those that any might.
         """
-        manifest = self.manifest()
-        for folder in (f"{self.location}/{name}" for name in _FOLDERS):
+        manifest, coming = self.manifest(), set(coming)
+        ours = _files_of(manifest) | self.workspace.journals()
+        for folder in (f"{self.location}/{name}" for name in sorted(_folders_of(coming).union(_FOLDERS))):
             # Found out now, before the old dataset is deleted to make room for the new one.
             if os.path.lexists(folder) and not _takes_renames(folder, self.workspace.folder):
                 raise BuildError(
                     f"{folder} is in the way: it must be a writable folder on the same disk as "
                     f"{self.location}; move it, or choose another --out"
                 )
-        present = self._present(self.location)
+        present = self._present(self.location, coming)
         needed = (present.keys() & coming).union(*(fnmatch.filter(present, name) for name in _RESERVED))
-        if foreign := needed - _files_of(manifest) - self.workspace.journals():
+        # A new partition shares its folder with nothing, which might be the corpus.
+        new_folders = tuple(f"{name}/" for name in _tops_of(coming) - _tops_of(ours) - set(_FOLDERS))
+        needed |= {path for path in present if path.startswith(new_folders)}
+        if foreign := needed - ours:
             raise BuildError(
                 f"{self.location}/{min(foreign)} is in the way, and no manifest there lists it; "
                 "move it, or choose another --out"
             )
         return manifest
 
-    def first_flaw(self, files: Iterable[StoredFile], folder: str) -> str | None:
+    def first_flaw(self, files: Sequence[StoredFile], folder: str) -> str | None:
         """A file that is not in `folder` with its listed size."""
-        present = self._present(folder)
+        present = self._present(folder, {file.path for file in files})
         for file in files:
             if file.path not in present:
                 return f"{folder}/{file.path} is missing"
@@ -123,15 +130,12 @@ class OutputFolder:
 
     def complete_draft(self, manifest: Manifest, origin: Origin, finished: FinishedWork) -> list[Move]:
         """Check that all is there and durable. Gives every file's way into place, but for the manifest's."""
-        draft, shards = (
-            self.workspace.draft,
-            [file for file in manifest.files() if isinstance(file, ShardFile)],
-        )
-        others = [file for file in manifest.files() if not isinstance(file, ShardFile)]
+        draft, files = self.workspace.draft, manifest.files()
+        shards = [file for file in files if isinstance(file, ShardFile)]
+        others = [file for file in files if not isinstance(file, ShardFile)]
         if flaw := self.first_flaw(others, draft) or self.first_flaw(shards, finished.location):
             raise BuildError(f"{flaw}, though it was written; check the storage, and run the command again")
-        text = manifest.model_dump_json(indent=1) + "\n"
-        self._storage.write(f"{draft}/{MANIFEST_FILE}", [text.encode()])
+        self._storage.write(f"{draft}/{MANIFEST_FILE}", [manifest.model_dump_json(indent=1).encode(), b"\n"])
         drafted = [BUILD_FILE, *(file.path for file in others)]
         if card := card_to_write(self.edited_card(), manifest, origin):
             self._storage.write(f"{draft}/{CARD_FILE}", [card])
@@ -202,21 +206,32 @@ class OutputFolder:
     def _has_manifest(self) -> bool:
         return self._storage.size(f"{self.location}/{MANIFEST_FILE}") is not None
 
-    def _present(self, folder: str) -> dict[str, int]:
-        """The sizes of the files there that could be a dataset's."""
+    def _present(self, folder: str, paths: set[str]) -> dict[str, int]:
+        """The sizes of the files there that could be a dataset's, if it has these `paths`."""
         top = {name: self._storage.size(f"{folder}/{name}") for name in _TOP_FILES}
         return {name: size for name, size in top.items() if size is not None} | {
             f"{name}/{path}": size
-            for name in _FOLDERS
+            for name in _tops_of(paths).union(_FOLDERS)
             for path, size in self._storage.sizes(f"{folder}/{name}").items()
         }
 
     def _delete(self, paths: Iterable[str]) -> None:
-        locations = [
-            f"{self.location}/{path}" for path in paths if path != CARD_FILE or self.edited_card() is None
-        ]
-        self._storage.delete(locations)
-        self._storage.prune(sorted(set(map(posixpath.dirname, locations)) - {self.location}, reverse=True))
+        paths = {path for path in paths if path != CARD_FILE or self.edited_card() is None}
+        self._storage.delete([f"{self.location}/{path}" for path in paths])
+        self._storage.prune([f"{self.location}/{name}" for name in sorted(_folders_of(paths), reverse=True)])
+
+
+def _folders_of(paths: set[str]) -> set[str]:
+    """With those above them."""
+    return {
+        str(above)
+        for folder in set(map(posixpath.dirname, paths))
+        for above in PurePosixPath(folder, "_").parents
+    } - {"."}
+
+
+def _tops_of(paths: set[str]) -> set[str]:
+    return {path.partition("/")[0] for path in paths if "/" in path}
 
 
 def _files_of(manifest: Manifest | None) -> set[str]:

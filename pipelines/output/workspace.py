@@ -12,11 +12,13 @@ build: here no build into another folder finds them, and they go when this folde
 """
 
 import contextlib
+import json
 import os
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import filelock
 from pydantic import TypeAdapter
@@ -26,9 +28,10 @@ from shardmill.pipelines.runtime.events import Note, emit
 from shardmill.pipelines.storage.base import Storage, storage_for
 from shardmill.pipelines.storage.disk import Disk
 from shardmill.schemas.errors import BuildError
+from shardmill.schemas.files import InsidePath
 from shardmill.schemas.io.locks import is_lock_refusal
 from shardmill.schemas.io.urls import is_object_url
-from shardmill.schemas.manifest import InsidePath
+from shardmill.schemas.manifest import BUILD_FILE
 
 _FINISHED = "finished"
 _PATHS = TypeAdapter(list[InsidePath])
@@ -178,6 +181,13 @@ class Workspace:
         self.storage.write(f"{self.folder}/ticket", [b"\n"])
         if not is_object_url(self.output):
             os.mkdir(self.trash)
+
+    def read_build_info(self) -> dict[str, Any]:
+        """The draft's build.json."""
+        return dict(json.loads(self.storage.read(f"{self.draft}/{BUILD_FILE}")))
+
+    def write_build_info(self, info: dict[str, Any]) -> None:
+        self.storage.write(f"{self.draft}/{BUILD_FILE}", [json.dumps(info, indent=2).encode(), b"\n"])
 
     def refuse_if_locked(self) -> None:
         """For a build that has no launcher to hold the lock."""

@@ -2,10 +2,10 @@
 
 import abc
 
+from shardmill.pipelines.context import BuildContext
+from shardmill.pipelines.launch.prepare import OpenCorpus, tokenizer_request
 from shardmill.pipelines.runtime.pool import run_in_subprocess
 from shardmill.pipelines.sources.base import TextSource
-from shardmill.pipelines.stages.context import BuildContext
-from shardmill.pipelines.stages.prepare import OpenCorpus
 from shardmill.pipelines.tokenizer import FrozenTokenizer, obtain_tokenizer
 from shardmill.schemas.config import DataConfig
 
@@ -24,7 +24,7 @@ class Runner(abc.ABC):
 
     def start(self, draft: str, corpus: OpenCorpus, will_build: bool) -> FrozenTokenizer:
         """Freeze the tokenizer into the folder `draft`, and get ready meanwhile."""
-        return run_in_subprocess(obtain_tokenizer, self._config, draft)
+        return run_in_subprocess(obtain_tokenizer, tokenizer_request(self._config, corpus), draft)
 
     def choose_workers(
         self, context: BuildContext, folder: str | None = None

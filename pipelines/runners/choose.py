@@ -3,8 +3,8 @@
 import importlib.util
 import re
 
+from shardmill.pipelines.launch.prepare import OpenOutput
 from shardmill.pipelines.runners.base import Runner as Runner
-from shardmill.pipelines.stages.prepare import OpenOutput
 from shardmill.schemas.config import DataConfig
 from shardmill.schemas.errors import ConfigError
 

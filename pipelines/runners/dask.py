@@ -16,15 +16,15 @@ from typing import Any
 
 import distributed
 
+from shardmill.pipelines.context import BuildContext
+from shardmill.pipelines.launch.prepare import OpenCorpus
 from shardmill.pipelines.runners.base import Runner
-from shardmill.pipelines.runners.in_turn import run_in_turn
+from shardmill.pipelines.runners.dask_driver import run_stages
 from shardmill.pipelines.runtime.code_version import code_fingerprint, engine_versions, require_same_code
 from shardmill.pipelines.runtime.events import note, warn
 from shardmill.pipelines.runtime.pool import ONE_THREAD, available_cores
-from shardmill.pipelines.stages.context import BuildContext
-from shardmill.pipelines.stages.prepare import OpenCorpus
-from shardmill.pipelines.stages.task import Result, Task, Work, run_task
-from shardmill.pipelines.stages.waves import first_wave
+from shardmill.pipelines.stage import Result, Task, Work, run_task
+from shardmill.pipelines.stages.tokenize.waves import first_wave
 from shardmill.pipelines.tokenizer import load_encoder
 from shardmill.schemas.config import DataConfig
 from shardmill.schemas.errors import BuildError, ConfigError, ShardmillError
@@ -76,7 +76,7 @@ class OnDask(Runner):
 
         # More workers may yet come.
         cores = max(sum(self._client.nthreads().values()), self._config.workers or available_cores())
-        run_in_turn(context, first_wave(context, corpus.listing.tasks, cores), run_tasks)
+        run_stages(context, first_wave(context, corpus.listing.tasks, cores), run_tasks)
 
     def close(self) -> None:
         self._opened.close()

@@ -8,15 +8,15 @@ import httpx2
 from apache_beam.runners.dataflow.dataflow_runner import DataflowRuntimeException
 from apache_beam.runners.runner import PipelineState
 
+from shardmill.pipelines.context import BuildContext
+from shardmill.pipelines.launch.prepare import CANNOT_SEE, OpenCorpus, OpenOutput
 from shardmill.pipelines.runners.dataflow_size import Fleet, size_fleet
 from shardmill.pipelines.runners.portable import OnPortableRunner, job_failed
 from shardmill.pipelines.runtime.events import note
 from shardmill.pipelines.sources.base import TextSource
 from shardmill.pipelines.sources.files import FileSource
+from shardmill.pipelines.sources.hub.through_datasets import DatasetsPiece
 from shardmill.pipelines.sources.local_file import LocalFile
-from shardmill.pipelines.sources.remote.through_datasets import DatasetsPiece
-from shardmill.pipelines.stages.context import BuildContext
-from shardmill.pipelines.stages.prepare import CANNOT_SEE, OpenCorpus, OpenOutput
 from shardmill.schemas.config import DataConfig
 from shardmill.schemas.errors import ConfigError, JobLeftRunningError
 from shardmill.schemas.hashing import fingerprint_of

@@ -9,8 +9,8 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from shardmill.pipelines.sources.base import Listing
-from shardmill.schemas.config import Settings
 from shardmill.schemas.quantities import plural
+from shardmill.schemas.settings import Settings
 
 # About a quarter of an hour of tokenizing.
 _SOURCE_BYTES_PER_CORE = 10 * 10**9

@@ -13,13 +13,13 @@ from apache_beam.transforms.window import GlobalWindows
 from apache_beam.utils.shared import Shared
 from apache_beam.utils.windowed_value import WindowedValue
 
-from shardmill.pipelines.execution import Executor, Job, result_type, stage_first_wave
-from shardmill.pipelines.job import LaunchedBuild
+from shardmill.pipelines.beam_stages import Executor, Job, LaunchedBuild, result_type
+from shardmill.pipelines.context import BuildContext
+from shardmill.pipelines.launch.prepare import OpenCorpus
+from shardmill.pipelines.runners.head_start import HeadStart
 from shardmill.pipelines.runners.options import parse_beam_options
-from shardmill.pipelines.runtime.pool import Pool
-from shardmill.pipelines.stages.context import BuildContext
-from shardmill.pipelines.stages.prepare import OpenCorpus
-from shardmill.pipelines.stages.task import Result, Task, Work, run_task
+from shardmill.pipelines.stage import Result, Task, Work
+from shardmill.pipelines.stages.tokenize.waves import Wave
 from shardmill.schemas.errors import ConfigError
 
 
@@ -34,14 +34,13 @@ def check_options(flags: list[str]) -> None:
 
 
 def make_pipeline(
-    context: BuildContext, corpus: OpenCorpus, pool: Pool, size: int, flags: list[str]
+    context: BuildContext, corpus: OpenCorpus, first_wave: Wave, pool: HeadStart, flags: list[str]
 ) -> beam.Pipeline:
     executor = InPool()
     executor.pool.acquire(lambda: pool)
-    job = Job(context, executor, cores=size).sized_for(corpus.listing)
     # The DirectRunner's Python engine, by name: plain `DirectRunner` would try to download Prism.
     pipeline = beam.Pipeline(FnApiRunner(), PipelineOptions(flags, pipeline_type_check=False))
-    pipeline | LaunchedBuild(job, stage_first_wave(job, corpus))
+    pipeline | LaunchedBuild(Job(context, executor), corpus, wave=first_wave)
     return pipeline
 
 
@@ -58,7 +57,7 @@ class InPool(Executor):
     """Beam pickles a transform, and this is its way to an object of the same process."""
 
     def run(self, context: BuildContext, work: Work[Task, Result]) -> beam.PTransform:
-        return "Run" >> beam.ParDo(_Submit(self.pool, context, work)).with_output_types(result_type(work))
+        return "Run" >> beam.ParDo(_Submit(self.pool, work)).with_output_types(result_type(work))
 
 
 class _Submit(beam.DoFn):
@@ -67,14 +66,14 @@ class _Submit(beam.DoFn):
     Beam's own threads would deal the tasks out in advance, and each costs set-up time under the one GIL.
     """
 
-    def __init__(self, pool: Shared, context: BuildContext, work: Work[Any, Any]) -> None:
-        self._pool, self._context, self._work = pool, context, work
+    def __init__(self, pool: Shared, work: Work[Any, Any]) -> None:
+        self._pool, self._work = pool, work
 
     def start_bundle(self) -> None:
         self._futures: collections.deque[Future[Any]] = collections.deque()
 
     def process(self, task: Any) -> None:
-        self._futures.append(self._pool.acquire(_no_pool).submit(run_task, self._work, self._context, task))
+        self._futures.append(self._pool.acquire(_no_pool).submit(self._work, task))
 
     def finish_bundle(self) -> Iterator[WindowedValue]:
         while self._futures:

@@ -4,16 +4,18 @@ import importlib
 import threading
 from multiprocessing.pool import ThreadPool
 
+from shardmill.pipelines.context import BuildContext
+from shardmill.pipelines.launch.prepare import OpenCorpus, tokenizer_request
 from shardmill.pipelines.runners.base import Runner
 from shardmill.pipelines.runners.engines import choose_engines, worker_python
+from shardmill.pipelines.runners.head_start import HeadStart
 from shardmill.pipelines.runtime.code_version import code_fingerprint, require_same_code
 from shardmill.pipelines.runtime.events import emit
 from shardmill.pipelines.runtime.pool import Pool, available_cores
 from shardmill.pipelines.sources.files import FileSource
-from shardmill.pipelines.stages.context import BuildContext
-from shardmill.pipelines.stages.prepare import OpenCorpus
-from shardmill.pipelines.stages.tokenize import preload
-from shardmill.pipelines.tokenizer import FrozenTokenizer, obtain_tokenizer, warm_up
+from shardmill.pipelines.stages.tokenize.encode import preload
+from shardmill.pipelines.stages.tokenize.waves import first_wave
+from shardmill.pipelines.tokenizer import FrozenTokenizer, TokenizerRequest, obtain_tokenizer, warm_up
 from shardmill.schemas.config import DataConfig
 
 _BYTES_PER_EARLY_WORKER = 2**23
@@ -34,20 +36,25 @@ class OnThisMachine(Runner):
     def start(self, draft: str, corpus: OpenCorpus, will_build: bool) -> FrozenTokenizer:
         self._pool.threads = _threads_per_task(corpus, self._size)
         # A small corpus leaves some workers unstarted.
-        early = min(self._size, 1 + (corpus.listing.size or 0) // _BYTES_PER_EARLY_WORKER) * will_build
-        # Importing Beam takes seconds, so the workers get ready meanwhile.
+        early = (
+            min(self._size, 1 + (corpus.listing.size or 0) // _BYTES_PER_EARLY_WORKER) if will_build else 0
+        )
+        request = tokenizer_request(self._config, corpus)
+        # Importing Beam takes seconds. Meanwhile the workers tokenize a large corpus, or else get ready.
+        if early > 1 and not self._config.beam_options:
+            return self._freeze(request, draft, early)
         with ThreadPool(1) as thread:
-            freezing = thread.apply_async(self._freeze, (draft, early))
+            freezing = thread.apply_async(self._freeze, (request, draft, early))
             importlib.import_module(_IN_POOL).check_options(self._config.beam_options)
             return freezing.get()
 
-    def _freeze(self, draft: str, early: int) -> FrozenTokenizer:
+    def _freeze(self, request: TokenizerRequest, draft: str, early: int) -> FrozenTokenizer:
         pool, python = self._pool, self._python
         if python:
             pool.submit(require_same_code, code_fingerprint()).result()
         with Pool(1, emit) as apart:
             # Another environment has no transformers to freeze with.
-            freezing = (apart if python else pool).submit(obtain_tokenizer, self._config, draft)
+            freezing = (apart if python else pool).submit(obtain_tokenizer, request, draft)
             for _ in range(early - 1):
                 pool.submit(preload)
             tokenizer = freezing.result()
@@ -67,12 +74,12 @@ class OnThisMachine(Runner):
 
     def run(self, context: BuildContext, corpus: OpenCorpus) -> None:
         """Beam runs in another thread, so that Ctrl-C reaches this one. Closing the pool then ends it."""
+        wave = first_wave(context, corpus.listing.tasks, self._size)
+        head_start = HeadStart(self._pool, context, wave)
         from shardmill.pipelines.runners.in_pool import make_pipeline, original_error
 
-        pipeline, errors = (
-            make_pipeline(context, corpus, self._pool, self._size, self._config.beam_options),
-            [],
-        )
+        pipeline = make_pipeline(context, corpus, wave, head_start, self._config.beam_options)
+        errors = []
 
         def run_pipeline() -> None:
             try:

@@ -9,8 +9,9 @@ from typing import Any
 import apache_beam as beam
 from apache_beam.options.pipeline_options import PipelineOptions, SetupOptions
 
-from shardmill.pipelines.execution import Executor, Job, stage_first_wave
-from shardmill.pipelines.job import LaunchedBuild
+from shardmill.pipelines.beam_stages import Executor, Job, LaunchedBuild
+from shardmill.pipelines.context import BuildContext
+from shardmill.pipelines.launch.prepare import OpenCorpus, OpenOutput
 from shardmill.pipelines.runners.base import Runner
 from shardmill.pipelines.runners.engines import choose_engines, worker_python
 from shardmill.pipelines.runners.options import parse_beam_options
@@ -19,8 +20,6 @@ from shardmill.pipelines.runtime.events import note
 from shardmill.pipelines.runtime.pool import available_cores
 from shardmill.pipelines.sources.base import TextSource
 from shardmill.pipelines.sources.files import FileSource
-from shardmill.pipelines.stages.context import BuildContext
-from shardmill.pipelines.stages.prepare import OpenCorpus, OpenOutput
 from shardmill.pipelines.storage.base import store_file
 from shardmill.pipelines.tokenizer import read_frozen_file
 from shardmill.schemas.config import DataConfig
@@ -91,9 +90,8 @@ class OnPortableRunner(Runner):
             raise ConfigError(f"{self._config.runner} would refuse these options. {error}") from None
 
     def _submit(self, context: BuildContext, corpus: OpenCorpus, pipeline: beam.Pipeline, cores: int) -> Any:
-        executor = Executor(self._config.hub_token_secret)
-        job = Job(context, executor, cores=cores, is_stored=True).sized_for(corpus.listing)
-        pipeline | LaunchedBuild(job, stage_first_wave(job, corpus, is_dry_run=not self.submits))
+        job = Job(context, Executor(self._config.hub_token_secret), cores, is_stored=True)
+        pipeline | LaunchedBuild(job, corpus, is_dry_run=not self.submits)
         with tempfile.TemporaryDirectory() as folder:
             setup = pipeline.options.view_as(SetupOptions)
             setup.extra_packages = [

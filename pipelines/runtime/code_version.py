@@ -6,7 +6,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from shardmill.schemas.errors import BuildError
-from shardmill.schemas.manifest import Checksum
+from shardmill.schemas.files import Checksum
 
 
 def source_files() -> dict[str, bytes]:

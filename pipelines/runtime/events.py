@@ -40,7 +40,6 @@ Listener = Callable[[Event], None]
 listeners: list[Listener] = []
 """In a worker, the way to the launcher. In the launcher, the display."""
 _watching: contextvars.ContextVar[tuple[Listener, ...]] = contextvars.ContextVar("watching", default=())
-_collected: contextvars.ContextVar[list[str] | None] = contextvars.ContextVar("collected", default=None)
 
 
 def emit(event: Event) -> None:
@@ -67,19 +66,7 @@ def note(text: str) -> None:
 
 def warn(text: str) -> None:
     """About the corpus: on a build's display, or else in the log, as for `iter_texts()`."""
-    if (collected := _collected.get()) is not None:
-        collected.append(text)
     emit(Note(text, warning=True))
-
-
-@contextlib.contextmanager
-def collecting_warnings(collected: list[str]) -> Iterator[None]:
-    """What this thread gives `warn` meanwhile is also added to `collected`."""
-    token = _collected.set(collected)
-    try:
-        yield
-    finally:
-        _collected.reset(token)
 
 
 def log(note: Note) -> None:

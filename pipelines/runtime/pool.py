@@ -33,6 +33,8 @@ ONE_THREAD = {"TOKENIZERS_PARALLELISM": "false"} | dict.fromkeys(
 
 # Tokenizers look words up in tables of tens of megabytes, which is faster in huge pages.
 _HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+# Or a transform that calls `hash`, or loops over a set, would give another result in each process.
+_SAME_HASHES = {"PYTHONHASHSEED": "0"}
 
 
 def tokenizer_threads() -> int:
@@ -44,7 +46,7 @@ def tokenizer_threads() -> int:
 
 def _environment(threads: int) -> dict[str, str]:
     parallel = {"TOKENIZERS_PARALLELISM": "true", "RAYON_NUM_THREADS": str(threads)} if threads > 1 else {}
-    return _HUGE_PAGES | dict(os.environ) | ONE_THREAD | parallel
+    return _HUGE_PAGES | dict(os.environ) | _SAME_HASHES | ONE_THREAD | parallel
 
 
 def available_cores() -> int:

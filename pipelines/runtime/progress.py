@@ -13,8 +13,8 @@ from rich.progress import BarColumn, Progress, TextColumn
 
 from shardmill.pipelines.runtime.events import Event, Note, Read, listeners, log
 from shardmill.pipelines.runtime.terminal import printable
-from shardmill.schemas.config import Settings
 from shardmill.schemas.quantities import format_size
+from shardmill.schemas.settings import Settings
 
 PLAIN_INTERVAL_SECONDS = 5
 

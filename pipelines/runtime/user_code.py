@@ -16,8 +16,8 @@ from typing import Any
 import cloudpickle
 
 from shardmill.pipelines.runtime.user_modules import Modules, imports_of, is_ours_or_pythons
+from shardmill.schemas.files import Checksum
 from shardmill.schemas.hashing import fingerprint_of
-from shardmill.schemas.manifest import Checksum
 
 
 def pickle_with_imports(value: object) -> tuple[bytes, set[str]]:

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol, runtime_checkable
 
-from shardmill.pipelines.sources.selection.left_out import LeftOut
+from shardmill.pipelines.sources.left_out import LeftOut
 from shardmill.schemas.errors import SourceError
-from shardmill.schemas.records import Record, Skip
+from shardmill.schemas.records import Fields, Record, Skip
 
 Advance = Callable[[int], None]
 """Called with each number of bytes read, for the progress display."""
@@ -35,6 +35,9 @@ class Piece(Protocol):
     def records(self, advance: Advance, columns: Sequence[str] = ()) -> Iterator[Record]:
         """Their fields are `columns`, of which the first is likeliest to be there. By default, the text's."""
 
+    def path_columns(self, member: str | None = None) -> Fields:
+        """Those that all its records have, or all those of one member of an archive."""
+
     def place(self, index: int, position: int) -> str:
         """Where a person finds the piece's record number `index`, such as `a.jsonl, line 7`."""
 
@@ -43,7 +46,8 @@ def describe_skip(skip: Skip, piece: Piece, index: int, record: Record) -> str:
     return f"{record.place() if record.place else piece.place(index, record.position)}: {skip.cause}"
 
 
-Task = tuple[Piece, ...]
+ReadTask = tuple[Piece, ...]
+"""What one Tokenize task reads."""
 
 Span = tuple[int, int]
 """From one byte to before another."""
@@ -111,7 +115,7 @@ def changed_error(location: str, when: str = "") -> SourceError:
 class Listing(NamedTuple):
     """A source as the job sees it."""
 
-    tasks: Iterator[Task]
+    tasks: Iterator[ReadTask]
     """In the corpus's order. It can be pickled half-way."""
     size: int | None
     """Bytes in all, where known."""

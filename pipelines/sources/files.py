@@ -9,10 +9,11 @@ from typing import NamedTuple, TypeVar
 from shardmill.pipelines.sources.archives.piece import Archive
 from shardmill.pipelines.sources.base import Listing, SourceFile, describe_skip
 from shardmill.pipelines.sources.formats.choose import FORMATS, is_archive, named_format, reader_for
+from shardmill.pipelines.sources.formats.megatron import paired
 from shardmill.pipelines.sources.formats.piece import FilePiece, Reading
+from shardmill.pipelines.sources.left_out import LeftOut
 from shardmill.pipelines.sources.listing.search import Chosen
 from shardmill.pipelines.sources.lost_records import FileWatch, LostRecords
-from shardmill.pipelines.sources.selection.left_out import LeftOut
 from shardmill.pipelines.sources.selection.wanted import require_used
 from shardmill.pipelines.sources.tasks import FileTasks, count_tasks, with_size
 from shardmill.pipelines.storage.threads import map_in_threads
@@ -30,18 +31,20 @@ def pieces_for(
     """`unused_flags` have matched no file, and so have to match some member of an archive."""
     unsure = [each.file for each in chosen if each.inside]
     answers = iter(side_by_side(lambda file: is_archive(file, reading), unsure))
-    chosen = [each if each.inside and next(answers) else Chosen(each.file, None) for each in chosen]
+    chosen = [each if each.inside and next(answers) else each._replace(inside=None) for each in chosen]
     archives = sum(bool(each.inside) for each in chosen)
     if not archives:
         require_used(unused_flags, ())
     if reading.format and all(each.inside or named_format(each.file.name) for each in chosen):
         reading = dataclasses.replace(reading, format_covers_txt=True)  # It would otherwise be for no file.
-    return [
-        Archive(file, reading, wanted=inside, unused_flags=tuple(unused_flags) if archives == 1 else ())
+    flags = tuple(unused_flags) if archives == 1 else ()
+    pieces = [
+        Archive(file, reading, argument=argument, wanted=inside, unused_flags=flags)
         if inside
-        else reader_for(file, reading)(file, reading)
-        for file, inside in chosen
+        else reader_for(file, reading)(file, reading, argument=argument)
+        for file, inside, argument in chosen
     ]
+    return paired(pieces)
 
 
 def side_by_side(ask: Callable[[SourceFile], T], files: Sequence[SourceFile]) -> list[T]:
@@ -121,7 +124,9 @@ class FileSource:
         return Listing(
             tasks=FileTasks(files),
             size=size,
-            stamp=fingerprint_of([piece.file.identity or piece.file.location for piece in files]),
+            stamp=fingerprint_of(
+                [(piece.file.identity or piece.file.location, piece.argument) for piece in files]
+            ),
             notes=notes,
             most_tasks=count_tasks(files),
             text_columns=self._reading.text_columns,

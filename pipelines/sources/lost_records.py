@@ -7,10 +7,7 @@ from dataclasses import dataclass
 from shardmill.pipelines.sources.base import Piece, describe_skip
 from shardmill.pipelines.sources.selection.wanted import exact_pattern, flag
 from shardmill.schemas.errors import SourceError
-from shardmill.schemas.records import Record, Skip
-
-MOST_LOST_SHARE = 0.01
-"""Of a corpus, that may be dropped without the user's asking."""
+from shardmill.schemas.records import MOST_LOST_SHARE, Record, Skip
 
 _NAME = re.compile(r"[^\W\d][\w.-]*( \w+)?")
 _CHAT_COLUMNS = {"messages", "conversations", "conversation", "instruction", "completion"}
@@ -67,16 +64,12 @@ class FileWatch:
 
 
 def remedy_for(skip: Skip, text_columns: Sequence[str]) -> str:
+    if skip.remedy:
+        return skip.remedy
     found = skip.columns_found or ()
-    if skip.step.startswith("--where"):
-        return "To keep such records, say so in the expression, as in: score is undefined or score > 3"
-    if skip.step:
-        return "To keep such records, give the column a default, as in: {{ title | default('') }}"
-    if skip.cause.startswith("--chat"):
-        return "\n".join(
-            f"If the messages are in {name!r}: {flag('text-column', name)}" for name in found[:5]
-        )
     lines = ["To read them as conversations: --chat"] if _CHAT_COLUMNS & set(map(str.lower, found)) else []
+    if "input_ids" in map(str.lower, found):
+        return "To read them as token ids: --pretokenized --tokenizer NAME"
     given = " ".join(flag("text-column", name) for name in text_columns)
     # In a table without a header, what was found is the first row's text.
     names = [name for name in found if name.lower() in _TEXT_COLUMNS] or list(filter(_NAME.fullmatch, found))

@@ -7,11 +7,13 @@ from typing import Any
 
 from shardmill.schemas.errors import ConfigError
 from shardmill.schemas.io.hub import parse_hub_url
+from shardmill.schemas.manifest import MANIFEST_FILE
 from shardmill.schemas.presets import find_preset, list_presets
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _DATA_FILE = re.compile(
-    r".*\.(jsonl?|ndjson|parquet|arrow|feather|[ct]sv|te?xt|gz(ip)?|zstd?|xz|bz2|tar|tgz|zip)", re.IGNORECASE
+    r".*\.(jsonl?|ndjson|parquet|arrow|feather|[ct]sv|te?xt|gz(ip)?|zstd?|xz|bz2|tar|tgz|zip|bin|idx|npy)",
+    re.IGNORECASE,
 )
 
 
@@ -36,7 +38,7 @@ def _named_corpus(name: str, alone: bool) -> dict[str, Any] | None:
     if name.startswith("hf://"):
         return _hub_fields(name)
     is_preset = name == "demo" or find_preset(name) is not None
-    is_hub_id = alone and _is_hub_id(name)
+    is_hub_id = alone and _is_hub_id(name) and not os.path.exists(os.path.join(name, MANIFEST_FILE))
     if os.path.lexists(name):
         if (is_preset and name.casefold() != "redpajama") or is_hub_id:  # That alone names no corpus.
             other = "run from another folder" if name == "demo" else f"hf://{name}"

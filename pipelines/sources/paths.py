@@ -4,41 +4,36 @@ import dataclasses
 import os
 import sysconfig
 from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 
 from shardmill.pipelines.sources.files import FileSource, measure, pieces_for
-from shardmill.pipelines.sources.formats.choose import known_format
 from shardmill.pipelines.sources.formats.lines import WholeText
+from shardmill.pipelines.sources.formats.path_columns import Argument
 from shardmill.pipelines.sources.formats.piece import Reading
 from shardmill.pipelines.sources.listing.search import Search, unique_names
 from shardmill.pipelines.sources.local_file import LocalFile
-from shardmill.pipelines.sources.remote.fetching import DEFAULT_FETCHING, Fetching
-from shardmill.pipelines.sources.selection.wanted import Wanted
-from shardmill.schemas.config import as_tuple
+from shardmill.pipelines.sources.options import SourceOptions
+from shardmill.schemas.signature import takes
+
+
+@dataclass(frozen=True)
+class _Arguments(SourceOptions):
+    paths: str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+    text_column: str | Sequence[str] = "text"
+    _: KW_ONLY
+    split: str = "train"
+    dataset_config: str | None = None
 
 
 class LocalLineTextSource(FileSource):
     """Files, folders, globs and URLs, in the order given, and by name within each."""
 
-    def __init__(
-        self,
-        paths: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
-        text_column: str | Sequence[str] = "text",
-        *,
-        text_unit: str | None = None,
-        encoding: str = "utf-8",
-        split: str = "train",
-        dataset_config: str | None = None,
-        include: str | Sequence[str] = (),
-        exclude: str | Sequence[str] = (),
-        format: str | None = None,
-        quoting: bool | None = None,
-        fetching: Fetching = DEFAULT_FETCHING,
-    ) -> None:
-        reading = Reading(as_tuple(text_column), text_unit, encoding, known_format(format), quoting)
-        wanted = Wanted(split, dataset_config, as_tuple(include), as_tuple(exclude))
-        given = [paths] if isinstance(paths, str | os.PathLike) else paths
-        search = Search([os.fspath(path) for path in given], reading, wanted, fetching)
+    @takes(_Arguments)
+    def __init__(self, given: _Arguments, /) -> None:
+        reading, wanted = given.reading(given.text_column), given.wanted(given.split, given.dataset_config)
+        paths = [given.paths] if isinstance(given.paths, str | os.PathLike) else given.paths
+        search = Search([os.fspath(path) for path in paths], reading, wanted, given.fetching)
         unused_flags = [each for each in wanted.filter_flags() if each not in search.used_flags]
         pieces = measure(pieces_for(search.chosen, reading, unused_flags))
         if not pieces:
@@ -62,4 +57,4 @@ def demo_source() -> FileSource:
         files += [
             LocalFile.at(path.relative_to(root).as_posix(), str(path)) for path in paths if path.is_file()
         ]
-    return FileSource([WholeText(file, reading) for file in files], reading)
+    return FileSource([WholeText(file, reading, argument=Argument("demo")) for file in files], reading)

@@ -11,11 +11,12 @@ import cloudpickle
 
 from shardmill.pipelines.runtime.user_code import fingerprint_of_files, pickle_with_imports
 from shardmill.pipelines.runtime.user_modules import Modules, add_with_imports
-from shardmill.pipelines.sources.base import Advance, Listing, Task, TextSource
-from shardmill.schemas.columns import only_text
+from shardmill.pipelines.sources.base import Advance, Listing, ReadTask, TextSource
+from shardmill.pipelines.sources.formats.path_columns import Argument
 from shardmill.schemas.errors import SourceError
-from shardmill.schemas.manifest import Checksum
-from shardmill.schemas.records import Record, numbered, text_of
+from shardmill.schemas.fields import only_text
+from shardmill.schemas.files import Checksum
+from shardmill.schemas.records import Fields, Record, numbered, text_of
 
 _METHOD = "iter_texts()"
 
@@ -26,6 +27,7 @@ class _Stretch:
     pickled: bytes
     """By cloudpickle, which unlike Beam's coder takes a class from a script or a notebook."""
     identity: str | None
+    source_kind: str
 
     size = 0
 
@@ -36,6 +38,9 @@ class _Stretch:
     def records(self, advance: Advance, columns: Sequence[str] = ()) -> Iterator[Record]:
         texts = (text_of({_METHOD: text}, _METHOD) for text in cloudpickle.loads(self.pickled).iter_texts())
         return numbered(only_text(text, "text", columns or ["text"]) for text in texts)
+
+    def path_columns(self, member: str | None = None) -> Fields:
+        return Argument(self.source_kind).columns(self.name, member)
 
     def place(self, index: int, position: int) -> str:
         return f"{self.name}, record {index + 1}"
@@ -54,7 +59,7 @@ def plugin_listing(source: TextSource, kind: str, files: Listing | None = None) 
     )
 
 
-class _PluginTasks(Iterator[Task]):
+class _PluginTasks(Iterator[ReadTask]):
     """Without a `stamp`, nothing is cached. `taken` names the stretches that an earlier copy has given."""
 
     def __init__(self, source: TextSource, kind: str, stamp: str | None, taken: Sequence[str] = ()) -> None:
@@ -69,7 +74,7 @@ class _PluginTasks(Iterator[Task]):
             return iter, (list(self),)
         return _restored, (source, self._kind, self._stamp, list(self._taken))
 
-    def __next__(self) -> Task:
+    def __next__(self) -> ReadTask:
         source, kind = self._source, self._kind
         if self._stretches is None:
             stretches = source.split() if hasattr(source, "split") else [source]
@@ -91,7 +96,7 @@ class _PluginTasks(Iterator[Task]):
             ) from None
         code = self._code_of(frozenset([*imports, type(source).__module__]))
         identity = f"{kind} {self._fingerprint} {self._stamp} {name} {code} {Checksum(pickled)}"
-        return (_Stretch(name, pickled, None if self._stamp is None else identity),)
+        return (_Stretch(name, pickled, None if self._stamp is None else identity, kind),)
 
 
 def _fingerprint_of_code(imports: frozenset[str]) -> str:

@@ -4,7 +4,9 @@ from collections.abc import Callable
 from importlib.metadata import EntryPoint, entry_points
 
 from shardmill.pipelines.sources.base import Listing, TextSource
+from shardmill.pipelines.sources.built import BuiltDataset, BuiltDatasets
 from shardmill.pipelines.sources.files import FileSource
+from shardmill.pipelines.sources.options import options_of
 from shardmill.pipelines.sources.paths import LocalLineTextSource, demo_source
 from shardmill.pipelines.sources.plugin import plugin_listing
 from shardmill.pipelines.sources.remote.fetching import Fetching
@@ -23,23 +25,25 @@ def _local(config: DataConfig) -> TextSource:
         )
     if config.revision:
         raise ConfigError("--revision is for Hub datasets; leave it out for files")
+    built = [BuiltDataset.at(given, Fetching.of(config)) for given in config.data_files]
+    if datasets := list(filter(None, built)):
+        if len(datasets) < len(built):
+            raise ConfigError(
+                f"{datasets[0].location} is a dataset that shardmill built, and can be merged only with "
+                "other such datasets; build the files by themselves first"
+            )
+        return BuiltDatasets(datasets, config.dataset_split)
     return LocalLineTextSource(
         config.data_files,
         config.text_column,
-        text_unit=config.text_unit,
-        encoding=config.encoding,
         split=config.dataset_split,
         dataset_config=config.dataset_config,
-        include=config.include,
-        exclude=config.exclude,
-        format=config.format,
-        quoting=config.quoting,
-        fetching=Fetching.of(config),
+        **options_of(config),
     )
 
 
 def _hub(config: DataConfig) -> TextSource:
-    from shardmill.pipelines.sources.remote.hub import HFStreamTextSource
+    from shardmill.pipelines.sources.hub.source import HFStreamTextSource
 
     if not config.dataset_name:
         raise ConfigError("the source hf needs a dataset_name, such as allenai/c4")
@@ -49,13 +53,7 @@ def _hub(config: DataConfig) -> TextSource:
         config.dataset_split,
         config.text_column,
         revision=config.revision,
-        include=config.include,
-        exclude=config.exclude,
-        text_unit=config.text_unit,
-        encoding=config.encoding,
-        format=config.format,
-        quoting=config.quoting,
-        fetching=Fetching.of(config),
+        **options_of(config),
     )
 
 

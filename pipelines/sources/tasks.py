@@ -9,7 +9,7 @@ import dataclasses
 import math
 from collections.abc import Iterable, Iterator, Sequence
 
-from shardmill.pipelines.sources.base import SourceFile, Task
+from shardmill.pipelines.sources.base import ReadTask, SourceFile
 from shardmill.pipelines.sources.formats.piece import FilePiece
 from shardmill.pipelines.sources.formats.streams import compression_of
 from shardmill.schemas.hashing import derive_key
@@ -30,15 +30,15 @@ def piece_size(file: SourceFile) -> int:
     return min(max(math.isqrt((file.size or 0) * 2**22), least), MAX_PIECE_BYTES)
 
 
-class FileTasks(Iterator[Task]):
+class FileTasks(Iterator[ReadTask]):
     """No file is looked at before it is needed. Unlike a generator, this can be pickled half-way."""
 
     def __init__(self, files: Iterable[FilePiece]) -> None:
         self._files = collections.deque(files)
         self._makes_groups = len(self._files) > UNGROUPED_FILES
-        self._ready: collections.deque[Task] = collections.deque()
+        self._ready: collections.deque[ReadTask] = collections.deque()
 
-    def __next__(self) -> Task:
+    def __next__(self) -> ReadTask:
         group: list[FilePiece] = []
         while self._files and not self._ready:
             whole = with_size(self._files.popleft())

@@ -1,1 +1,1 @@
-"""Each stage of the job, as plain functions. transforms.py connects them with Beam."""
+"""The stages that job.py lists, as plain functions. Each names its own in `ACTIONS`."""

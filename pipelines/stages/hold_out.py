@@ -1,6 +1,7 @@
 """Hold out: choose the validation documents by a hash of their text, so that no copy stays in training.
 
 The choice ignores the seed and the tokenizer, so builds that differ in those hold out the same documents.
+A kind may give `validation_keys`, which are hashed in place of the texts, or mark documents as `held_out`.
 """
 
 import dataclasses
@@ -9,28 +10,35 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from shardmill.pipelines.stages.context import BuildContext
-from shardmill.pipelines.stages.corpus import Corpus, Selection, count_buckets, group_parts
-from shardmill.pipelines.stages.part_list import PartList
-from shardmill.pipelines.stages.parts import KEYS
-from shardmill.schemas.config import Settings
+from shardmill.pipelines.context import BuildContext
+from shardmill.pipelines.parts.corpus import Corpus, Placement, count_buckets, group_parts
+from shardmill.pipelines.parts.part_file import KEYS, Entries
+from shardmill.pipelines.parts.part_list import PartList
+from shardmill.pipelines.parts.partitions import Numbers, Partitions
+from shardmill.pipelines.stage import Round
+from shardmill.pipelines.storage.staged import StagedInput
 from shardmill.schemas.errors import ConfigError
+from shardmill.schemas.settings import Settings
 
 
 class SearchTask(NamedTuple):
     parts: PartList
-    selection: Selection
+    placement: Placement
+    partitions: Partitions | None
+
+
+_CANDIDATE = np.dtype([("partition", "<i8"), ("text_hash", "<u8"), ("detail", "<u8"), ("doc_id", "<u8")])
 
 
 @dataclass
 class Candidates:
-    """After any `add`: the `size` lowest distinct hashes, in order, and the first document that has each."""
+    """After any `add`: in each partition, the first document of each of the texts with the lowest hashes."""
 
-    size: int = 0
-    text_hash: NDArray[np.uint64] = field(default_factory=lambda: np.empty(0, np.uint64))
-    doc_id: NDArray[np.uint64] = field(default_factory=lambda: np.empty(0, np.uint64))
+    sizes: Numbers = field(default_factory=lambda: np.empty(0, np.int64))
+    """How many of each partition are wanted."""
+    lowest: Entries = field(default_factory=lambda: np.empty(0, _CANDIDATE))
+    """In the order of their fields."""
     documents: int = 0
     tokens: int = 0
     """Under `val_fraction` there is nothing to choose, and only these two are counted."""
@@ -39,34 +47,47 @@ class Candidates:
 
     def add(self, other: "Candidates") -> None:
         self.documents, self.tokens = self.documents + other.documents, self.tokens + other.tokens
-        self.size, self.lowest_hash = max(self.size, other.size), min(self.lowest_hash, other.lowest_hash)
-        close = other.text_hash <= self.text_hash[-1] if 0 < len(self.doc_id) == self.size else slice(None)
-        hashes = np.concatenate([self.text_hash, other.text_hash[close]])
-        ids = np.concatenate([self.doc_id, other.doc_id[close]])
-        order = np.lexsort((ids, hashes))
-        firsts = order[np.unique(hashes[order], return_index=True)[1][: self.size]]
-        self.text_hash, self.doc_id = hashes[firsts], ids[firsts]
+        self.sizes = max(self.sizes, other.sizes, key=len)
+        self.lowest_hash = min(self.lowest_hash, other.lowest_hash)
+        # Most are too high for a partition that has its number, and need not be sorted.
+        last = self.lowest[self._ranks(self.lowest) == self.sizes[self.lowest["partition"]] - 1]
+        highest = np.where(self.sizes > 0, np.uint64(KEYS - 1), np.uint64(0))
+        highest[last["partition"]] = last["text_hash"]
+        new = other.lowest[other.lowest["text_hash"] <= highest[other.lowest["partition"]]]
+        both = np.concatenate([self.lowest, new])
+        both = both[np.lexsort((both["doc_id"], both["detail"], both["text_hash"], both["partition"]))]
+        is_first = np.ones(len(both), bool)
+        is_first[1:] = np.any(
+            [np.diff(both[name]) != 0 for name in ("partition", "text_hash", "detail")], axis=0
+        )
+        both = both[is_first]
+        self.lowest = both[self._ranks(both) < self.sizes[both["partition"]]]
+
+    @staticmethod
+    def _ranks(candidates: Entries) -> Numbers:
+        partitions = np.ascontiguousarray(candidates["partition"])
+        return np.asarray(np.arange(len(partitions)) - partitions.searchsorted(partitions))
 
 
 def list_searches(context: BuildContext, corpus: Corpus) -> list[SearchTask]:
-    return [SearchTask(parts, corpus.selection) for parts in group_parts(corpus.parts)]
+    return [SearchTask(parts, corpus.placement, corpus.partitions) for parts in group_parts(corpus.parts)]
 
 
 def find_candidates(context: BuildContext, task: SearchTask) -> Candidates:
-    best = Candidates(context.settings.val_size)
+    partitions = task.partitions
+    best = Candidates(partitions.val_sizes if partitions else np.array([context.settings.val_size]))
     for part in task.parts.read():
-        entries = task.selection.read("train", [part], 0, KEYS).entries
-        if best.size:
-            best.add(Candidates(best.size, entries["text_hash"], entries["doc_id"]))
+        entries = task.placement.read("train", [part], 0, KEYS).entries
+        if context.settings.val_size:
+            found = entries[["partition", "text_hash", "detail", "doc_id"]].astype(_CANDIDATE)
+            found["partition"] = partitions.numbers_of(entries) if partitions else 0
+            best.add(Candidates(best.sizes, found))
         elif len(entries):
-            lengths = entries["length"][entries["text_hash"] < np.uint64(_bound(context.settings))]
+            is_low = entries["text_hash"] < np.uint64(_bound(context.settings))
+            lengths = entries["length"][is_low | (entries["held_out"] > 0)]
             tokens, lowest = int(lengths.sum()) + len(lengths) * context.markers, entries["text_hash"].min()
             best.add(Candidates(documents=len(lengths), tokens=tokens, lowest_hash=int(lowest)))
     return best
-
-
-def is_wanted(settings: Settings) -> bool:
-    return bool(settings.val_size or settings.val_fraction)
 
 
 def _bound(settings: Settings) -> int:
@@ -75,22 +96,33 @@ def _bound(settings: Settings) -> int:
 
 def hold_out(context: BuildContext, corpus: Corpus, chosen: Candidates) -> Corpus:
     if chosen.documents:
-        selection = corpus.selection
-        if selection.shuffle:
+        placement = corpus.placement
+        if corpus.partitions:
+            width = placement.bucket_keys["validation"]
+        elif placement.shuffle:
             width = KEYS // count_buckets(chosen.tokens, chosen.documents)
         else:
-            width = selection.bucket_keys["train"] * (selection.records // chosen.documents)
-        selection = selection._replace(
-            bucket_keys=selection.bucket_keys | {"validation": width},
+            width = placement.bucket_keys["train"] * (placement.records // chosen.documents)
+        placement = placement._replace(
+            bucket_keys=placement.bucket_keys | {"validation": width},
             validation_below=_bound(context.settings),
+            keeps_held_out=context.kind.has_held_out,
         )
-        return dataclasses.replace(corpus, selection=selection)
-    if chosen.lowest_hash < KEYS:  # or else there is no document at all, which the plan explains
+        return dataclasses.replace(corpus, placement=placement)
+    if context.settings.val_fraction and chosen.lowest_hash < KEYS:  # The plan explains an empty corpus.
         raise _nothing_held_out(context.settings.val_fraction, chosen.lowest_hash)
-    if not len(chosen.doc_id):
+    if not len(chosen.lowest):
         return corpus
-    selection = corpus.selection._replace(last_held_out=int(chosen.text_hash[-1]))
-    return dataclasses.replace(corpus, selection=selection, held_out=np.sort(chosen.doc_id))
+    corpus, hashes = (
+        dataclasses.replace(corpus, held_out=np.sort(chosen.lowest["doc_id"])),
+        chosen.lowest["text_hash"],
+    )
+    if corpus.partitions:  # A text that one partition holds out may have a copy in any other.
+        location = f"{context.workspace.scratch}/held-out.hashes"
+        return dataclasses.replace(
+            corpus, held_out_hashes=StagedInput.store(location, [np.unique(hashes).tobytes()])
+        )
+    return dataclasses.replace(corpus, placement=corpus.placement._replace(last_held_out=int(hashes[-1])))
 
 
 def _nothing_held_out(fraction: float, lowest_hash: int) -> ConfigError:
@@ -101,3 +133,6 @@ def _nothing_held_out(fraction: float, lowest_hash: int) -> ConfigError:
         f"--val-fraction {fraction} holds out no document of this corpus, so there would be no validation "
         f"split. {raised} replace it with --val-size N, which holds out exactly N"
     )
+
+
+ACTIONS = (Round(list_searches, find_candidates, hold_out, total=Candidates),)

@@ -1,4 +1,4 @@
-"""Spool: give the elements of a PCollection an order that depends on nothing but themselves.
+"""Spool, which `WriteShards` puts before Tokenize: give elements an order that depends on them alone.
 
 Each bundle stores its elements in *runs*, sorted by their hashes. Ranges of hashes are then read as the
 pieces of one file. A run is laid out as a part, with bytes for tokens, so runs are merged as parts are. Equal
@@ -6,8 +6,9 @@ elements are stored once, with a count, so that a million copies of one fill no 
 """
 
 import collections
-import json
+import io
 import math
+import pickle
 import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -16,15 +17,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from shardmill.pipelines.curation.steps import StepStats
-from shardmill.pipelines.sources.base import Advance, Listing
-from shardmill.pipelines.sources.lost_records import LostRecords, remedy_for
-from shardmill.pipelines.stages.already_built import inputs_fingerprint, reason_to_compare
-from shardmill.pipelines.stages.buckets import find_parts
-from shardmill.pipelines.stages.context import BuildContext
-from shardmill.pipelines.stages.merge import fan_in, in_key_order, plan_round
-from shardmill.pipelines.stages.part_list import PartList
-from shardmill.pipelines.stages.parts import (
+from shardmill.pipelines.context import BuildContext
+from shardmill.pipelines.curation.steps import LABELS, StepStats
+from shardmill.pipelines.parts.merging import MAX_ROUNDS, find_parts, in_key_order, plan_round
+from shardmill.pipelines.parts.part_file import (
     ENTRY,
     KEYS,
     Part,
@@ -33,14 +29,15 @@ from shardmill.pipelines.stages.parts import (
     read_entries,
     read_tokens,
 )
-from shardmill.pipelines.stages.prepare import OpenCorpus
-from shardmill.pipelines.stages.waves import Wave, first_wave
-from shardmill.schemas.columns import fields_in, only_text
-from shardmill.schemas.config import DataConfig
-from shardmill.schemas.errors import ConfigError, SourceError
-from shardmill.schemas.hashing import fingerprint_of
-from shardmill.schemas.manifest import BUILD_FILE, ELEMENTS
-from shardmill.schemas.records import Record, RecordStatus, Skip
+from shardmill.pipelines.parts.part_list import PartList
+from shardmill.pipelines.sources.base import Advance
+from shardmill.pipelines.sources.lost_records import LostRecords, remedy_for
+from shardmill.pipelines.stage import Round
+from shardmill.pipelines.stages.tokenize.waves import Wave, first_wave
+from shardmill.schemas.errors import SourceError
+from shardmill.schemas.fields import fields_in, is_missing, only_text
+from shardmill.schemas.manifest import ELEMENTS
+from shardmill.schemas.records import Fields, Record, RecordStatus, Skip
 
 TEXT_COLUMN = "text"
 RUN_BYTES = 2**25
@@ -50,30 +47,7 @@ _ELEMENT_BYTES = 200
 _BYTE = np.dtype(np.uint8)
 
 Values = collections.Counter[bytes]
-"""A value is a `RecordStatus` as one byte, and then the text."""
-
-
-def check_settings(config: DataConfig) -> None:
-    ordered = {
-        "shuffle=False": not config.shuffle,
-        "max_samples": config.max_samples,
-        "max_tokens": config.max_tokens,
-    }
-    for name in filter(ordered.get, ordered):
-        raise ConfigError(
-            f"a PCollection has no order, so WriteShards takes no {name}; leave it out, and choose the "
-            "elements in your pipeline"
-        )
-    if config.data_files or config.dataset_name or config.data_source:
-        raise ConfigError(
-            "WriteShards reads only its PCollection; remove data_files, dataset_name and data_source, or use "
-            "BuildShards"
-        )
-
-
-def corpus_of(config: DataConfig) -> OpenCorpus:
-    listing = Listing(iter(()), None, stamp="", notes=[], text_columns=config.text_columns)
-    return OpenCorpus(ELEMENTS, fingerprint_of([ELEMENTS, config.text_column]), listing)
+"""A value is a `RecordStatus` as one byte, the labels if there are partitions, and the text."""
 
 
 @dataclass
@@ -85,6 +59,10 @@ class Runs:
     elements: int = 0
     lost: LostRecords = field(default_factory=LostRecords)
     steps: StepStats = field(default_factory=StepStats)
+
+    @property
+    def stamp(self) -> str:
+        return f"{self.digest:032x}"
 
     def add(self, other: "Runs") -> None:
         self.steps.add(other.steps)
@@ -105,15 +83,16 @@ class RunWriter:
             fields = fields_in(record, self._columns)
         else:
             fields = only_text(element, self._context.steps.text_columns[0], self._columns)
-        text = self._context.steps.document_of(fields, self._runs.steps)
-        value = (
-            self._skipped(text, element)
-            if isinstance(text, Skip)
-            else b"\0" + text.encode("utf-8", "surrogatepass")
-        )
+        text, labels = self._context.steps.document_of(fields, self._runs.steps, {})
+        if isinstance(text, Skip):
+            value = self._skipped(text, element)
+        else:
+            pickled = _pickle_labels(labels) if self._context.steps.partition_by else b""
+            value = b"\0" + pickled + text.encode("utf-8", "surrogatepass")
         self._values[value] += 1
         self._runs.elements += 1
-        self._held += (len(value) + _ELEMENT_BYTES) * (self._values[value] == 1)
+        if self._values[value] == 1:
+            self._held += len(value) + _ELEMENT_BYTES
         if self._held >= RUN_BYTES:
             self._store()
 
@@ -143,6 +122,14 @@ class RunWriter:
         digest = sum(xxhash.xxh3_128_intdigest(value) * copies for value, copies in values)
         self._runs.add(Runs([run], size, digest))
         self._values, self._held = Values(), 0
+
+
+def _pickle_labels(labels: Fields) -> bytes:
+    """They decide the order, so equal ones give equal bytes, and no wording of ours is among them."""
+    pickler = pickle.Pickler(data := io.BytesIO(), protocol=5)
+    pickler.fast = True  # Or else it would note which of the objects are one.
+    pickler.dump({name: None if is_missing(value) else value for name, value in labels.items()})
+    return data.getvalue()
 
 
 def _as_dicts(value: Any) -> Any:
@@ -186,23 +173,11 @@ class Spooled(NamedTuple):
     rounds: int = 0
 
 
-def open_spool(context: BuildContext, runs: Runs) -> list[Spooled]:
-    """Nothing, if the output folder holds the dataset of these very elements."""
-    stamp, workspace = f"{runs.digest:032x}", context.workspace
-    if context.settings.on_error == "fail":
-        runs.lost.refuse_many(runs.lost.count / max(1, runs.elements))
-    if context.only_compares and not reason_to_compare(context, stamp):
-        return []
-    location = f"{workspace.draft}/{BUILD_FILE}"
-    workspace.require_ticket()
-    info = json.loads(workspace.storage.read(location)) | {
-        "inputs_fingerprint": inputs_fingerprint(context, stamp)
-    }
-    workspace.storage.write(location, [json.dumps(info).encode()])
+def open_spool(context: BuildContext, runs: Runs) -> Spooled:
     # As with a file, the pieces grow as the root of the whole.
     pieces = -(-runs.size // min(max(1, math.isqrt(runs.size * 2**22)), MAX_PIECE_BYTES))
-    listed = PartList.store(f"{workspace.scratch}/runs-0.parts", in_key_order(runs.parts))
-    return [Spooled(listed, 1 << max(0, pieces - 1).bit_length(), runs.size, stamp, runs.lost, runs.steps)]
+    listed = PartList.store(f"{context.workspace.scratch}/runs-0.parts", in_key_order(runs.parts))
+    return Spooled(listed, 1 << max(0, pieces - 1).bit_length(), runs.size, runs.stamp, runs.lost, runs.steps)
 
 
 class RunsToMerge(NamedTuple):
@@ -217,7 +192,7 @@ class MergedRun(NamedTuple):
 
 
 def list_merges(context: BuildContext, spooled: Spooled) -> Iterator[RunsToMerge]:
-    for each in plan_round(spooled.runs.read(), fan_in(context), KEYS // spooled.pieces, _BYTE.itemsize):
+    for each in plan_round(spooled.runs.read(), context.fan_in, KEYS // spooled.pieces, _BYTE.itemsize):
         runs = spooled.runs.between(each.start, each.stop)
         yield RunsToMerge(runs, each.low, each.high, each.name(f"run-{spooled.rounds + 1}"))
 
@@ -243,17 +218,22 @@ class _Piece:
     high: int
     size: int
     identity: str
+    has_labels: bool
 
     name = shuffle_name = ELEMENTS
 
     def records(self, advance: Advance, columns: Sequence[str] = ()) -> Iterator[Record]:
         values = _read_runs(self.runs, self.low, self.high)
         for key, value in sorted((xxhash.xxh3_64_intdigest(value), value) for value in values):
-            status = RecordStatus(value[0])
-            text = Skip(status) if status else value[1:].decode("utf-8", "surrogatepass")
+            status, rest = RecordStatus(value[0]), io.BytesIO(value[1:])
+            fields: Fields = {LABELS: pickle.load(rest)} if self.has_labels and not status else {}
+            fields[TEXT_COLUMN] = Skip(status) if status else rest.read().decode("utf-8", "surrogatepass")
             # Each copy has a position of its own, so the shuffle spreads them.
             for copy in range(values[value]):
-                yield Record((key + copy) % KEYS, {TEXT_COLUMN: text})
+                yield Record((key + copy) % KEYS, fields)
+
+    def path_columns(self, member: str | None = None) -> Fields:
+        return {}
 
     def place(self, index: int, position: int) -> str:
         return "the PCollection"
@@ -262,7 +242,7 @@ class _Piece:
 def first_wave_of(context: BuildContext, spooled: Spooled) -> Wave:
     width, size = KEYS // spooled.pieces, spooled.size // spooled.pieces
     firsts, stops = find_parts(spooled.runs.read(), width, spooled.pieces)
-    piece = _Piece(spooled.runs, 0, 0, size, "")
+    piece = _Piece(spooled.runs, 0, 0, size, "", bool(context.steps.partition_by))
     pieces = (
         replace(
             piece,
@@ -277,3 +257,10 @@ def first_wave_of(context: BuildContext, spooled: Spooled) -> Wave:
     wave.prefix.stats.steps.add(spooled.steps)
     wave.prefix.stats.lost.add(spooled.lost)
     return wave
+
+
+ACTIONS = (
+    open_spool,
+    Round(list_merges, merge_runs, replace_runs, repeats=lambda context: MAX_ROUNDS),
+    first_wave_of,
+)

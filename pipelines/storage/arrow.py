@@ -8,7 +8,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from shardmill.pipelines.storage.base import Chunk, store_file
-from shardmill.schemas.manifest import StoredFile
+from shardmill.schemas.files import StoredFile
 
 
 class _Chunks(list[Chunk]):

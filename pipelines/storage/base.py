@@ -4,8 +4,8 @@ from collections.abc import Iterable, Sequence
 from typing import Protocol
 
 from shardmill.pipelines.storage.disk import Disk
+from shardmill.schemas.files import Checksum, StoredFile
 from shardmill.schemas.io.urls import is_object_url
-from shardmill.schemas.manifest import Checksum, StoredFile
 
 Chunk = bytes | memoryview
 
@@ -24,8 +24,8 @@ class Storage(Protocol):
         On a disk it grows in the folder `staging`, by default its own.
         """
 
-    def flush(self, locations: Sequence[str]) -> None:
-        """Wait until these would outlast a power cut."""
+    def flush(self, locations: Sequence[str], evict: bool = False) -> None:
+        """Wait until these would outlast a power cut. With `evict`, they then leave the page cache."""
 
     def size(self, location: str) -> int | None:
         """None if it is absent."""

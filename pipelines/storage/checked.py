@@ -3,7 +3,7 @@
 import posixpath
 
 from shardmill.pipelines.storage.base import Chunk, storage_for
-from shardmill.schemas.manifest import Checksum
+from shardmill.schemas.files import Checksum
 
 
 def write_checked(location: str, data: Chunk, staging: str | None = None) -> None:

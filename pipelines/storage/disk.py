@@ -7,10 +7,16 @@ import uuid
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+import numpy as np
+
+from shardmill.pipelines.storage.threads import map_in_threads
 from shardmill.schemas.errors import BuildError
 from shardmill.schemas.io.mapping import map_or_read_span
 
 _WRITE_TRIES = 3
+_FLUSHING_THREADS = 16
+# Mapping a file costs more than copying fewer bytes than these.
+_MAPPED_BYTES = 2**18
 
 
 class Disk:
@@ -18,7 +24,17 @@ class Disk:
         return Path(location).read_bytes()
 
     def read_spans(self, spans: Sequence[tuple[str, int, int]]) -> list[memoryview]:
-        return [map_or_read_span(Path(location), start, stop) for location, start, stop in spans]
+        sizes = [stop - start for _, start, stop in spans]
+        # One block for all the small ones, which the kernel can give in huge pages.
+        free = np.empty(sum(size for size in sizes if size < _MAPPED_BYTES), np.uint8).data
+        found = []
+        for (location, start, stop), size in zip(spans, sizes, strict=True):
+            if size < _MAPPED_BYTES:
+                found.append(_read_into(free[:size], location, start))
+                free = free[size:]
+            else:
+                found.append(map_or_read_span(Path(location), start, stop))
+        return found
 
     def write(self, location: str, chunks: Iterable[bytes | memoryview], staging: str | None = None) -> None:
         chunks = list(chunks)
@@ -31,13 +47,9 @@ class Disk:
                 if not (isinstance(error, FileNotFoundError) and tries_left):
                     raise _unwritable(location, error) from None
 
-    def flush(self, locations: Sequence[str]) -> None:
-        for location in locations:
-            with open(location, "rb") as file:
-                try:
-                    os.fsync(file.fileno())
-                except OSError as error:
-                    raise _unwritable(location, error) from None
+    def flush(self, locations: Sequence[str], evict: bool = False) -> None:
+        # A file system serves flushes that wait together with one write of its journal.
+        map_in_threads(lambda each: _flush(each, evict), locations, min(len(locations), _FLUSHING_THREADS))
 
     def size(self, location: str) -> int | None:
         try:
@@ -71,6 +83,27 @@ class Disk:
         for folder in folders:
             with contextlib.suppress(OSError):
                 os.rmdir(folder)
+
+
+def _read_into(buffer: memoryview, location: str, start: int) -> memoryview:
+    """The part of `buffer` that the file fills."""
+    descriptor, filled = os.open(location, os.O_RDONLY), 0
+    try:
+        while filled < len(buffer) and (count := os.preadv(descriptor, [buffer[filled:]], start + filled)):
+            filled += count
+    finally:
+        os.close(descriptor)
+    return buffer[:filled]
+
+
+def _flush(location: str, evict: bool) -> None:
+    with open(location, "rb") as file:
+        try:
+            os.fsync(file.fileno())
+        except OSError as error:
+            raise _unwritable(location, error) from None
+        if evict and hasattr(os, "posix_fadvise"):
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def _write(path: Path, chunks: Sequence[bytes | memoryview], staging: str | None) -> None:

@@ -85,7 +85,7 @@ class ObjectStore:
                 )
         _atomic_buckets.add(bucket)
 
-    def flush(self, locations: Sequence[str]) -> None:
+    def flush(self, locations: Sequence[str], evict: bool = False) -> None:
         """An object is durable once it is written."""
 
     def describe(self, location: str) -> Object | None:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from shardmill.pipelines.storage.base import Chunk, storage_for
 from shardmill.schemas.errors import BuildError
-from shardmill.schemas.manifest import Checksum
+from shardmill.schemas.files import Checksum
 
 
 class StagedInput(NamedTuple):

@@ -8,8 +8,8 @@ import platformdirs
 
 from shardmill.pipelines.storage.disk import Disk
 from shardmill.schemas.errors import BuildError
+from shardmill.schemas.files import Checksum
 from shardmill.schemas.hashing import fingerprint_of
-from shardmill.schemas.manifest import Checksum
 
 
 def entry_for(*key: object) -> Path:

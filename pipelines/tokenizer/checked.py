@@ -30,7 +30,8 @@ def _encoder_for(tokenizer: FrozenTokenizer, dataset: str) -> Encoder:
 
 def warm_up(tokenizer: FrozenTokenizer, dataset: str) -> None:
     """Load the engine, and what it imports on its first text."""
-    _encoder_for(tokenizer, dataset).encode(["\u4e2d"])
+    if tokenizer.engine.name != "none":
+        _encoder_for(tokenizer, dataset).encode(["\u4e2d"])
 
 
 def unload() -> None:

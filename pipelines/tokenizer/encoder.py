@@ -11,7 +11,7 @@ from shardmill.pipelines.tokenizer.encoded import Encoded, Ids
 from shardmill.pipelines.tokenizer.gigatoken_engine import GigatokenEngine
 from shardmill.pipelines.tokenizer.tokenizers_engine import TokenizersEngine
 
-EngineName = Literal["gigatoken", "tokenizers"]
+EngineName = Literal["gigatoken", "tokenizers", "none"]
 
 LONG_CHARACTERS = 2**20
 """A longer text is encoded in pieces of about a quarter of this."""

@@ -20,7 +20,7 @@ FAST_PYTHON_VARIABLE = "SHARDMILL_FAST_PYTHON"
 
 def load_encoder(tokenizer: FrozenTokenizer, dataset: str) -> Encoder:
     """Raises unless this process's libraries give AutoTokenizer's ids."""
-    definition = read_frozen_file(tokenizer.identity.definition(), dataset).decode()
+    definition = tokenizer.definition(dataset)
     if engine_versions() == tokenizer.probed_versions:
         return Encoder(definition, tokenizer.parse_special, tokenizer.engine)
     try:
@@ -77,7 +77,7 @@ def tested_workers(tokenizer: FrozenTokenizer, dataset: str, python: str) -> Wor
 
 def faster_workers(tokenizer: FrozenTokenizer, dataset: str, given: Workers, may_change: bool) -> Workers:
     """Those of `FAST_PYTHON_VARIABLE` if they are faster and just as exact, or else the `given` ones."""
-    if tokenizer.engine.name == "gigatoken" or not given.versions["tokenizers"].startswith("0."):
+    if tokenizer.engine.name != "tokenizers" or not given.versions["tokenizers"].startswith("0."):
         return given
     remedy = (
         "To try 1.x, install shardmill[worker] alone in another environment, and pass --worker-python "
@@ -99,5 +99,6 @@ def faster_workers(tokenizer: FrozenTokenizer, dataset: str, given: Workers, may
 
 def _try_here(code: str, tokenizer: FrozenTokenizer, dataset: str) -> dict[str, str]:
     require_same_code(code)
-    load_encoder(tokenizer, dataset)
+    if tokenizer.engine.name != "none":
+        load_encoder(tokenizer, dataset)
     return engine_versions()

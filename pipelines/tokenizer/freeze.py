@@ -13,13 +13,13 @@ from shardmill.pipelines.tokenizer.cuts import Encode, possible_cuts
 from shardmill.pipelines.tokenizer.frozen import PROBE_FILE, FrozenTokenizer
 from shardmill.pipelines.tokenizer.markers import ends_only_turns
 from shardmill.pipelines.tokenizer.original import departures, original_definition
-from shardmill.schemas.config import DataConfig
+from shardmill.schemas.files import Checksum, StoredFile
 from shardmill.schemas.hashing import fingerprint_of
-from shardmill.schemas.manifest import TOKENIZER_FOLDER, Checksum, StoredFile, TokenizerIdentity
+from shardmill.schemas.manifest import TOKENIZER_FOLDER, TokenizerIdentity
 
 
 def freeze(
-    name: str, location: str, revision: str | None, config: DataConfig, dataset: Path
+    name: str, location: str, revision: str | None, wanted_engine: str, parse_special: bool, dataset: Path
 ) -> FrozenTokenizer:
     """Save the tokenizer and its probe into the folder `dataset`. Call it in a throw-away process."""
     os.environ["TOKENIZERS_PARALLELISM"] = "true"  # Nothing else runs yet, so the probe gets every core.
@@ -28,11 +28,11 @@ def freeze(
     tokenizer, folder = load_tokenizer(location, revision), dataset / TOKENIZER_FOLDER
     _save(tokenizer, folder)
     definition = (folder / "tokenizer.json").read_text("utf-8")
-    values, parse_special = json.loads(definition), config.parses_special_tokens
+    values = json.loads(definition)
 
     reference = functools.partial(reference_ids, tokenizer, parse_special)
     cuts = possible_cuts(tokenizer.backend_tokenizer, values)
-    engine, probe = choose_engine(config.engine, definition, parse_special, cuts, reference)
+    engine, probe = choose_engine(wanted_engine, definition, parse_special, cuts, reference)
     (dataset / PROBE_FILE).write_bytes(probe.to_bytes())
 
     bos_id, eos_id, pad_id = tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id

@@ -4,9 +4,10 @@ from pydantic import BaseModel
 
 from shardmill.pipelines.storage.base import storage_for
 from shardmill.pipelines.tokenizer.encoder import EngineChoice
-from shardmill.schemas.config import Settings
 from shardmill.schemas.errors import TokenizerError
-from shardmill.schemas.manifest import Checksum, StoredFile, TokenizerIdentity
+from shardmill.schemas.files import Checksum, StoredFile
+from shardmill.schemas.manifest import TokenizerIdentity
+from shardmill.schemas.settings import Settings
 
 PROBE_FILE = "probe.json.zlib"
 
@@ -37,12 +38,14 @@ class FrozenTokenizer(BaseModel, frozen=True):
     remarks: tuple[str, ...] = ()
     """Choices that were made for the user, for the summary."""
 
+    def definition(self, dataset: str) -> str:
+        """The text of tokenizer.json, from the folder `dataset`."""
+        return read_frozen_file(self.identity.definition(), dataset).decode()
+
     def decide_markers(self, settings: Settings) -> Settings:
         """`settings` with BOS decided. Raises if they ask for a marker that the tokenizer lacks."""
         # Naming the tokenizer's own EOS gives the same rows, and so the same fingerprint.
         settings = settings.model_copy(update={"eos_token": None if self.eos_is_own else self.eos_token})
-        if settings.chat:
-            return settings.model_copy(update={"bos": False, "eos": False})
         name, bos = self.identity.name, self.adds_bos if settings.bos is None else settings.bos
         if bos and self.identity.bos_id is None:
             raise TokenizerError(

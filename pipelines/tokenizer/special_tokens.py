@@ -5,19 +5,19 @@ A few are chance, as on a page about tokenizers. Many mean that the corpus was p
 
 import collections
 import functools
+import itertools
 import json
 import re
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from pydantic import BaseModel, Field
 
-from shardmill.pipelines.tokenizer.chat.vocabulary import pattern_for
 from shardmill.pipelines.tokenizer.frozen import FrozenTokenizer
-from shardmill.schemas.config import Settings
 from shardmill.schemas.errors import SourceError
 from shardmill.schemas.quantities import plural
+from shardmill.schemas.settings import Settings
 
 _SAMPLED_PER_BATCH = 256
 _SEARCHED_CHARACTERS = 4096
@@ -82,6 +82,21 @@ class SpecialTokenSample(BaseModel):
 
     def of_all(self, count: int) -> str:
         return f"{count:,} of {self.documents:,} sampled documents"
+
+
+def pattern_for(words: Iterable[str]) -> str:
+    """It matches the longest. Words share their starts, since there may be a thousand that start alike."""
+    branches, can_end = list[str](), False
+    for first, group in itertools.groupby(sorted(set(words)), lambda word: word[:1]):
+        rests = [word[1:] for word in group]
+        can_end |= not first
+        if first:
+            branches.append(
+                re.escape(first) + (re.escape(rests[0]) if len(rests) == 1 else pattern_for(rests))
+            )
+    if len(branches) == 1 and not can_end:
+        return branches[0]
+    return f"(?:{'|'.join(branches) or '(?!)'}){'?' if can_end else ''}"
 
 
 @functools.lru_cache(maxsize=1)

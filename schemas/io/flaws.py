@@ -5,8 +5,8 @@ A *flaw* says what is wrong, in words that follow the file's location. The calle
 
 import pyarrow as pa
 
+from shardmill.schemas.files import Checksum, StoredFile
 from shardmill.schemas.io.mapping import UnmappedFile
-from shardmill.schemas.manifest import Checksum, StoredFile
 
 
 def size_flaw(file: StoredFile, size: int) -> str | None:

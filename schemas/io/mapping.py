@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from shardmill.schemas.manifest import Checksum
+from shardmill.schemas.files import Checksum
 
 # Not ENOMEM: a process that is out of memory or of maps is not helped by reading.
 _REFUSALS = (errno.ENODEV, errno.EINVAL, errno.EOPNOTSUPP, errno.ENOSYS, errno.EPERM, errno.EACCES)

@@ -4,7 +4,7 @@ import os
 import re
 from urllib.parse import quote, unquote, urlsplit
 
-from shardmill.schemas.errors import ConfigError
+from shardmill.schemas.errors import ConfigError, DatasetError
 
 
 def is_url(location: str) -> bool:
@@ -61,3 +61,13 @@ def without_secrets(location: str) -> str:
 def absolute(location: str) -> str:
     """A path or URL as it may be recorded."""
     return without_secrets(location) if "://" in location else os.path.abspath(os.path.expanduser(location))
+
+
+def climb(url: str, path: str) -> tuple[str, str]:
+    """For a `path` that starts with `../`: the URL of the folder that it leads up to, and the rest of it."""
+    folder, mark, query = url.partition("?") if is_url(url) else (url, "", "")
+    while path.startswith("../"):
+        folder, path = folder.rstrip("/").rpartition("/")[0], path.removeprefix("../")
+        if "://" not in folder:
+            raise DatasetError(f"there is no folder above {without_secrets(url)}")
+    return folder + mark + query, path

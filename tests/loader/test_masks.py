@@ -13,6 +13,7 @@ from chats import as_shown, assistant, make_chats, read_conversations, user, wri
 from corpora import ROOT, build, jsonl, make_texts, read_manifest, read_rows, run_cli, write
 from reference import SMOLLM2
 from shardmill.loader import ShardDataset, ShardLoader, ShardStream
+from shardmill.schemas import ConfigError
 
 FIXTURE = ROOT / "tests/fixtures/v2/chat"
 FIXTURE_CHATS = [
@@ -42,25 +43,29 @@ def delivered(batches, name="labels"):
 
 def test_every_class_gives_no_label_off_the_mask(chats):
     options = {"shuffle": False, "drop_last": False}
+    is_packed = read_manifest(chats)["settings"]["packing"] == "best-fit"
     sources = (
         ShardStream(chats, 4, **options),
         ShardLoader(chats, 4, num_workers=2, lanes=1, **options),
-        DataLoader(ShardDataset(chats, **options), 4),
+        DataLoader(ShardDataset(chats, isolate_documents=is_packed or None, **options), 4),
     )
     expected = sorted(labels_of(chats).tolist())
     for batches in map(list, sources):
         assert sorted(delivered(batches).tolist()) == expected
-        is_packed = read_manifest(chats)["settings"]["packing"] == "best-fit"
         assert ("position_ids" in batches[0], "attention_mask" in batches[0]) == (is_packed, not is_packed)
 
 
-@pytest.mark.parametrize("pieces", [1, 2])
-def test_shifted_and_shorter_rows_keep_the_mask(chats, pieces):
-    labels = labels_of(chats)
-    length = labels.shape[1] // pieces
-    batches = list(ShardStream(chats, 4, seq_len=length, shift=True, with_ids=True, isolate_documents=False))
-    rows = delivered(batches, "row_ids")[::pieces]
-    assert np.array_equal(delivered(batches, "targets"), labels[rows].reshape(-1, length)[:, 1:])
+def test_shifted_rows_keep_the_mask(chats):
+    batches = list(ShardStream(chats, 4, shift=True, with_ids=True, isolate_documents=False))
+    assert np.array_equal(delivered(batches, "targets"), labels_of(chats)[delivered(batches, "row_ids"), 1:])
+
+
+def test_conversations_are_neither_cut_nor_left_to_see_each_other(chats):
+    with pytest.raises(ConfigError, match=r"would cut the conversations.*--max-seq-len 2"):
+        ShardStream(chats, 960, seq_len=2)
+    if read_manifest(chats)["settings"]["packing"] == "best-fit":
+        with pytest.raises(ConfigError, match=r"conversations share the rows.*isolate_documents=True"):
+            ShardDataset(chats)
 
 
 def test_chat_and_plain_datasets_mix(chats, stages, tmp_path, out):

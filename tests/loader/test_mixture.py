@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 from batches import flatten, global_steps, on_ranks, small_bundles, steps
 from corpora import jsonl, write
-from shardmill.loader import ShardLoader, ShardStream
+from shardmill.loader import ShardLoader, ShardStream, trace_step
 from shardmill.loader.order.schedule import Schedule
-from shardmill.schemas import ConfigError, StateError
+from shardmill.schemas import ConfigError, DatasetError, StateError
 
 
 @pytest.fixture(scope="module")
@@ -166,7 +166,21 @@ def test_a_mixture_has_no_len_and_refuses_what_cannot_be_mixed(abc, stages, tmp_
         ({abc[0]: 1, out: 1}, "max_seq_len differs"),
         ({abc[0]: 1, f"{abc[0]}/": 1}, "the same dataset"),
         *(({abc[0]: weight}, "weights must be") for weight in (0, -1, float("nan"), "1")),
-        ({}, "weights must be"),
+        ({}, "data must be"),
     ]:
         with pytest.raises(ConfigError, match=cause):
             ShardLoader(data, 4)
+
+
+def test_a_validation_mixture_passes_over_a_source_that_holds_nothing_out(abc, make_dataset):
+    held_out = make_dataset(30, 2, 5000, val_size=7)
+    data = {abc[0]: 5, held_out: 1, abc[1]: 1}
+    (batch,) = ShardLoader(data, 8, split="validation", with_ids=True)
+    (alone,) = ShardLoader(held_out, 8, split="validation")
+    assert (batch["input_ids"].tolist(), batch["source_ids"].tolist()) == (
+        alone["input_ids"].tolist(),
+        [1] * 7,
+    )
+    assert {row.source_id for row in trace_step(data, 0, batch_size=8, split="validation").rows} == {1}
+    with pytest.raises(DatasetError, match="has no split 'validation'"):
+        ShardLoader({abc[0]: 1, abc[1]: 1}, 8, split="validation")

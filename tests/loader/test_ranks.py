@@ -10,6 +10,7 @@ import pytest
 from batches import steps
 from corpora import write
 from shardmill.loader import ShardLoader, ShardStream
+from shardmill.schemas import ConfigError
 
 _TWO_TASKS = """
 import json, os, sys
@@ -33,6 +34,7 @@ def train(rank, data, folder, passed):
     dataset, given = ShardDataset(data), ShardLoader(data, 4, rank=0, world_size=1)
     used, resumed = ShardLoader(data, 4), ShardLoader(data, 4)
     resumed.load_state_dict(ShardLoader(data, 4, rank=0, world_size=2).state_dict())
+    del os.environ["SLURM_PROCID"]  # With it, using a loader before the group is refused at once.
     running = iter(used)
     next(running)
     workers = {"num_workers": 1, "persistent_workers": True, "multiprocessing_context": "fork"}
@@ -108,15 +110,14 @@ def test_a_group_that_contradicts_what_was_used_is_an_error(tasks):
         ({"SLURM_PROCID": "1", "SLURM_STEP_NUM_TASKS": "3", "RANK": "0", "WORLD_SIZE": "1"}, None),
     ],
 )
-def test_several_tasks_without_a_group_get_one_warning(dataset, monkeypatch, caplog, variables, launcher):
+def test_several_tasks_without_a_group_are_refused(dataset, monkeypatch, variables, launcher):
     alone = steps(ShardStream(dataset, 4))
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
-    steps(ShardStream(dataset, 4, rank=0, world_size=1))
+    assert steps(ShardStream(dataset, 4, rank=0, world_size=1)) == alone
     stream = ShardStream(dataset, 4)
-    assert not caplog.messages
-    assert steps(stream) == alone
-    assert len(caplog.messages) == bool(launcher)
     if launcher:
-        assert caplog.messages[0].startswith(f"{launcher} started 3 tasks")
-        assert "rank=1 and world_size=3" in caplog.text
+        with pytest.raises(ConfigError, match=f"{launcher} started 3 tasks.*rank=1 and world_size=3"):
+            steps(stream)
+    else:
+        assert steps(stream) == alone

@@ -69,7 +69,7 @@ DAMAGE = {
     "not a shardmill manifest": lambda d: (d / "manifest.json").write_text("{"),
     "is missing": lambda d: (d / SECOND).unlink(),
     "has 3 bytes, the manifest says": lambda d: (d / SECOND).write_bytes(b"abc"),
-    "upgrade shardmill": lambda d: edit_manifest(d, lambda m: m.update(format_version=3)),
+    "upgrade shardmill": lambda d: edit_manifest(d, lambda m: m.update(format_version=4)),
     "do not add up": lambda d: edit_manifest(d, lambda m: m["splits"]["train"].update(rows=24)),
     "stay inside": lambda d: edit_manifest(d, lambda m: m["splits"]["train"]["files"][0].update(path="../x")),
 }

@@ -188,7 +188,7 @@ def test_the_same_dataset_elsewhere_is_fine_and_other_data_says_what_differs(
         (datasets(103, 4), state, "a build with other settings"),
         (tmp_path / "longer", state, "max_seq_len differs: 16 and 64"),
         (dataset, other_tokenizer, "the tokenizers differ: gpt2 and bytes"),
-        (dataset, state | {"version": 3}, "upgrade"),
+        (dataset, state | {"version": 4}, "upgrade"),
         (dataset, state | {"position": 104}, "past the 103 rows"),
         (dataset, {"epoch": 1}, "not a state"),
     ]:

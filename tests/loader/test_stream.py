@@ -118,9 +118,25 @@ def test_a_loaders_workers_give_the_streams_arrays(packed):
     )
 
 
-def test_the_loader_has_all_of_the_streams_options_and_defaults():
+def test_the_signatures_show_every_option_with_its_default():
     stream, loader = (inspect.signature(kind).parameters for kind in (ShardStream, ShardLoader))
+    assert list(stream)[:2] == list(loader)[:2] == ["data", "batch_size"]
+    assert (stream["buffer_size"].default, stream["verify_checksums"].default) == (16_384, True)
     assert {name: loader[name] for name in stream} == dict(stream)
+
+
+def test_a_misspelt_option_is_refused(make_dataset):
+    dataset = make_dataset(8, 1)
+    with pytest.raises(
+        TypeError, match=r"ShardLoader\(\) has no argument 'batchsize'; did you mean 'batch_size'"
+    ):
+        ShardLoader(dataset, batchsize=4)
+    with pytest.raises(TypeError, match=r"ShardStream\(\): missing .* 'batch_size'"):
+        ShardStream(dataset)
+    with pytest.raises(TypeError, match=r"ShardStream.*'colour'"):
+        ShardStream(dataset, 4, colour=1)
+    with pytest.raises(ValueError, match="True or False"):
+        ShardStream(dataset, 4, shuffle="false")
 
 
 def test_a_stream_imports_nothing_heavy(make_dataset):

@@ -14,6 +14,9 @@ import psutil
 import pytest
 
 from corpora import SHARDMILL, jsonl, make_texts, read_texts, run_cli, snapshot, write
+from partitions import OPTIONS, TEMPLATE, write_labelled
+from shardmill.loader import ShardReader
+from shardmill.schemas import DatasetError
 
 pytestmark = pytest.mark.integration
 
@@ -107,3 +110,57 @@ def test_after_a_kill_with_nine_tenths_of_the_shards_written_the_same_command_wr
 
     assert json.loads(run_cli(*words, "--out", tmp_path / "out", "--json").stdout)["reused_shards"] == 90
     assert snapshot(tmp_path / "out") == snapshot(tmp_path / "clean")
+
+
+# Whichever process is about to give a file such a name kills the launcher and itself.
+STAGE_KILLER = b"""
+import os, re, signal, sys
+
+os.environ.setdefault("LAUNCHER", str(os.getpid()))
+
+def watch(event, args):
+    if event == "os.rename" and re.search(os.environ["DOOMED"], str(args[1])):
+        os.kill(int(os.environ["LAUNCHER"]), signal.SIGKILL)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+sys.addaudithook(watch)
+"""
+STAGE_FILES = {
+    "Tokenize": r"\.partitions$",
+    "Deduplicate": r"round-2-.*\.block$",
+    "the index": r"dataset/dedup/",
+    "List dropped": r"examples\.json$",
+    "Partition, and Hold out": r"held-out\.hashes$",
+    "Count": r"validation-\d+\.part$",
+    "Plan": r"train\.parts$",
+    "Pack": r"validation\.rows$",
+    "Write": r"web/news/low/train/.*\.meta$",
+    "Commit, among the shards": r"out/web/news/low/train/",
+    "Commit, at the manifest": r"out/manifest\.json$",
+}
+
+
+@pytest.mark.timeout(900)
+def test_a_partitioned_month_that_is_killed_in_each_stage_is_absent_and_then_whole(stages, tmp_path, out):
+    old, records = write_labelled(tmp_path / "in-jan")
+    stages.run(old, tmp_path / "jan", dedup="near", **OPTIONS)
+    sources, _ = write_labelled(tmp_path / "in-feb", 1, earlier=[text for _, text in records])
+    words = [
+        "build",
+        *sources,
+        "--tokenizer=bytes",
+        "--text-column=text",
+        "--text-column=content",
+        "--workers=1",
+    ]
+    words += ["--partition-by", TEMPLATE, "--dedup=near", "--dedup-against", tmp_path / "jan", "--val-size=2"]
+    words += ["--packing=best-fit", "--max-seq-len=64", "--out"]
+    assert run_cli(*words, tmp_path / "elsewhere/clean").returncode == 0
+    hook = write(tmp_path / "hook/sitecustomize.py", STAGE_KILLER).parent
+    for stage, name in STAGE_FILES.items():
+        doomed = os.environ | {"PYTHONPATH": str(hook), "DOOMED": name}
+        assert run_cli(*words, out, env=doomed).returncode == -signal.SIGKILL, stage
+        with pytest.raises(DatasetError):
+            ShardReader(out / "code/all/low")
+    assert run_cli(*words, out).returncode == 0
+    assert snapshot(out) == snapshot(tmp_path / "elsewhere/clean")

@@ -23,9 +23,13 @@ from corpora import (
     snapshot,
     write,
 )
+from partitions import read_partitions
 from shardmill.pipelines import BuildShards, WriteShards
-from shardmill.pipelines.stages import corpus, parts, reading, spool
-from shardmill.pipelines.stages import write as writing
+from shardmill.pipelines.parts import corpus, part_file
+from shardmill.pipelines.runtime import events
+from shardmill.pipelines.stages import spool
+from shardmill.pipelines.stages.tokenize import reading
+from shardmill.pipelines.stages.write import shards as writing
 from shardmill.schemas import BuildError, ConfigError, DataConfig, Manifest, SourceError
 from stages import force_merging
 
@@ -93,7 +97,7 @@ def test_the_same_elements_give_the_same_bytes_in_any_order_and_bundles(tmp_path
     write_shards(elements, tmp_path / "threads", "--direct_num_workers=3", **settings)
     monkeypatch.setattr(spool, "RUN_BYTES", 3000)
     monkeypatch.setattr(spool, "MAX_PIECE_BYTES", 9000)
-    monkeypatch.setattr(parts, "PART_BYTES", 4000)
+    monkeypatch.setattr(part_file, "PART_BYTES", 4000)
     force_merging(monkeypatch, 4)
     as_dicts = [
         each if each == "drop me" else {"id": number, "text": each} for number, each in enumerate(elements)
@@ -190,7 +194,7 @@ def test_a_pipeline_that_never_runs_is_in_nobodys_way(source, texts, out):
 
 
 def test_ten_times_the_elements_have_the_same_peak_on_the_direct_runner(tmp_path, monkeypatch):
-    for module, name in ((spool, "RUN_BYTES"), (spool, "MAX_PIECE_BYTES"), (parts, "PART_BYTES")):
+    for module, name in ((spool, "RUN_BYTES"), (spool, "MAX_PIECE_BYTES"), (part_file, "PART_BYTES")):
         monkeypatch.setattr(module, name, 2**21)
     monkeypatch.setattr(reading, "BATCH_CHARACTERS", 2**16)
     monkeypatch.setattr(corpus, "BUCKET_TOKENS", 2**19)
@@ -229,3 +233,57 @@ def test_nested_rows_and_odd_keys_are_read_and_a_refusal_leaves_nothing(out):
     with pytest.raises(BuildError, match="already holds"):
         write_shards(elements[:1], out, text_column="doc.body", on_error="skip")
     assert not (out / ".shardmill-building").exists()
+
+
+def test_elements_are_partitioned_by_their_columns_and_lengths_in_any_order(stages, texts, tmp_path, out):
+    stages.run(
+        write(tmp_path / "old.jsonl", jsonl(f"{text}." for text in texts[:10])),
+        tmp_path / "old",
+        dedup="exact",
+    )
+    elements = [{"text": text} | ({"topic": f"t{at % 3}"} if at % 4 else {}) for at, text in enumerate(texts)]
+    template = (
+        "{{ topic | default('none') }}/{{ 'long' if _tokens > 100 else 'short' }}/{{ text[-1] == ';' }}"
+    )
+    options = {
+        "partition_by": template,
+        "template": "{{ text }}.",
+        "dedup": "exact",
+        "dedup_against": tmp_path / "old",
+    }
+    write_shards(elements, out, **options)
+    found = [
+        (name, bytes(ids[:-2]).decode())
+        for (name, _), each in read_partitions(out).items()
+        for ids in each.values()
+    ]
+    assert sorted(found) == sorted(
+        (
+            f"{each.get('topic', 'none')}/{'long' if len(text.encode()) > 98 else 'short'}/{text[-1] == ';'}",
+            text,
+        )
+        for each, text in zip(elements[10:], texts[10:], strict=True)
+    )
+    write_shards(elements[::-1], tmp_path / "reversed", **options)
+    assert snapshot(tmp_path / "reversed") == snapshot(out)
+
+
+def test_a_head_start_and_long_stretches_count_each_task_once_and_change_no_byte(tmp_path, out, monkeypatch):
+    texts = [f"{number:9} " * 300 for number in range(3000)]  # Enough for a head start on two workers.
+    source = write(tmp_path / "a.jsonl", jsonl(texts))
+    reads, stretches, plan_writers = [], [], writing.plan_writers
+    monkeypatch.setattr(writing, "WRITER_TOKENS", 1)
+    monkeypatch.setattr(events, "listeners", [reads.append])
+    monkeypatch.setattr(
+        writing,
+        "plan_writers",
+        lambda *args: stretches.append(list(plan_writers(*args))) or stretches[-1],
+    )
+    build(source, out, workers=2, num_shards=64)
+    assert sum(each.documents for each in reads if isinstance(each, events.Read)) == len(texts)
+    monkeypatch.setattr(writing, "_MOST_SHARDS_IN_LONG_STRETCH", 1)
+    build(source, tmp_path / "short", workers=1, num_shards=64)
+    assert len(stretches[0]) <= 17
+    assert len(stretches[1]) >= 64
+    assert snapshot(out) == snapshot(tmp_path / "short")
+    assert sorted(read_texts(out)) == sorted(texts)

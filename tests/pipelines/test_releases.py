@@ -7,7 +7,8 @@ import pytest
 
 from corpora import ROOT, build, jsonl, read_manifest, read_rows, read_texts, snapshot, write
 from shardmill.pipelines import build_shards
-from shardmill.pipelines.stages import already_built, tokenize
+from shardmill.pipelines.launch import already_built
+from shardmill.pipelines.stages.tokenize import encode as tokenize
 from shardmill.pipelines.tokenizer import CheckedEncoder
 from shardmill.schemas import BuildError, DataConfig
 

@@ -8,8 +8,9 @@ import pytest
 
 from corpora import EOS, jsonl, make_texts, write
 from shardmill.loader import ShardReader
-from shardmill.pipelines.stages import corpus, parts, reading
-from shardmill.pipelines.stages import write as writing
+from shardmill.pipelines.parts import corpus, part_file
+from shardmill.pipelines.stages.tokenize import reading
+from shardmill.pipelines.stages.write import shards as writing
 
 pytestmark = pytest.mark.integration
 
@@ -26,7 +27,7 @@ def test_a_document_of_64_million_characters_builds(stages, tmp_path, out, word)
 
 def test_ten_times_the_text_in_one_archive_has_the_same_peak(stages, tmp_path, monkeypatch):
     monkeypatch.setattr(reading, "BATCH_CHARACTERS", 2**16)
-    monkeypatch.setattr(parts, "PART_BYTES", 2**20)
+    monkeypatch.setattr(part_file, "PART_BYTES", 2**20)
     monkeypatch.setattr(corpus, "BUCKET_TOKENS", 2**19)
     monkeypatch.setattr(writing, "WRITER_TOKENS", 2**18)
     block = gzip.compress(jsonl(make_texts(1000, words=200)))

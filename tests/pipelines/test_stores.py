@@ -8,10 +8,10 @@ from corpora import build, jsonl, make_texts, run_cli, snapshot, write
 from layouts import parquet
 from shardmill.loader import ShardReader
 from shardmill.pipelines import LocalLineTextSource
-from shardmill.pipelines.stages import commit
+from shardmill.pipelines.stages.commit import publish
 from shardmill.pipelines.storage.base import storage_for
 from shardmill.schemas import BuildError, ConfigError, SourceError
-from stages import force_merging, shrink
+from stages import force_merging, replace_in_job, shrink
 
 pytestmark = pytest.mark.integration
 
@@ -48,7 +48,7 @@ def test_a_build_in_a_store_has_the_local_bytes_and_is_not_done_twice(store, sta
 
 def test_pieces_and_merges_in_a_store_give_the_local_bytes(store, stages, tmp_path, out, monkeypatch):
     shrink(monkeypatch, 4000, 8000, 4000)
-    monkeypatch.setattr("shardmill.pipelines.stages.corpus.BUCKET_TOKENS", 4000)
+    monkeypatch.setattr("shardmill.pipelines.parts.corpus.BUCKET_TOKENS", 4000)
     stages.run(tmp_path / "in", out, num_shards=3)
     force_merging(monkeypatch, 4)
     options = {"num_shards": 3, "block_size": 1000, "cache_dir": f"{store.url}/cache"}
@@ -80,9 +80,9 @@ def test_a_missing_or_changed_object_is_named(store):
 
 
 def test_publishing_is_shared_among_tasks(store, stages, tmp_path, out, monkeypatch):
-    sizes, copy_files = [], commit.copy_files
-    monkeypatch.setattr(commit, "FILES_PER_COPIER", 4)
-    monkeypatch.setattr(commit, "copy_files", lambda *args: sizes.append(len(args[1])) or copy_files(*args))
+    sizes, copy_files = [], publish.copy_files
+    monkeypatch.setattr(publish, "FILES_PER_COPIER", 4)
+    replace_in_job(monkeypatch, copy_files, lambda *args: sizes.append(len(args[1])) or copy_files(*args))
     stages.run(tmp_path / "in", f"{store.url}/out", num_shards=6)
     stages.run(tmp_path / "in", out, num_shards=6)
     assert store.snapshot("out") == snapshot(out)

@@ -1,5 +1,6 @@
 """A slow, plain model of words, contamination and similarity, and a reader of what a dataset dropped."""
 
+import functools
 import itertools
 import json
 import random
@@ -12,6 +13,7 @@ from corpora import read_manifest, write
 _UNSPACED = ("CJK", "HIRAGANA", "KATAKANA", "THAI")
 
 
+@functools.cache
 def words_of(text):
     words, word = [], ""
     for char in text.casefold() + " ":
@@ -29,10 +31,28 @@ def grams(words, size):
     return {tuple(words[at : at + size]) for at in range(len(words) - size + 1)}
 
 
+def tenths(word):
+    by_script = {"CJK": 6, "HIRAGANA": 3, "KATAKANA": 3, "THAI": 2}
+    return by_script.get(unicodedata.name(word[0]).split()[0], 10)
+
+
+@functools.cache
+def stretches_of(string):
+    """Those that contaminate, each between spaces."""
+    words = words_of(string)
+    before = [0, *itertools.accumulate(map(tenths, words))]
+    pairs = itertools.combinations(range(len(before)), 2)
+    stretches = [words[a:b] for a, b in pairs if before[b - 1] < before[a] + 130 <= before[b]]
+    stretches += [words] if 80 <= before[-1] < 130 else []
+    return [
+        f" {' '.join(each)} "
+        for each in stretches
+        if sum(tenths(word) for word in each if not word.isdigit()) >= 40
+    ]
+
+
 def overlaps(document, string):
-    ours, theirs = words_of(document), words_of(string)
-    size = min(len(theirs), 13)
-    return size >= 8 and bool(grams(ours, size) & grams(theirs, size))
+    return any(map(f" {' '.join(words_of(document))} ".__contains__, stretches_of(string)))
 
 
 def jaccard(one, other):

@@ -11,6 +11,7 @@ import torch
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
+import gloo_exit  # noqa: F401
 from shardmill.loader import ShardLoader, ShardTrainer
 from shardmill.loader.trainers.isolation import mixes_documents
 from tiny_models import settings_for, tiny_model, uneven_model

@@ -6,6 +6,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, TrainingArguments
 
 from shardmill.loader import ShardReader
 
+PLAIN_SGD = {"optim": "sgd", "learning_rate": 0.1, "lr_scheduler_type": "constant", "max_grad_norm": 0.0}
+
 _SIZES = {
     "vocab_size": 258,
     "hidden_size": 32,

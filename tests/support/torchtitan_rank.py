@@ -13,6 +13,8 @@ import torch.distributed.checkpoint as dcp
 from torchtitan.components.dataloader import BaseDataLoader
 from torchtitan_loader import ShardmillDataLoader
 
+import gloo_exit  # noqa: F401
+
 folder, dataset, batch_size, steps = sys.argv[1:]
 dist.init_process_group("gloo")
 loader = ShardmillDataLoader.Config(dataset_path=dataset).build(

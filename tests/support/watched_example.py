@@ -13,6 +13,7 @@ import sys
 import torch
 from transformers import GPT2LMHeadModel
 
+import gloo_exit  # noqa: F401
 from batches import numbers
 from shardmill.loader import reader
 

@@ -187,7 +187,9 @@ class _TarStream:
         return BrokenError(self._archive, cause, taints=self._is_compressed)
 
     def _cut_short(self) -> BrokenError:
-        remedy = "fetch it again" + ", or rename it if it is no tar" * (self._position < tarfile.BLOCKSIZE)
+        remedy = "fetch it again"
+        if self._position < tarfile.BLOCKSIZE:
+            remedy += ", or rename it if it is no tar"
         return BrokenError(self._archive, f"the archive is cut short here; {remedy}")
 
     def _read_some(self, size: int) -> bytes:

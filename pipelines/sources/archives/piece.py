@@ -12,18 +12,14 @@ from dataclasses import dataclass
 
 from shardmill.pipelines.sources.archives.members import BrokenError, Member, members_of
 from shardmill.pipelines.sources.base import Advance, SourceFile
-from shardmill.pipelines.sources.formats.choose import (
-    advice_for,
-    is_archive,
-    may_be_archive,
-    reader_for,
-)
+from shardmill.pipelines.sources.formats.choose import advice_for, is_archive, may_be_archive, reader_for
 from shardmill.pipelines.sources.formats.columnar import Arrow, Parquet
+from shardmill.pipelines.sources.formats.flat_ids import FlatIds
 from shardmill.pipelines.sources.formats.lines import WholeText
 from shardmill.pipelines.sources.formats.piece import FilePiece, Reading
 from shardmill.pipelines.sources.formats.streams import compression_of
+from shardmill.pipelines.sources.left_out import report_left_out
 from shardmill.pipelines.sources.selection.cards import front_matter
-from shardmill.pipelines.sources.selection.left_out import report_left_out
 from shardmill.pipelines.sources.selection.rule import (
     Selection,
     UnknownFormatError,
@@ -95,10 +91,10 @@ def select_members(
     except UnknownFormatError as error:
         raise SourceError(f"{error}\nTo read {error.path}: {_advice_for(archive, error.path)}") from None
     selection.refuse_card_units(reading, archive.location)
-    for name in sorted(uses.keys() & selection.files.keys()):
+    if repeated := uses.keys() & selection.files.keys():
         raise SourceError(
-            f"{archive.location} holds {name[-300:]} more than once, as after `tar -u`, so its documents "
-            "would be stored twice. Unpack the archive, which leaves the last"
+            f"{archive.location} holds {min(repeated)[-300:]} more than once, as after `tar -u`, so its "
+            "documents would be stored twice. Unpack the archive, which leaves the last"
         )
     selection.left_out.count("a link, or no regular file", links)
     return selection
@@ -173,7 +169,7 @@ class _ArchiveReader:
             if reader is WholeText and member.size > MAX_RECORD_BYTES and not is_compressed:
                 yield Record(0, TOO_LARGE, lambda: member.location)
                 return
-            if reader in (Parquet, Arrow):
+            if reader in (Parquet, Arrow, FlatIds):
                 stack.enter_context(member.held())
             piece, path = reader(member, self._reading), f"{self._archive.name}/{member.path}"
             for index, (position, fields, place, _) in enumerate(piece.records(lambda size: None)):

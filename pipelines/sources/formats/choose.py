@@ -10,8 +10,10 @@ import tarfile
 from shardmill.pipelines.sources.base import SourceFile
 from shardmill.pipelines.sources.formats.columnar import Arrow, Parquet
 from shardmill.pipelines.sources.formats.delimited import SEPARATORS, Csv, Tsv
+from shardmill.pipelines.sources.formats.flat_ids import FlatIds
 from shardmill.pipelines.sources.formats.json_files import Json, JsonLines
 from shardmill.pipelines.sources.formats.lines import TextLines, WholeText
+from shardmill.pipelines.sources.formats.megatron import Megatron
 from shardmill.pipelines.sources.formats.piece import FilePiece, Reading
 from shardmill.pipelines.sources.formats.streams import (
     BUFFER_BYTES,
@@ -41,6 +43,8 @@ _SUFFIXES = {f".{name}": reader for name, reader in FORMATS.items()} | {
     ".feather": Arrow,
     ".txt": TextLines,
 }
+_TOKEN_SUFFIXES: dict[str, Reader] = {".bin": FlatIds, ".npy": FlatIds, ".idx": Megatron}
+"""Under --pretokenized."""
 KNOWN_FORMATS = (
     f"shardmill reads {', '.join(sorted(_SUFFIXES))}, plain or as {', '.join(DECOMPRESSORS)}, "
     "and tar and zip archives of them"
@@ -59,21 +63,26 @@ _CONTAINERS = {
 }
 
 
-def known_format(name: str | None) -> str | None:
+def require_known_format(name: str | None) -> None:
     if name is not None and name not in FORMATS:
         raise ConfigError(f"there is no format {name!r}; choose from {', '.join(FORMATS)}")
-    return name
 
 
 def named_format(name: str) -> Reader | None:
-    """By the last suffix before that of the file's compression."""
+    return _SUFFIXES.get(_format_suffix(name))
+
+
+def _format_suffix(name: str) -> str:
+    """The last before that of the file's compression."""
     suffix = suffix_of(name)
-    return _SUFFIXES.get(suffix_of(name[: -len(suffix)]) if suffix in DECOMPRESSORS else suffix)
+    return suffix_of(name[: -len(suffix)]) if suffix in DECOMPRESSORS else suffix
 
 
 def format_of(name: str, reading: Reading) -> Reader | None:
     """The reader for a file that is no archive."""
     reader = named_format(name)
+    if reading.pretokenized and not reader:
+        reader = _TOKEN_SUFFIXES.get(_format_suffix(name))
     if reading.format and (reader is None or (reader is TextLines and reading.format_covers_txt)):
         reader = FORMATS[reading.format]
     return WholeText if reading.text_unit == "file" and reader in (None, TextLines) else reader
@@ -128,6 +137,8 @@ def head_of(file: SourceFile, size: int = tarfile.BLOCKSIZE) -> bytes | None:
 
 def advice_for(file: SourceFile) -> str:
     """For a file of no known format. A flag for plain text is named only where it would store the text."""
+    if _format_suffix(file.name) in _TOKEN_SUFFIXES:
+        return "if it has token ids, pass --pretokenized and --tokenizer"
     head = head_of(file, _ADVICE_BYTES) or head_of(file)
     if not head:
         return _NAME_IT

@@ -1,81 +1,23 @@
 """Parquet, of which only the wanted columns are read, and Arrow."""
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from shardmill.pipelines.sources.base import Advance, RawFile, Span
+from shardmill.pipelines.sources.formats.arrow_values import BATCH_ROWS, fields_of_rows, find_field
 from shardmill.pipelines.sources.formats.piece import FilePiece
 from shardmill.pipelines.sources.formats.streams import open_content, raise_if_out_of_memory
-from shardmill.schemas.columns import find_path
-from shardmill.schemas.records import (
-    BAD_ENCODING,
-    WHOLE_RECORD,
-    Fields,
-    Record,
-    RecordStatus,
-    Skip,
-    TableRow,
-    numbered,
-)
+from shardmill.schemas.records import WHOLE_RECORD, Fields, Record, RecordStatus, Skip, numbered
 
 _BATCH_BYTES = 2**21
-_BATCH_ROWS = 1024
 # pyarrow reports damage as OSError too. A `SourceFile`'s own failures arrive as SourceError.
 _DAMAGE = (pa.ArrowException, OSError)
 # Past any row, for a piece that cannot tell which rows it has.
 _NO_ROW = 2**62
-
-
-def _fields(kind: Any) -> Mapping[str, Any]:
-    return {field.name: field.type for field in kind} if isinstance(kind, pa.Schema | pa.StructType) else {}
-
-
-def fields_of_rows(batch: pa.RecordBatch, columns: Sequence[str]) -> Iterator[Fields]:
-    values = [_records(batch) if column == WHOLE_RECORD else _values(batch, column) for column in columns]
-    return (dict(zip(columns, row, strict=True)) for row in zip(*values, strict=True))
-
-
-def _records(batch: pa.RecordBatch) -> Iterator[object]:
-    names = batch.schema.names
-    for row in zip(*map(_in_python, batch.columns, names), strict=True):
-        yield next((value for value in row if type(value) is Skip), None) or TableRow(
-            zip(names, row, strict=True)
-        )
-
-
-def _values(batch: pa.RecordBatch, column: str) -> Iterator[object]:
-    found = find_path(batch.schema, column, _fields)
-    if isinstance(found, Skip):
-        return itertools.repeat(found, batch.num_rows)
-    top, *below = found[0]
-    values = batch.column(batch.schema.names.index(top))
-    for name in below:
-        values = values.flatten()[values.type.get_field_index(name)]  # Unlike `field`, it keeps outer nulls.
-    return _in_python(values, column)
-
-
-def _in_python(values: pa.Array, column: str) -> Iterator[object]:
-    options = {"maps_as_pydicts": "lossy"} if "map<" in str(values.type) else {}
-    for start in range(0, len(values), _BATCH_ROWS):
-        chunk = values.slice(start, _BATCH_ROWS)
-        try:
-            yield from chunk.to_pylist(**options)
-        except (ValueError, OverflowError):  # Converting one by one finds the row.
-            yield from (_one_in_python(value, column, options) for value in chunk)
-
-
-def _one_in_python(value: pa.Scalar, column: str, options: dict[str, str]) -> object:
-    try:
-        return value.as_py(**options)
-    except UnicodeError:
-        return BAD_ENCODING
-    except (ValueError, OverflowError) as error:
-        cause = f"{column!r} has a value of type {value.type} that Python cannot hold ({error})"
-        return Skip(RecordStatus.NOT_TEXT, cause)
 
 
 def _damaged(format_name: str, error: Exception) -> Skip:
@@ -143,7 +85,7 @@ class Parquet(FilePiece):
         """The messages in `absent` list all of the file's columns, and not only those that are read."""
         group = parquet.metadata.row_group(index)
         left = group.num_rows
-        rows = min(_BATCH_ROWS, 1 + _BATCH_BYTES * left // max(1, group.total_byte_size))
+        rows = min(BATCH_ROWS, 1 + _BATCH_BYTES * left // max(1, group.total_byte_size))
         try:
             for batch in parquet.iter_batches(rows, [index], paths, use_threads=False):
                 left -= batch.num_rows
@@ -156,11 +98,11 @@ class Parquet(FilePiece):
 
 def _find_columns(schema: pa.Schema, columns: Sequence[str]) -> tuple[list[str], Fields]:
     """The paths to read, of which none is inside another, and why each of the other columns is absent."""
-    found = {name: find_path(schema, name, _fields) for name in columns if name != WHOLE_RECORD}
+    found = {name: find_field(schema, name) for name in columns if name != WHOLE_RECORD}
     absent: Fields = {name: each for name, each in found.items() if isinstance(each, Skip)}
     if WHOLE_RECORD in columns:
         return schema.names, absent
-    paths = dict.fromkeys(".".join(each[0]) for each in found.values() if not isinstance(each, Skip))
+    paths = dict.fromkeys(".".join(each.path) for each in found.values() if not isinstance(each, Skip))
     return [path for path in paths if not path.startswith(tuple(f"{outer}." for outer in paths))], absent
 
 

@@ -14,8 +14,8 @@ from shardmill.pipelines.sources.formats.lines import read_lines, with_line_feed
 from shardmill.pipelines.sources.formats.piece import FilePiece, Reading
 from shardmill.pipelines.sources.formats.quotes import RowReader
 from shardmill.pipelines.sources.formats.streams import open_content, require_text
-from shardmill.schemas.columns import find_column
 from shardmill.schemas.errors import SourceError
+from shardmill.schemas.fields import find_column
 from shardmill.schemas.records import (
     EMPTY,
     MAX_RECORD_BYTES,

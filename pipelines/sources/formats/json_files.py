@@ -14,14 +14,8 @@ from shardmill.pipelines.sources.formats.json_scanner import JsonScanner, ValueT
 from shardmill.pipelines.sources.formats.lines import Lines, read_lines
 from shardmill.pipelines.sources.formats.piece import Reading
 from shardmill.pipelines.sources.formats.streams import BUFFER_BYTES, open_content, take_head
-from shardmill.schemas.columns import (
-    AS_RECORDS,
-    fields_in,
-    find_column,
-    is_missing,
-    missing_column,
-)
 from shardmill.schemas.errors import SourceError
+from shardmill.schemas.fields import AS_RECORDS, fields_in, find_column, is_missing, missing_column
 from shardmill.schemas.quantities import plural
 from shardmill.schemas.records import (
     EMPTY,

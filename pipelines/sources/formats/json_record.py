@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 from msgspec import UNSET
 
-from shardmill.schemas.columns import fields_in
+from shardmill.schemas.fields import fields_in
 from shardmill.schemas.records import EMPTY, WHOLE_RECORD, Fields, RecordStatus, Skip, decode
 
 Columns = tuple[str, ...]
@@ -65,7 +65,8 @@ def _quick_parser(columns: Columns) -> Callable[[bytes], Fields | Skip]:
     keys = list(dict.fromkeys([*columns, *(column.partition(".")[0] for column in columns)]))
     names = {key: f"field_{number}" for number, key in enumerate(keys)}
     kinds = [(names[columns[0]], str)] if len(keys) == 1 else [(name, Any, UNSET) for name in names.values()]
-    record = msgspec.defstruct("Record", kinds, rename={name: key for key, name in names.items()}, gc=False)
+    renamed = {name: str(key) for key, name in names.items()}
+    record = msgspec.defstruct("Record", kinds, rename=renamed, gc=False)
     decoder: msgspec.json.Decoder[Any] = msgspec.json.Decoder(record)
     if len(keys) == 1:
         return lambda line: {keys[0]: decoder.decode(line).field_0}

@@ -16,8 +16,8 @@ from shardmill.pipelines.sources.formats.streams import (
     require_text,
     take_head,
 )
-from shardmill.schemas.columns import only_text
 from shardmill.schemas.errors import SourceError
+from shardmill.schemas.fields import only_text
 from shardmill.schemas.records import MAX_RECORD_BYTES, TOO_LARGE, Fields, Record, Skip, decode
 
 # Further into a file, an error gives the byte: counting the lines before it would take minutes.

@@ -8,23 +8,34 @@ from dataclasses import dataclass
 from typing import ClassVar, Self
 
 from shardmill.pipelines.sources.base import Advance, SourceFile
+from shardmill.pipelines.sources.formats.path_columns import Argument
 from shardmill.pipelines.sources.formats.streams import CorruptArchiveError, NotTextError, compression_of
 from shardmill.schemas.errors import SourceError
-from shardmill.schemas.records import Record, RecordStatus, Skip
+from shardmill.schemas.records import Fields, Record, RecordStatus, Skip
+
+_NO_ARGUMENT = Argument()
 
 
-@dataclass(frozen=True)
-class Reading:
-    """How text is found in files."""
+@dataclass(frozen=True, kw_only=True)
+class Parsing:
+    """The readers' options. A source takes each as an argument, and a build from the setting of its name."""
 
-    text_columns: tuple[str, ...] = ("text",)
-    """A record's text is in the first that it has."""
     text_unit: str | None = None
     """By default a line, unless the lines look wrapped."""
     encoding: str = "utf-8"
     format: str | None = None
     """Of files whose names don't say."""
     quoting: bool | None = None
+    pretokenized: bool = False
+    token_dtype: str | None = None
+
+
+@dataclass(frozen=True)
+class Reading(Parsing):
+    """How text is found in files."""
+
+    text_columns: tuple[str, ...] = ("text",)
+    """A record's text is in the first that it has."""
     format_covers_txt: bool = False
     """Whether `format` is that of .txt files too."""
     wanted: tuple[str, ...] = dataclasses.field(default=(), repr=False)
@@ -36,7 +47,7 @@ class Reading:
 
     def fingerprinted(self) -> list[object]:
         """The later settings count only where they are set, so that earlier fingerprints stay."""
-        later = {"format": self.format, "quoting": self.quoting}
+        later = {"format": self.format, "quoting": self.quoting, "token_dtype": self.token_dtype}
         chosen = [(name, value) for name, value in later.items() if value is not None]
         return [*self.text_columns, self.text_unit or "line", self.encoding, *chosen]
 
@@ -58,6 +69,7 @@ class FilePiece(abc.ABC):
     stop: int | None = None
     names: tuple[str, str] | None = None
     """In the dataset and in its shuffle, if the file's own name does not tell it from the others."""
+    argument: Argument = _NO_ARGUMENT
 
     @property
     def name(self) -> str:
@@ -125,6 +137,9 @@ class FilePiece(abc.ABC):
     @abc.abstractmethod
     def _read(self, advance: Advance) -> Iterator[Record]:
         """With a field for each of `reading.columns`."""
+
+    def path_columns(self, member: str | None = None) -> Fields:
+        return self.argument.columns(self.file.name, member)
 
     def place(self, index: int, position: int) -> str:
         """Unless a format says otherwise, a position is a record's number in the file."""

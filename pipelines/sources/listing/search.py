@@ -9,11 +9,14 @@ from typing import NamedTuple
 
 from shardmill.pipelines.sources.base import SourceFile
 from shardmill.pipelines.sources.formats.choose import advice_for, may_be_archive
+from shardmill.pipelines.sources.formats.megatron import partner_of
+from shardmill.pipelines.sources.formats.path_columns import Argument
 from shardmill.pipelines.sources.formats.piece import Reading
+from shardmill.pipelines.sources.left_out import LeftOut
 from shardmill.pipelines.sources.listing.walk import Tree, walk
 from shardmill.pipelines.sources.local_file import LocalTree
 from shardmill.pipelines.sources.remote.fetching import Fetching
-from shardmill.pipelines.sources.selection.left_out import LeftOut
+from shardmill.pipelines.sources.selection.kinds_of_file import without_suffixes
 from shardmill.pipelines.sources.selection.rule import UnknownFormatError, select_files
 from shardmill.pipelines.sources.selection.split_names import split_named, splits_by_name
 from shardmill.pipelines.sources.selection.splits import refuse_mixed_splits
@@ -27,6 +30,7 @@ class Chosen(NamedTuple):
     """Its name is its path below what the user gave."""
     inside: Wanted | None
     """What is wanted of its members, if it may be an archive."""
+    argument: Argument = Argument()
 
 
 class Search:
@@ -49,12 +53,24 @@ class Search:
             self._add(path)
             if len(self.chosen) > first:
                 self.corpora.append((without_secrets(path) if "://" in path else path, first))
+        if reading.pretokenized and not reading.token_dtype:
+            self._add_partners()
         has_splits = self._has_folder or any(each.inside for each in self.chosen)
         if wanted.split not in (TRAIN, ALL) and not has_splits:
             raise SourceError(
                 f"--split {wanted.split} chooses only inside a folder or an archive, and these files have no "
                 "splits. Leave it out, and give just the files that you want to build"
             )
+
+    def _add_partners(self) -> None:
+        """Naming either of Megatron's two files is enough."""
+        known, chosen = {each.file.location for each in self.chosen}, []
+        for each in self.chosen:
+            chosen.append(each)
+            location, name = partner_of(each.file.location), partner_of(each.file.name)
+            if location and location not in known and (file := find_file(location, self._fetching, name)):
+                chosen.append(each._replace(file=file))
+        self.chosen = chosen
 
     def _refuse_mixed_splits(self, paths: Sequence[str]) -> None:
         paths = [path for path in paths if os.path.isdir(path) or not self._excluding(path)]
@@ -99,7 +115,9 @@ class Search:
             return
         is_settled = wanted.split != TRAIN and split_named(file.name) == wanted.split
         inside = dataclasses.replace(wanted, split=ALL if is_settled else wanted.split, folder=full)
-        self._keep(Chosen(file, inside if may_be_archive(file.name) else None), identity)
+        corpus = min(without_suffixes(file.name), os.path.splitext(file.name)[0], key=len)
+        argument = Argument(corpus, os.path.dirname(full), file.name)
+        self._keep(Chosen(file, inside if may_be_archive(file.name) else None, argument), identity)
 
     def _add_below(self, tree: Tree, root: str, pattern: list[str], given: str) -> None:
         def locate(path: str) -> str:
@@ -121,9 +139,10 @@ class Search:
         self.left_out.add(selection.left_out)
         self.notes += selection.notes
         self.used_flags |= selection.used_flags
+        argument = Argument(without_suffixes(os.path.basename(wanted.folder)), wanted.folder)
         for path in selection.files:
             file = tree.file(path, locate(path))
-            self._keep(Chosen(file, selection.inside.get(path)), tree.resolve(locate(path)))
+            self._keep(Chosen(file, selection.inside.get(path), argument), tree.resolve(locate(path)))
 
     def _keep(self, chosen: Chosen, identity: str) -> None:
         if identity in self._seen:
@@ -131,6 +150,21 @@ class Search:
         else:
             self._seen.add(identity)
             self.chosen.append(chosen)
+
+
+def find_file(location: str, fetching: Fetching, name: str | None = None) -> SourceFile | None:
+    """None if there is none, or a server does not give it."""
+    name = name or os.path.basename(without_secrets(location))
+    if not is_url(location):
+        location, tree = open_tree(location, fetching)
+        return tree.file(name, location) if tree.exists(location) and not tree.is_folder(location) else None
+    from shardmill.pipelines.sources.remote.download import Address
+    from shardmill.pipelines.sources.remote.file import RemoteFile
+
+    try:
+        return RemoteFile(name, Address(location, dataclasses.replace(fetching, retries=1))).measured()
+    except SourceError:
+        return None
 
 
 def open_tree(path: str, fetching: Fetching) -> tuple[str, Tree]:

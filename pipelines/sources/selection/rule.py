@@ -14,15 +14,16 @@ from shardmill.pipelines.sources.formats.choose import (
 )
 from shardmill.pipelines.sources.formats.lines import TextLines, WholeText
 from shardmill.pipelines.sources.formats.piece import Reading
+from shardmill.pipelines.sources.left_out import LeftOut
 from shardmill.pipelines.sources.selection import kinds_of_file as kinds
 from shardmill.pipelines.sources.selection import tables
 from shardmill.pipelines.sources.selection.cards import CARD_FILES, Config, choose_config, configs_in
-from shardmill.pipelines.sources.selection.left_out import LeftOut
 from shardmill.pipelines.sources.selection.split_names import Split, looks_held_out, splits_by_name
 from shardmill.pipelines.sources.selection.splits import other_splits
-from shardmill.pipelines.sources.selection.wanted import ALL, TRAIN, Wanted, excluding, first_few, flag
+from shardmill.pipelines.sources.selection.wanted import ALL, TRAIN, Wanted, excluding, flag
 from shardmill.schemas.errors import SourceError
 from shardmill.schemas.manifest import MANIFEST_FILE, SOURCES_FILE
+from shardmill.schemas.quantities import first_few
 
 
 @dataclass

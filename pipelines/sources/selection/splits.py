@@ -4,8 +4,9 @@ from collections.abc import Collection, Mapping
 
 from shardmill.pipelines.sources.formats.choose import may_be_archive
 from shardmill.pipelines.sources.selection.split_names import Split, looks_held_out
-from shardmill.pipelines.sources.selection.wanted import ALL, TRAIN, Wanted, excluding, first_few, flag
+from shardmill.pipelines.sources.selection.wanted import ALL, TRAIN, Wanted, excluding, flag
 from shardmill.schemas.errors import SourceError
+from shardmill.schemas.quantities import first_few
 
 
 def other_splits(

@@ -4,7 +4,7 @@ import functools
 import posixpath
 import re
 import shlex
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from glob import escape
 
@@ -104,9 +104,3 @@ def _patterns_for(path: str, by_suffix: bool) -> Iterator[str]:
         yield "/".join([*folders[:count], "**"])
     yield re.sub(r"(?<=.)\d.*", "*", name, count=1)
     yield name
-
-
-def first_few(paths: Sequence[str], count: int | None = None) -> str:
-    more = (len(paths) if count is None else count) - 3
-    shown = ", ".join(path[-300:] for path in paths[:3])
-    return f"{shown} and {more:,} more" if more > 0 else shown

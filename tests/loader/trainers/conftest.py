@@ -1,5 +1,4 @@
 import random
-import threading
 
 import pytest
 
@@ -18,10 +17,3 @@ def ragged(stages, tmp_path_factory):
         return folder / "out"
 
     return make(0, 23), make(1, 6)
-
-
-@pytest.fixture
-def warned(caplog):
-    """`warned()` is shardmill's warnings so far. An earlier test's download may still be giving its own."""
-    own = ("shardmill", threading.get_ident())
-    return lambda: [record.getMessage() for record in caplog.records if (record.name, record.thread) == own]

@@ -32,14 +32,22 @@ def mean_loss(model, paths, **options):
         (6, {"seq_len": 16, "isolate_documents": True}, {"flatten": True}),
     ],
 )
-def test_the_loss_is_the_mean_over_all_tokens(ragged, tmp_path, warned, kind, batch_size, cuts, options):
+def test_the_loss_is_the_mean_over_all_tokens(ragged, tmp_path, kind, batch_size, cuts, options):
     model = uneven_model(kind)
     loader = ShardLoader(dict.fromkeys(ragged, 1), batch_size, split="validation", **cuts, **options)
     trainer = ShardTrainer(model, settings_for(tmp_path), eval_dataset=loader)
     assert (
         trainer.evaluate()["eval_loss"] == trainer.evaluate()["eval_loss"] == mean_loss(model, ragged, **cuts)
     )
-    assert warned() == []
+
+
+def test_one_loader_gives_a_loss_for_each_source(ragged, tmp_path):
+    model, loader = uneven_model(), ShardLoader(list(ragged), 5, split="validation")
+    found = ShardTrainer(model, settings_for(tmp_path)).evaluate(loader)
+    assert {name: value for name, value in found.items() if name.endswith("loss")} == {
+        "eval_loss": mean_loss(model, ragged),
+        **{f"eval_{path}_loss": mean_loss(model, [path]) for path in ragged},
+    }
 
 
 def test_a_dict_may_hold_loaders_and_other_datasets(ragged, tmp_path):
@@ -71,17 +79,13 @@ def test_evaluating_does_not_change_the_training(ragged, tmp_path):
     assert train(eval_strategy="steps", eval_steps=1, eval_on_start=True) == train()
 
 
-def test_a_train_split_is_evaluated_from_its_start_with_a_warning_if_rows_are_left_out(
-    ragged, tmp_path, warned
-):
-    model, batch_size = uneven_model(), len(ShardReader(ragged[0])) // 2 - 1
-    trainer, whole = ShardTrainer(model, settings_for(tmp_path)), ShardLoader(ragged[0], 7, drop_last=False)
-    next(iter(whole))
-    assert trainer.evaluate(whole)["eval_loss"] == mean_loss(model, ragged[:1], split="train")
-    assert warned() == []
-    short = ShardLoader(ragged[0], batch_size)
-    assert trainer.evaluate(short)["eval_loss"] == trainer.evaluate(short)["eval_loss"]
-    assert "drop_last=False" in warned()[0]
+def test_a_train_split_is_evaluated_whole_from_its_start(ragged, tmp_path):
+    model, loader = uneven_model(), ShardLoader(ragged[0], len(ShardReader(ragged[0])) // 2 - 1)
+    next(iter(loader))
+    trainer, state = ShardTrainer(model, settings_for(tmp_path)), loader.state_dict()
+    for _ in range(2):
+        assert trainer.evaluate(loader)["eval_loss"] == mean_loss(model, ragged[:1], split="train")
+    assert loader.state_dict() == state
 
 
 def test_predict_gives_every_row_and_batch_metrics_are_told_of_the_last_batch(ragged, tmp_path):
@@ -104,7 +108,7 @@ def test_predict_gives_every_row_and_batch_metrics_are_told_of_the_last_batch(ra
 def test_loaders_that_cannot_be_evaluated_are_refused_before_training(ragged, tmp_path):
     loader = ShardLoader(ragged[0], 2)
     for held_out, message in [
-        (loader, "would move its position"),
+        (loader, "make a second ShardLoader"),
         ({"mixed": ShardLoader(dict.fromkeys(ragged, 1), 2)}, 'never ends.*split="validation"'),
         (ShardLoader(ragged[0], 2, split="validation", rank=0, world_size=2), "sharded for 2"),
     ]:
@@ -137,6 +141,7 @@ def test_ranks_agree_on_the_true_loss_and_stay_in_step_through_the_probe(ragged,
         "eval_lone_rows": rows[0],
         "eval_lone_labels": ShardReader(ragged[0], "validation").split.tokens,
         "eval_mixed_loss": mean_loss(model, ragged),
+        f"eval_mixed_{ragged[1]}_loss": mean_loss(model, ragged[1:]),
         "eval_mixed_rows": sum(rows),
         "eval_flat_loss": mean_loss(model, ragged[:1], seq_len=16, isolate_documents=True),
         "llama": False,

@@ -9,19 +9,17 @@ from transformers import Trainer
 
 from shardmill.loader import ShardLoader, ShardTrainer
 from shardmill.schemas import ConfigError
-from tiny_models import settings_for, tiny_model, token_losses, uneven_model
+from tiny_models import PLAIN_SGD, settings_for, tiny_model, token_losses, uneven_model
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
-PLAIN_SGD = {"optim": "sgd", "learning_rate": 0.1, "lr_scheduler_type": "constant", "max_grad_norm": 0.0}
 
-
-@pytest.mark.parametrize("place", ["keyword", "position", None])
-def test_a_data_collator_gets_a_warning(ragged, tmp_path, warned, place):
-    args, options = [list] * (place == "position"), {"data_collator": list} if place == "keyword" else {}
-    loader = ShardLoader(ragged[0], 2)
-    ShardTrainer(tiny_model(), settings_for(tmp_path), *args, train_dataset=loader, **options)
-    assert [each.startswith("data_collator is not used") for each in warned()] == [True] * bool(place)
+@pytest.mark.parametrize(("args", "options"), [([list], {}), ([], {"data_collator": list})])
+def test_a_data_collator_is_refused_unless_another_dataset_needs_it(ragged, tmp_path, args, options):
+    given, loader = (tiny_model(), settings_for(tmp_path), *args), ShardLoader(ragged[0], 2)
+    with pytest.raises(ConfigError, match="data_collator would not be used"):
+        ShardTrainer(*given, train_dataset=loader, **options)
+    assert ShardTrainer(*given, train_dataset=loader, eval_dataset=[{}], **options).data_collator is list
 
 
 @pytest.mark.parametrize("endless", [False, True])

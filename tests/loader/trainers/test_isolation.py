@@ -10,6 +10,7 @@ import torch
 from shardmill.loader import ShardLoader, ShardTrainer
 from shardmill.loader.batch import Collator
 from shardmill.loader.trainers.isolation import mixes_documents
+from shardmill.schemas import ConfigError
 from tiny_models import settings_for, tiny_model
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -43,12 +44,10 @@ def test_the_probe_agrees_with_the_gradients(ragged, kind):
 
 
 @pytest.mark.parametrize("kind", ["qwen3_5_text", "qwen3_next"])
-def test_a_model_that_needs_kernels_for_packed_rows_is_told_of_flat_rows(ragged, tmp_path, warned, kind):
+def test_a_model_that_needs_kernels_for_packed_rows_is_told_of_flat_rows(ragged, tmp_path, kind):
     loader = ShardLoader(ragged[0], 2, isolate_documents=True)
-    with pytest.raises(ValueError, match="flash-linear-attention"):
+    with pytest.raises(ConfigError, match=r"(?s)flash-linear-attention.*flatten=True"):
         ShardTrainer(tiny_model(kind), settings_for(tmp_path), train_dataset=loader).train()
-    (warning,) = warned()
-    assert "flatten=True" in warning
 
 
 @pytest.mark.parametrize("seq_len", [3, 8, 4096])
@@ -81,25 +80,19 @@ def test_the_probe_leaves_generators_weights_modes_and_gradients_alone():
     assert everything() == before
 
 
-@pytest.mark.parametrize(
-    ("kind", "isolates", "warnings"), [("mpt", True, 1), ("mpt", False, 0), ("llama", True, 0)]
-)
-def test_the_trainer_warns_once_of_a_model_that_mixes(ragged, tmp_path, warned, kind, isolates, warnings):
-    loader = ShardLoader(ragged[0], 2, isolate_documents=isolates)
-    trainer = ShardTrainer(tiny_model(kind), settings_for(tmp_path), train_dataset=loader)
-    trainer.train()
-    trainer.evaluate(ShardLoader(ragged[1], 2, split="validation", isolate_documents=isolates))
-    assert ["MptForCausalLM lets documents see each other" in each for each in warned()] == [True] * warnings
+@pytest.mark.parametrize("use", ["train", "evaluate"])
+def test_a_model_that_mixes_is_refused_unless_that_is_asked_for(ragged, tmp_path, use):
+    def run(**options):
+        loader = ShardLoader(ragged[0], 2, **options)
+        return getattr(ShardTrainer(tiny_model("mpt"), settings_for(tmp_path), **{role: loader}), use)()
+
+    role = "train_dataset" if use == "train" else "eval_dataset"
+    with pytest.raises(ConfigError, match=r"MptForCausalLM lets.*--packing pad.*isolate_documents=False"):
+        run(isolate_documents=True)
+    assert run(isolate_documents=False)
 
 
-def test_a_model_that_is_only_evaluated_is_tested_too(ragged, tmp_path, warned):
-    loader = ShardLoader(ragged[1], 2, split="validation", isolate_documents=True)
-    ShardTrainer(tiny_model("mpt"), settings_for(tmp_path)).evaluate(loader)
-    (warning,) = warned()
-    assert "flatten=True" in warning
-
-
-def test_a_model_that_cannot_be_tested_still_trains(ragged, tmp_path, warned):
+def test_a_model_that_cannot_be_tested_needs_the_users_word(ragged, tmp_path):
     class LossOnly(torch.nn.Module):
         def __init__(self):
             super().__init__()
@@ -109,6 +102,7 @@ def test_a_model_that_cannot_be_tested_still_trains(ragged, tmp_path, warned):
             return {"loss": self.inner(labels=labels, **batch).loss}
 
     loader = ShardLoader(ragged[0], 2, isolate_documents=True)
-    assert ShardTrainer(LossOnly(), settings_for(tmp_path), train_dataset=loader).train().global_step == 2
-    (warning,) = warned()
-    assert warning.startswith("could not test whether LossOnly keeps documents apart (TypeError")
+    with pytest.raises(ConfigError, match=r"could not test whether LossOnly.*check_isolation=False"):
+        ShardTrainer(LossOnly(), settings_for(tmp_path), train_dataset=loader).train()
+    trainer = ShardTrainer(LossOnly(), settings_for(tmp_path), train_dataset=loader, check_isolation=False)
+    assert trainer.train().global_step == 2

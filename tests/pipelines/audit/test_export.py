@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from chats import make_chats, write_records
-from corpora import jsonl, make_texts, read_documents, write
+from corpora import EOS, jsonl, make_texts, read_documents, write
 from shardmill.pipelines.audit import flat
 from shardmill.schemas import ConfigError, DatasetError
 from stages import Stages
@@ -31,7 +31,7 @@ def test_megatron_reads_back_the_same_documents(command, tmp_path, out, tokenize
 
 def test_another_packing_is_told_how_to_repack(command, stages, source, out, tmp_path):
     stages.run(source, out, packing="best-fit")
-    with pytest.raises(ConfigError, match=r"--packing concat.*nothing is tokenized again"):
+    with pytest.raises(ConfigError, match=f"shardmill build {out} --packing concat"):
         command("export", out, "--out", tmp_path / "data")
 
 
@@ -75,7 +75,9 @@ def test_llmc_gets_files_of_one_size_and_none_of_an_earlier_export(command, stag
         command("export", out, "--format=llm.c", "--out", folder / "train", "--overwrite")
         files = list(map(read_llmc, sorted(folder.iterdir())))
         assert [each for ids in files for each in ids] == stream_of(out)
-        assert (len(files), max(map(len, files)) - min(map(len, files)) <= 1) == (count, True)
+        assert (len(files), {ids[-1] for ids in files}) == (count, {EOS})
+        longest = max(map(len, read_documents(out).values()))
+        assert all(abs(len(ids) - tokens / count) <= longest for ids in files)
         with pytest.raises(ConfigError, match="--overwrite"):
             command("export", out, "--format=llmc", "--out", folder / "train")
 

@@ -130,7 +130,7 @@ def test_a_trace_that_would_be_a_guess_is_refused(command, datasets, tmp_path):
     state = write(tmp_path / "s.json", json.dumps(ShardLoader(datasets[0], 2, lanes=2).state_dict()).encode())
     for words, cause in (
         ([datasets[0]], "--batch-size"),
-        ([*datasets, "--batch-size=1"], "a --weight for each"),
+        ([*datasets, "--batch-size=1", "--weight=1"], "a --weight for each"),
         ([datasets[0], "--state", state], "--world-size"),
         ([datasets[0], "--state", state, "--seed=1"], "seed is 0"),
         ([datasets[1], "--state", state, "--world-size=1"], "other data"),

@@ -1,5 +1,6 @@
 """upload, through the real huggingface_hub, to a stand-in on loopback."""
 
+import re
 import shutil
 
 import huggingface_hub.constants
@@ -7,7 +8,8 @@ import pytest
 
 from corpora import ROOT, read_manifest, read_rows, run_cli, snapshot, write
 from hub_writes import TOKEN
-from shardmill.loader import ShardReader
+from partitions import OPTIONS, write_labelled
+from shardmill.loader import ShardReader, ShardStream
 from shardmill.pipelines.audit import upload
 from shardmill.schemas import ConfigError, DatasetError
 from shardmill.schemas.errors import UploadError
@@ -139,7 +141,9 @@ def test_an_edited_card_of_any_release_is_sent(command, hub, tmp_path, fixture, 
     before, mark, after = card.read_bytes().partition(last_line)
     write(card, before + b"My words\n" + (mark + after if last_line == b"<!--" else b""))
     command("upload", card.parent, NAME)
-    assert hub.repos[NAME]["README.md"] == card.read_bytes()
+    _, header, text = hub.repos[NAME]["README.md"].split(b"---\n", 2)
+    assert text == card.read_bytes().split(b"---\n", 2)[2]
+    assert re.findall(rb"config_name: (\w+)", header) == [b"not_for_training", b"sources"]
 
 
 def test_an_edited_card_of_an_earlier_dataset_is_not_sent(command, hub, dataset, stages, source):
@@ -234,3 +238,19 @@ def test_a_dataset_of_the_first_release_gets_a_card_if_it_has_none(command, hub,
     dataset = shutil.copytree(ROOT / "tests/fixtures/v1/a", tmp_path / "old", ignore=lambda *_: ["README.md"])
     command("upload", dataset, NAME)
     assert b"train/shard-*" in hub.repos[NAME]["README.md"]
+
+
+def test_all_partitions_are_sent_and_load_together_or_alone(command, stages, hub, tmp_path, out):
+    stages.run(write_labelled(tmp_path)[0], out, dedup="exact", **OPTIONS)
+    with pytest.raises(UploadError, match="upload the whole"):
+        command("upload", out / "web", NAME)
+    text = command("upload", out, NAME).text
+    assert on_hub(hub.history[NAME][-1]) == snapshot(out)
+    url, cache_dir = text.split("'")[1], tmp_path / "shards"
+    assert [batch["input_ids"].tolist() for batch in ShardStream(url, 1, cache_dir=cache_dir)] == [
+        batch["input_ids"].tolist() for batch in ShardStream(out, 1)
+    ]
+    reader = ShardReader(f"{url}/code/all/low", cache_dir=cache_dir)
+    assert [row["input_ids"].tolist() for row in reader] == [
+        row["input_ids"].tolist() for row in ShardReader(out / "code/all/low")
+    ]

@@ -7,7 +7,7 @@ import pytest
 
 from corpora import ROOT, build, jsonl, make_texts, read_manifest, run_cli, snapshot, write
 from shardmill.pipelines.sources.formats import quotes
-from shardmill.pipelines.stages import fill
+from shardmill.pipelines.stages.write import fill
 from shardmill.schemas import Manifest
 
 SHARDS = [f"train/shard-0000{n}-of-00004.arrow" for n in range(4)]

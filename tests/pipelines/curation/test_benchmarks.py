@@ -12,7 +12,7 @@ from cleaning import overlaps, prose, read_dropped, words_of, write_records
 from corpora import jsonl, read_texts, write
 from layouts import parquet
 from shardmill.pipelines.curation.words import split_words
-from shardmill.pipelines.stages import benchmark_files
+from shardmill.pipelines.launch import benchmark_files
 from shardmill.schemas import ConfigError, SourceError
 from stages import shrink
 
@@ -38,11 +38,12 @@ def test_every_byte_of_a_long_word_counts():
 @pytest.mark.parametrize("seed", range(6))
 def test_contamination_matches_a_plain_model(stages, tmp_path, out, monkeypatch, seed):
     rng = random.Random(seed)
-    alphabet, space = (["ab", "Cd", "é", "9"], " ") if seed % 2 else (list("中文の字"), "")
-    strings = [rng.choices(alphabet, k=rng.choice([3, 7, 8, 9, 12, 13, 14, 30])) for _ in range(30)]
+    alphabet, space = (["ab", "Cd", "é", "9", "7"], " ") if seed % 2 else (list("中文の字ก"), "")
+    scale = 1 if seed % 2 else 2
+    strings = [rng.choices(alphabet, k=scale * rng.choice([3, 7, 8, 9, 12, 13, 14, 20])) for _ in range(30)]
     texts = []
     for string in rng.choices(strings, k=200):
-        start, size = rng.choice([0, 0, 1, 5]), rng.choice([7, 8, 11, 12, 13, 30])
+        start, size = rng.choice([0, 0, 1, 5]), scale * rng.choice([7, 8, 11, 12, 13, 30])
         words = [*rng.choices(alphabet, k=rng.randrange(3)), *string[start : start + size]]
         texts.append(
             "".join(rng.choice([str.upper, str])(word) + rng.choice([space, ",\n"]) for word in words) + "!"
@@ -135,6 +136,44 @@ def test_decomposed_accents_hide_no_overlap(stages, tmp_path, out, text):
     evals = write(tmp_path / "evals.txt", unicodedata.normalize("NFD", text).encode())
     stages.run(write(tmp_path / "a.jsonl", jsonl([text, "Clean."])), out, decontaminate=evals)
     assert read_texts(out) == ["Clean."]
+
+
+@pytest.mark.parametrize(
+    ("string", "is_enough"),
+    [
+        ("กรุงเทพมหานคร", False),
+        ("中华人民共和国主席", False),
+        ("ありがとうございました", False),
+        ("[1, 2, 3, 4, 5, 6, 7, 8]", False),
+        (" ".join(map(str, range(40))), False),
+        (" ".join(chr(0x660 + digit) for digit in range(10)), False),
+        ("Tom has 3 red and 12 blue pens", True),
+        ("下列哪一个选项是中国历史上第一个统一的王朝", True),
+        ("แม่น้ำสายใดยาวที่สุดในประเทศไทยและไหลผ่านกี่จังหวัด", True),
+        ("Κάθε πρωτεΐνη είναι ένα μεγάλο μόριο από πολλά αμινοξέα", True),
+        ("Kırmızı ışıkta İstanbul için kaç araç sırayla bekler acaba", True),  # noqa: RUF001
+    ],
+)
+def test_a_match_needs_about_as_much_text_in_any_script_and_letter_case(
+    stages, tmp_path, out, string, is_enough
+):
+    evals = write_records(tmp_path / "evals.jsonl", [{"question": QUESTION, "choices": [string]}])
+    texts = ["Clean.", f"See: {string}!", f"See: {string.upper()}?"]
+    stages.run(write(tmp_path / "a.jsonl", jsonl(texts)), out, decontaminate=evals)
+    assert read_texts(out) == (texts[:1] if is_enough else texts)
+
+
+def test_no_letter_differs_from_its_capital():
+    letters = [each for each in map(chr, range(0x20000)) if each.upper() != each and each.isalpha()]
+    small, capital = (split_words([change(f"a{each}a") for each in letters]) for change in (str, str.upper))
+    assert small.hashes.tolist() == capital.hashes.tolist()
+
+
+def test_a_benchmark_file_of_unknown_format_stops_the_build(stages, source, tmp_path, out):
+    write(tmp_path / "evals/a.jsonl", jsonl([QUESTION]))
+    write(tmp_path / "evals/questions.dat", QUESTION.encode())
+    with pytest.raises(SourceError, match=r"(?s)--decontaminate.*questions.dat"):
+        stages.run(source, out, decontaminate=tmp_path / "evals")
 
 
 def test_what_only_the_benchmark_has_is_never_stored(stages, tmp_path, out):

@@ -1,7 +1,15 @@
 """--where, --template and --fraction."""
 
+import contextlib
+import datetime
+import decimal
+import itertools
 import random
+import sqlite3
 
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
 import pytest
 
 from cleaning import write_records
@@ -9,7 +17,7 @@ from corpora import jsonl, make_texts, read_texts, run_cli, write
 from shardmill.pipelines import build_shards
 from shardmill.pipelines.curation.filters import Template, Where
 from shardmill.schemas import ConfigError, DataConfig, SourceError
-from shardmill.schemas.columns import fields_in
+from shardmill.schemas.fields import fields_in
 from shardmill.schemas.records import RecordStatus, Skip
 
 RECORD = {
@@ -47,6 +55,18 @@ def apply(step, record=RECORD):
         ("absent is not defined", True),
         ("blank | default(4) > 3", True),
         ("blank is none or blank > 3", True),
+        ("blank > 3 or score > 1", True),
+        ("absent.upper()[:2] | length + 1 > 3 or score > 1", True),
+        ("not (blank > 3 and score > 5)", True),
+        ("not (blank > 3 or score > 5)", False),
+        ("(blank or 'en') == 'en'", True),
+        ("text.startswith(blank) or blank ~ 'x' == 'x' or blank | map('upper') | list == []", False),
+        ("tags[5] != 'x'", False),
+        ("tags | select('eq', 'c')", False),
+        ("[score, blank] | max > 1 or ' '.join([text, blank]) or [score, blank] | sum > 1", False),
+        ("blank is not true", True),
+        ("score in [blank, 3]", True),
+        ("score not in [blank, 4]", False),
     ],
 )
 def test_an_expression_keeps_or_drops_and_null_drops_unless_it_is_asked_for(expression, is_kept):
@@ -62,6 +82,11 @@ def test_an_expression_keeps_or_drops_and_null_drops_unless_it_is_asked_for(expr
         ("{% for tag in tags %}{{ loop.index }}{{ tag }}{% endfor %}", "1a2b"),
         ("{% if blank %}{{ blank }}: {% endif %}{{ text }}", "Some text"),
         ("{{ absent or text }}", "Some text"),
+        ("{{ text | default(absent) }}{{ blank if blank }}", "Some text"),
+        ("{{ [text, 'é<'] | reverse | tojson }}", '["é<", "Some text"]'),
+        ("{{ [meta, meta] | join('-', attribute='language') }}", "en-en"),
+        ("{% if not blank %}{{ text }}{% endif %}", "Some text"),
+        ("{{ 'high' if blank > 3 else 'other' }} {{ 'low' if not blank > 3 else 'other' }}", "other other"),
         ("{% set text = text | upper %}{{ text }}", "SOME TEXT"),
     ],
 )
@@ -71,6 +96,7 @@ def test_a_template_gives_the_text(template, text):
 
 def test_null_is_never_printed_and_corpus_text_is_never_evaluated():
     assert apply(Template("{{ text }} {{ blank }}")).status == RecordStatus.MISSING_TEXT
+    assert apply(Template("{{ a | join }}"), {"a": ["x", None]}).status == RecordStatus.MISSING_TEXT
     text = r"{{ 1 + 1 }} {% raw %} <b> \n"
     assert apply(Template("{{ text }}"), {"text": text}) == {"text": text}
 
@@ -202,7 +228,15 @@ def test_a_dry_run_estimates_what_the_filters_keep(tmp_path, out):
         (Where("a == true"), "True", 'lower == "true"'),
         (Where("a | float > 3"), "3,5", "decimal comma"),
         (Where('a > "0.5"'), "1e-05", "float >= 3"),
+        (Where('a != "de"'), ["de"], '"de" in langs'),
+        (Where('a not in ["de"]'), ["de"], '"de" in langs'),
+        (Where('a != "de"'), {"lang": "de"}, "meta.lang"),
+        (Where("a != 2024"), datetime.date(2024, 1, 1), "date.year"),
         (Template("{{ a }}"), ["x", None], "tojson"),
+        (Template("{{ a | map('upper') }}"), ["x"], "tojson"),
+        (Template("{{ a.values() }}"), {"b": "x"}, "tojson"),
+        (Template("{{ a | trim }}"), ["x"], "tojson"),
+        (Template("{{ a | join }}"), [{"b": "x"}], "tojson"),
         (Template("{{ 'tags: ' ~ a }}"), ["x"], "tojson"),
     ],
 )
@@ -217,3 +251,93 @@ def test_or_may_give_a_value_for_empty_columns(value):
     step = Where(f"({value}) == 'en'")
     assert not isinstance(apply(step, {"a": "", "b": ""}), Skip)
     assert isinstance(apply(step, {"a": "", "b": "de"}), Skip)
+
+
+def random_condition(rng, depth):
+    """It reads the same in Jinja and in SQL, but for `none`."""
+    if not depth:
+        a, b = rng.sample("abc", 2)
+        forms = [
+            a,
+            f"{a} > 0",
+            f"{a} != {b}",
+            f"{a} + {b} < 2",
+            f"-{a} == -1",
+            f"{a} is none",
+            f"{a} is not none",
+        ]
+        return rng.choice([*forms, f"{a} in (1, 2)", f"{a} not in (0, {b})"])
+    left, right = (random_condition(rng, rng.randrange(depth)) for _ in range(2))
+    return rng.choice([f"({left} and {right})", f"({left} or {right})", f"(not {left})"])
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_nulls_are_sqlites(seed):
+    rng, rows = random.Random(seed), list(itertools.product([None, 0, 1, 2], repeat=3))
+    with contextlib.closing(sqlite3.connect(":memory:")) as database:
+        database.execute("create table t (a, b, c)")
+        database.executemany("insert into t values (?, ?, ?)", rows)
+        for condition in (random_condition(rng, 4) for _ in range(50)):
+            results = [apply(Where(condition), dict(zip("abc", row, strict=True))) for row in rows]
+            assert not any(each.is_error for each in results if isinstance(each, Skip)), condition
+            kept = [row for row, each in zip(rows, results, strict=True) if isinstance(each, dict)]
+            query = f"select * from t where {condition.replace('none', 'null')}"
+            assert kept == database.execute(query).fetchall(), condition
+
+
+def test_a_column_is_lacking_only_where_it_would_have_decided():
+    step = Where("stars > 10 or (stars > 5 and score > 3)")
+    results = [apply(step, {"stars": stars}) for stars in (50, 7, 1)]
+    assert isinstance(results[0], dict)
+    assert [each.columns_found for each in results[1:]] == [("stars",), None]
+
+
+@pytest.mark.parametrize("template", ["{{ text | default(content) }}", "{{ content or text | trim }}"])
+def test_a_corpus_may_lack_a_column_that_another_stands_in_for(stages, tmp_path, out, template):
+    stages.run(write(tmp_path / "a.jsonl", jsonl("ab")), out, template=template)
+    assert read_texts(out) == ["a", "b"]
+
+
+def test_a_file_without_the_column_stops_the_build(stages, tmp_path, out):
+    write_records(tmp_path / "in/a.jsonl", [{"text": "a", "topic": "art"}] * 500)
+    write(tmp_path / "in/b.jsonl", jsonl("b"))
+    with pytest.raises(SourceError, match=r"a file would be lost.*b.jsonl.*no column 'topic'"):
+        stages.run(tmp_path / "in", out, where='topic != "law"')
+
+
+def test_the_summary_says_which_condition_dropped_nothing(stages, tmp_path, out):
+    source = write_records(
+        tmp_path / "a.jsonl", [{"text": each, "topic": each} for each in ("law", "art", "x")]
+    )
+    built = stages.run(source, out, where=['topic != "Law"', 'topic != "x"'])
+    assert built.remarks == ["""--where 'topic != "Law"' dropped no record"""]
+
+
+TYPED = pa.table(
+    {
+        "text": list("abcd"),
+        "dec": pa.array([*map(decimal.Decimal, ("0.80", "0.79", "0.10")), None], pa.decimal128(3, 2)),
+        "meta": pa.array(
+            [{"lang": "de"}, {"lang": "en"}, {"x": "y"}, None], pa.map_(pa.string(), pa.string())
+        ),
+        "date": [datetime.datetime(2023, 12, 31), datetime.datetime(2024, 1, 1), None, None],
+        "json": pa.array(['{"n": 1}', '{"n": 2}', '{"n": null}', None], pa.json_()),
+    }
+)
+
+
+@pytest.mark.parametrize(
+    ("where", "reference"),
+    [
+        ("dec >= 0.8", pc.field("dec") >= decimal.Decimal("0.8")),
+        ("dec * 0.5 in [0.05, 0.4]", pc.field("text").isin(["a", "c"])),
+        ("meta.lang != 'de'", pc.map_lookup(pc.field("meta"), pa.scalar("lang"), "first") != "de"),
+        ("date.year < 2024", pc.year(pc.field("date")) < 2024),
+        ("json.n > 1", pc.field("text") == "b"),
+        ("(json | from_json).n > 1", pc.field("text") == "b"),
+    ],
+)
+def test_arrows_types_are_compared_as_pyarrow_does(stages, tmp_path, out, where, reference):
+    pq.write_table(TYPED, tmp_path / "a.parquet")
+    stages.run(tmp_path / "a.parquet", out, where=where)
+    assert read_texts(out) == TYPED.drop_columns("json").filter(reference)["text"].to_pylist()

@@ -12,7 +12,7 @@ import pytest
 from corpora import read_texts, write
 from layouts import parquet
 from shardmill.pipelines.curation.steps import Steps, TakeText
-from shardmill.pipelines.stages import prepare
+from shardmill.pipelines.launch import prepare
 from shardmill.schemas import SourceError
 from shardmill.schemas.records import EMPTY, RecordStatus, Skip
 
@@ -64,7 +64,7 @@ class KeepLanguage:
 def build_with(stages, tmp_path, monkeypatch):
     def build(step, source):
         monkeypatch.setattr(
-            prepare, "steps_for", lambda config, column, *_: (Steps([step, TakeText(column)]), [])
+            prepare, "steps_for", lambda config, kind, column, *_: (Steps([step, TakeText(column)]), [])
         )
         stages.run(source, tmp_path / step.fingerprint, cache_dir=tmp_path / "cache")
         return read_texts(tmp_path / step.fingerprint)

@@ -3,9 +3,11 @@
 import functools
 import os
 import pickle
+import random
 import subprocess
 import sys
 import threading
+import uuid
 
 import pytest
 
@@ -151,3 +153,34 @@ def test_a_function_that_cannot_travel_is_refused(stages, source, out):
     lock = threading.Lock()
     with pytest.raises(ConfigError, match="cannot be sent to a worker"):
         stages.run(source, out, transform=lambda record: lock and record)
+
+
+@pytest.mark.parametrize("effect", ["changes the text", "drops some", "remembers what it has seen"])
+def test_a_transform_whose_result_varies_stops_the_build(stages, tmp_path, texts, out, effect):
+    source = write(tmp_path / "a.jsonl", jsonl(texts))
+    rng, seen = random.Random(0), set()
+    functions = {
+        "changes the text": lambda record: {"text": record["text"] + rng.choice("ab")},
+        "drops some": lambda record: record if rng.random() < 0.9 else None,
+        "remembers what it has seen": lambda record: (
+            None if record["text"] in seen else seen.add(record["text"]) or record
+        ),
+    }
+    with pytest.raises(ConfigError, match=r"--transform gave .* for the same record"):
+        stages.run(source, out, transform=functions[effect], dedup="exact", val_fraction=0.1, on_error="skip")
+
+
+def test_a_transform_may_change_its_record_and_add_a_column_that_varies(stages, tmp_path, texts, out):
+    def shout(record):
+        record["text"] += "!"
+        return record | {"id": uuid.uuid4()}
+
+    stages.run(write(tmp_path / "a.jsonl", jsonl(texts)), out, transform=shout)
+    assert read_texts(out) == [f"{text}!" for text in texts]
+
+
+def test_hashes_are_the_same_in_every_worker_and_build(tmp_path):
+    source = write(tmp_path / "a.jsonl", jsonl("abc"))
+    for name in "xy":
+        build(source, tmp_path / name, transform=lambda record: {"text": str(hash(record["text"]))})
+    assert read_texts(tmp_path / "x") == read_texts(tmp_path / "y")

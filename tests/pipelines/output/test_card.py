@@ -11,7 +11,7 @@ import yaml
 
 from chats import TINY_TEMPLATE, make_chats, write_records
 from corpora import SHARDMILL, build, jsonl, read_manifest, read_rows, run_cli, snapshot, write
-from shardmill.pipelines.output.origin import build_command
+from shardmill.pipelines.launch.command import build_command
 from shardmill.schemas import DataConfig
 
 
@@ -30,6 +30,26 @@ def loaded_rows(dataset, tmp_path, monkeypatch):
     monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
     loaded = datasets.load_dataset(str(dataset), cache_dir=tmp_path / "datasets")
     return {name: list(rows) for name, rows in loaded.items()}
+
+
+@pytest.mark.parametrize("packing", ["chat", "best-fit", "pad"])
+@pytest.mark.parametrize("streaming", [False, True])
+def test_rows_that_need_labels_open_only_by_a_name_that_says_so(
+    stages, chat_stages, source, out, tmp_path, monkeypatch, packing, streaming
+):
+    monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
+    stages.run(source, out)
+    write(out / "README.md", (out / "README.md").read_bytes() + b"Mine")
+    if packing == "chat":
+        chats = write_records(tmp_path / "chats.jsonl", make_chats(20))
+        chat_stages.run(chats, out, max_seq_len=1024, special_tokens="text", overwrite=True)
+    else:
+        stages.run(source, out, packing=packing, overwrite=True)
+    options = {"streaming": streaming, "cache_dir": tmp_path / "cache"}
+    with pytest.raises(ValueError, match=r"(?s)Config name is missing.*not_for_training"):
+        datasets.load_dataset(str(out), **options)
+    assert list(datasets.load_dataset(str(out), "not_for_training", **options)["train"]) == read_rows(out)
+    assert len(list(datasets.load_dataset(str(out), "sources", **options)["train"])) == 1
 
 
 EDITS = {

@@ -6,11 +6,11 @@ from types import SimpleNamespace
 import pytest
 
 from corpora import snapshot, write
-from shardmill.pipelines.stages import commit
+from shardmill.pipelines.stages.commit import publish
 from shardmill.pipelines.storage.disk import Disk
 from shardmill.pipelines.storage.objects import ObjectStore
 from shardmill.schemas import BuildError
-from stages import run_job
+from stages import replace_in_job, run_job
 
 # A test builds several times for each step of a publication.
 pytestmark = pytest.mark.timeout(900)
@@ -114,12 +114,13 @@ def test_a_build_that_is_overtaken_at_any_step_spoils_nothing(stages, place, cor
 def test_a_twin_of_the_commit_at_any_step_gives_no_wrong_dataset(stages, on_s3, corpora, tmp_path):
     options = {"num_shards": 2, "overwrite": True, "cache_dir": tmp_path / "cache"}
 
-    ran, original = [], commit.begin_commit
+    ran, original = [], publish.begin_commit
 
-    def whole_commit(context, plan, written):
-        draft = original(context, plan, written)
-        copied = [commit.copy_files(context, moves) for moves in commit.list_copies(context, draft)]
-        return commit.commit(context, draft, copied)
+    def whole_commit(context, built):
+        draft = original(context, built)
+        for moves in publish.list_copies(context, draft):
+            publish.copy_files(context, moves)
+        return publish.commit(context, draft)
 
     def with_a_twin(*arguments):
         with pytest.MonkeyPatch.context() as patch:
@@ -133,7 +134,7 @@ def test_a_twin_of_the_commit_at_any_step_gives_no_wrong_dataset(stages, on_s3, 
         ran.clear()
         try:
             with pytest.MonkeyPatch.context() as patch:
-                patch.setattr(commit, "begin_commit", with_a_twin)
+                replace_in_job(patch, original, with_a_twin)
                 stages.run(corpora.new.source, f"{on_s3.url}/{step}", **options)
         except BuildError:  # The twin ran between a look at the old manifest and its deletion.
             failures.append(step)

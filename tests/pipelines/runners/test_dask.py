@@ -12,8 +12,9 @@ import psutil
 import pytest
 
 from chats import make_chats, write_records
-from cleaning import recipe_flags, write_raw_corpus
+from cleaning import read_dropped, recipe_flags, write_raw_corpus
 from corpora import ROOT, SHARDMILL, build, jsonl, make_texts, run_cli, snapshot, write
+from partitions import TEMPLATE, write_labelled
 from reference import SMOLLM2
 from seaweed import free_ports
 from shardmill.schemas import ConfigError
@@ -137,3 +138,26 @@ def test_dask_without_a_cluster_is_refused(source, out):
 def test_dask_with_a_worker_python_is_refused(source, out):
     with pytest.raises(ConfigError, match="leave out --worker-python"):
         build(source, out, runner="DaskRunner", worker_python=sys.executable)
+
+
+@pytest.mark.integration
+@pytest.mark.timeout(900)
+def test_two_partitioned_months_on_s3_give_the_local_bytes(cluster, on_s3, tmp_path):
+    options = [
+        "--tokenizer=bytes",
+        "--text-column=text",
+        "--text-column=content",
+        "--dedup=near",
+        "--val-size=2",
+    ]
+    options, earlier = [*options, "--partition-by", TEMPLATE], []
+    for month in ("jan", "feb"):
+        sources, records = write_labelled(tmp_path / f"in-{month}", len(earlier), earlier=earlier)
+        for top, runner in ((tmp_path, []), (on_s3.url, cluster[0])):
+            against = ["--dedup-against", f"{top}/jan/web"] if earlier else []
+            done = run_cli("build", *sources, *options, *against, "--out", f"{top}/{month}", *runner)
+            assert done.returncode == 0, done.stderr
+        assert on_s3.snapshot(month) == snapshot(tmp_path / month)
+        earlier = [text for _, text in records]
+    assert any(row["earlier_dataset"] for row in read_dropped(tmp_path / "feb").values())
+    assert run_cli("verify", f"{on_s3.url}/feb/web/news").returncode == 0

@@ -19,7 +19,7 @@ from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 
 from corpora import ROOT, jsonl, make_texts, run_cli, snapshot, write
 from reference import BERT, T5
-from shardmill.pipelines import SOURCE_REGISTRY, build_shards, execution
+from shardmill.pipelines import SOURCE_REGISTRY, beam_stages, build_shards
 from shardmill.pipelines.runners.dataflow_size import size_fleet
 from shardmill.pipelines.runtime.code_version import code_fingerprint
 from shardmill.pipelines.sources.base import Listing
@@ -29,9 +29,9 @@ from shardmill.pipelines.sources.formats.piece import Reading
 from shardmill.pipelines.sources.remote.fetching import DEFAULT_FETCHING
 from shardmill.pipelines.sources.remote.objects import ObjectFile
 from shardmill.schemas import BuildError, ConfigError, DataConfig, TokenizerError
-from shardmill.schemas.config import Settings
 from shardmill.schemas.errors import JobLeftRunningError
 from shardmill.schemas.hashing import fingerprint_of
+from shardmill.schemas.settings import Settings
 from stages import force_merging
 
 GUIDE = ROOT / "docs/guides/dataflow.md"
@@ -104,9 +104,13 @@ def test_dataflow_accepts_the_job_for_100_000_files(no_sockets, monkeypatch, tmp
     assert "Dataflow gets 77 to 77 workers of 1 vCPU" in caplog.text
 
     steps = {step.unique_name: step for step in graph.components.transforms.values()}
-    for stage in ("Tokenize", "Hold out", "Count", "Merge 1", "Merge 2", "Write", "Commit"):
+    for stage in ("Tokenize", "Hold out", "Count", "Merge/merge 1", "Merge/merge 2", "Write", "Commit"):
         spread, run = (
-            next(step for name, step in steps.items() if re.fullmatch(f"BuildShards/{stage}/.*/{last}", name))
+            next(
+                step
+                for name, step in steps.items()
+                if re.fullmatch(f"BuildShards/{stage}/(.*/)?{last}", name)
+            )
             for last in ("Spread", "Run")
         )
         assert spread.spec.urn == "beam:transform:reshuffle:v1"
@@ -279,9 +283,9 @@ def service(on_gcs, monkeypatch):
         "apache_beam.io.gcp.gcsio.GCS_INSTALLED", False
     )  # Or Beam asks Google about the bucket.
     monkeypatch.setattr(os, "environ", dict(os.environ))
-    monkeypatch.setattr(execution, "_THIS_PROCESS", "a worker")
-    monkeypatch.setattr(execution.GcpSecret, "get_secret_bytes", lambda self: b"hf_token\n")
-    monkeypatch.setattr(execution, "_fetched_secrets", set())
+    monkeypatch.setattr(beam_stages, "_THIS_PROCESS", "a worker")
+    monkeypatch.setattr(beam_stages.GcpSecret, "get_secret_bytes", lambda self: b"hf_token\n")
+    monkeypatch.setattr(beam_stages, "_fetched_secrets", set())
     return service
 
 

@@ -6,10 +6,10 @@ from hypothesis import strategies as st
 
 from corpora import build, jsonl, make_texts, snapshot, write
 from shardmill.pipelines import build_shards
-from shardmill.pipelines.runners.in_turn import run_in_turn
-from shardmill.pipelines.stages import corpus, parts
-from shardmill.pipelines.stages.part_list import PartList
-from shardmill.pipelines.stages.waves import first_wave
+from shardmill.pipelines.parts import corpus, part_file
+from shardmill.pipelines.parts.part_list import PartList
+from shardmill.pipelines.runners.dask_driver import run_stages
+from shardmill.pipelines.stages.tokenize.waves import first_wave
 from shardmill.pipelines.storage.disk import Disk
 from shardmill.schemas import DataConfig
 from stages import force_merging, shrink
@@ -70,7 +70,7 @@ def test_no_task_carries_a_list_of_parts_or_reads_more_than_128(stages, tmp_path
             sizes.append(len(pickle.dumps(task)))
             yield work(context, task)
 
-    run_in_turn(context, first_wave(context, opened.listing.tasks, 1), run)
+    run_stages(context, first_wave(context, opened.listing.tasks, 1), run)
     assert sum(path.stat().st_size > 0 for path in tmp_path.glob("out.cache/parts/*.part")) == 600
     assert max(sizes) < 3 * 600
     assert max(each.length for each in corpus.group_parts(PartList("", 1, 0, 400_000))) == 128
@@ -80,7 +80,7 @@ def test_keys_that_are_not_evenly_spread_are_still_found(stages, source, tmp_pat
     shrink(monkeypatch, 10**6, 10**6)
     stages.run(source, tmp_path / "expected")
     monkeypatch.setattr(
-        parts, "_window", lambda part, low, high: range(part.records // 2, part.records // 2 + 9)
+        part_file, "_window", lambda part, low, high: range(part.records // 2, part.records // 2 + 9)
     )
     stages.run(source, tmp_path / "missed")
     assert snapshot(tmp_path / "missed") == snapshot(tmp_path / "expected")

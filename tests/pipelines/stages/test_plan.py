@@ -2,9 +2,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shardmill.pipelines.stages.plan import Layout, lay_out
+from shardmill.pipelines.stages.plan.layout import ShardLayout, lay_out
 from shardmill.schemas import ConfigError
-from shardmill.schemas.config import Settings
+from shardmill.schemas.settings import Settings
 
 ROW_BYTES = 4096
 
@@ -51,5 +51,5 @@ def test_the_default_count_leaves_a_small_tail_at_any_scale(tokens, max_seq_len)
 
 
 def test_the_names_of_very_many_shards_sort_in_order():
-    names = [path for path, _ in Layout(100_001, 100_001).files("train")]
+    names = [path for path, _ in ShardLayout(100_001, 100_001).files("train")]
     assert names == sorted(names)

@@ -5,8 +5,10 @@ import collections
 import pytest
 
 from corpora import jsonl, make_texts, snapshot, write
-from shardmill.pipelines.stages import corpus, merge, pack
-from shardmill.pipelines.stages import write as writing
+from shardmill.pipelines.parts import corpus
+from shardmill.pipelines.stages import merge
+from shardmill.pipelines.stages.pack import rows
+from shardmill.pipelines.stages.write import shards as writing
 from shardmill.schemas import BuildError
 from stages import force_merging, shrink
 
@@ -116,8 +118,8 @@ def test_the_shards_of_another_plan_are_not_taken(stages, source, tmp_path, out,
 
 
 def test_each_bucket_is_packed_once_however_many_writers_share_it(stages, tmp_path, out, monkeypatch):
-    calls, original = [], pack.pack_best_fit
-    monkeypatch.setattr(pack, "pack_best_fit", lambda *args: calls.append(1) or original(*args))
+    calls, original = [], rows.pack_best_fit
+    monkeypatch.setattr(rows, "pack_best_fit", lambda *args: calls.append(1) or original(*args))
     monkeypatch.setattr(writing, "WRITER_TOKENS", 1)
     stages.run(write(tmp_path / "a.jsonl", jsonl(make_texts(100))), out, packing="best-fit", num_shards=20)
     assert len(calls) == 1

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from corpora import BOS, EOS, jsonl, make_texts, read_documents, read_rows, read_texts, snapshot, write
-from shardmill.pipelines.stages import corpus
+from shardmill.pipelines.parts import corpus
 from shardmill.schemas import BuildError, SourceError
 from stages import shrink
 
@@ -138,7 +138,7 @@ def test_a_disk_that_fails_once_behind_a_writer_stops_the_build(stages, source, 
         if failures:
             raise failures.pop()
 
-    monkeypatch.setattr("shardmill.pipelines.stages.write._FLUSHED_BYTES", 0)
+    monkeypatch.setattr("shardmill.pipelines.stages.write.shards._FLUSHED_BYTES", 0)
     monkeypatch.setattr("os.fsync", fsync)
     with pytest.raises(BuildError, match=r"shard-00000.*Input/output error"):
         stages.run(source, out)

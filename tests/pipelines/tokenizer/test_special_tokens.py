@@ -8,7 +8,8 @@ import pytest
 from chats import write_records
 from corpora import BOS, EOS, build, jsonl, make_texts, read_documents, read_texts, run_cli, write
 from reference import T5, autotokenizer_ids, build_texts, report_of
-from shardmill.pipelines.stages import parts, reading
+from shardmill.pipelines.parts import part_file
+from shardmill.pipelines.stages.tokenize import reading
 from shardmill.schemas import SourceError
 from stages import Stages
 
@@ -108,7 +109,7 @@ def test_a_rare_second_eos_is_kept_and_the_summary_says_so(parsing, tmp_path, ou
 
 def test_the_first_part_stops_the_build_and_stays_in_the_cache(parsing, tmp_path, out, monkeypatch):
     monkeypatch.setattr(reading, "BATCH_CHARACTERS", 20_000)
-    monkeypatch.setattr(parts, "PART_BYTES", 1)
+    monkeypatch.setattr(part_file, "PART_BYTES", 1)
     source, _ = corpus(tmp_path, ["{}" + END], 5000)
     with pytest.raises(SourceError, match=r"already end with <\|endoftext\|>.* pass --no-eos"):
         parsing.run(source, out)

@@ -1,0 +1,1 @@
+"""Which datasets a loader reads, and how much of each."""

@@ -1,0 +1,154 @@
+"""--dedup-against, compared with a plain model and with the true similarity."""
+
+import random
+import shutil
+
+import pytest
+
+from chats import assistant, read_conversations, user
+from cleaning import jaccard, prose, read_dropped, write_records
+from corpora import ROOT, build, jsonl, read_documents, read_texts, snapshot, write
+from partitions import OPTIONS, partitions_of, write_labelled
+from shardmill.pipelines.parts import dedup_index
+from shardmill.pipelines.stages.deduplicate import runs, sign
+from shardmill.schemas import BuildError, ConfigError, DatasetError, SourceError
+from stages import force_merging, shrink
+
+
+def make_tiny(patch, block, per_file):
+    shrink(patch, task_bytes=3000, part_bytes=5000, writer_tokens=10**5)
+    patch.setattr("shardmill.pipelines.parts.corpus.BUCKET_TOKENS", 10**5)
+    force_merging(patch, 4)
+    patch.setattr(runs, "MOST_BYTES", 20_000)
+    patch.setattr(dedup_index, "RECORDS_PER_FILE", per_file)
+    for dedup in ("exact", "near"):
+        patch.setitem(sign.BLOCK_RECORDS, dedup, block)
+
+
+@pytest.mark.parametrize(
+    ("dedup", "block", "per_file"), [("exact", 16, 64), ("exact", 64, 16), ("near", 32, 32)]
+)
+def test_over_three_months_each_text_is_stored_once_in_its_first_partition(
+    stages, tmp_path, monkeypatch, dedup, block, per_file
+):
+    make_tiny(monkeypatch, block, per_file)
+    firsts, months = {}, []
+    for month in range(3):
+        sources, records = write_labelled(tmp_path / f"in-{month}", month, earlier=list(firsts))
+        out, options = tmp_path / f"month-{month}", OPTIONS | {"dedup": dedup, "val_fraction": 0.2}
+        fingerprint = stages.run(sources, out, dedup_against=months, **options).manifest.fingerprint
+        kept, dropped = {}, {}
+        for doc_id, (name, text) in enumerate(records):
+            dataset, first = firsts.setdefault(text, (fingerprint, doc_id))
+            if (dataset, first) == (fingerprint, doc_id):
+                kept[doc_id] = name
+            else:
+                dropped[doc_id] = (first, None, None) if dataset == fingerprint else (None, dataset, first)
+        assert partitions_of(out) == kept
+        causes = {
+            doc_id: (row["kept_doc_id"], row["earlier_dataset"], row["earlier_doc_id"])
+            for doc_id, row in read_dropped(out).items()
+        }
+        assert causes == dropped
+        assert len({dataset for _, dataset, _ in dropped.values()}) == month + 1
+        months.append(out)
+        shutil.rmtree(tmp_path / f"in-{month}")
+        shutil.rmtree(f"{out}.cache")
+
+
+@pytest.mark.parametrize("is_tiny", [False, True])
+def test_near_copies_of_an_earlier_dataset_go_and_documents_with_its_header_stay(
+    stages, tmp_path, out, monkeypatch, is_tiny
+):
+    if is_tiny:
+        make_tiny(monkeypatch, 16, 32)
+    rng = random.Random(0)
+    header = prose(rng, 100)
+    old = [f"{header} {prose(rng, 100)}" for _ in range(60)]
+    new = (
+        [f"{text} edited" for text in old[::2]]
+        + [f"{header} {prose(rng, 100)}" for _ in range(30)]
+        + old[:10]
+    )
+    new += [f"{text} twice" for text in new[25:35]]
+    options = {"dedup": "near", "max_seq_len": 2048}
+    stages.run(write(tmp_path / "old.jsonl", jsonl(old)), tmp_path / "old", val_size=20, **options)
+    built = stages.run(
+        write(tmp_path / "new.jsonl", jsonl(new)), out, dedup_against=tmp_path / "old", **options
+    )
+    assert read_texts(out) == new[30:60]
+    assert built.manifest.counts.skipped == {"duplicate": 10, "near_duplicate": 40}
+    for doc_id, row in read_dropped(out).items():
+        kept = new[row["kept_doc_id"]] if row["earlier_dataset"] is None else old[row["earlier_doc_id"]]
+        assert jaccard(new[doc_id], kept) > 0.9
+
+
+def test_a_partition_counts_alone_and_two_earlier_datasets_may_overlap(stages, tmp_path, out):
+    texts = [prose(random.Random(number), 30) for number in range(4)]
+    records = [
+        {"text": text, "topic": name} for text, name in zip(texts, ["a/x", "ab/x", "b/x"], strict=False)
+    ]
+    old, new = write_records(tmp_path / "old.jsonl", records), write(tmp_path / "new.jsonl", jsonl(texts))
+    for name in ("one", "two"):
+        stages.run(old, tmp_path / name, dedup="near", partition_by="{{ topic }}")
+    for dedup in ("exact", "near"):
+        against = [tmp_path / "one/a", tmp_path / "two/a/x", tmp_path / "two/b"]
+        stages.run(new, out, dedup=dedup, dedup_against=against, overwrite=True)
+        assert sorted(read_documents(out)) == [1, 3]
+
+
+def test_a_conversation_of_an_earlier_dataset_goes_and_another_answer_stays(chat_stages, tmp_path, out):
+    records = [{"messages": [user("why"), assistant(answer)]} for answer in ("so", "no idea")]
+    chat_stages.run(write_records(tmp_path / "old.jsonl", records[:1]), tmp_path / "old", dedup="exact")
+    chat_stages.run(
+        write_records(tmp_path / "new.jsonl", records), out, dedup="exact", dedup_against=tmp_path / "old"
+    )
+    assert list(read_conversations(out)) == [1]
+
+
+def test_what_cannot_serve_is_refused_with_the_remedy(stages, chat_stages, source, tmp_path, out):
+    for dedup in ("none", "exact"):
+        stages.run(source, tmp_path / dedup, dedup=dedup)
+    shutil.copytree(tmp_path / "exact", tmp_path / "damaged")
+    next(tmp_path.glob("damaged/dedup/*/*")).unlink()
+    older = shutil.copytree(tmp_path / "exact", tmp_path / "older") / "manifest.json"
+    older.write_text(older.read_text().replace('"dedup_index"', '"unknown"'))
+    for against, dedup, cause in [
+        (tmp_path / "exact", "none", "needs --dedup exact or --dedup near"),
+        (tmp_path / "none", "exact", "without --dedup.*again with --dedup exact"),
+        (ROOT / "tests/fixtures/v1/a", "near", "without --dedup.*again with --dedup near"),
+        (tmp_path / "older", "exact", "another release.*again with --dedup exact"),
+        (tmp_path / "exact", "near", "cannot show near copies.*again with --dedup near"),
+        (tmp_path / "damaged", "exact", "000000.arrow is missing"),
+        (source, "exact", "not its corpus"),
+        ("https://127.0.0.1/old?secret", "exact", "Download https://127.0.0.1/old first"),
+    ]:
+        with pytest.raises((ConfigError, DatasetError), match=cause):
+            stages.prepare(source, out, dedup=dedup, dedup_against=against)
+    with pytest.raises(ConfigError, match="holds text, and this build chat"):
+        chat_stages.prepare(source, out, dedup="exact", dedup_against=tmp_path / "exact")
+    with pytest.raises(ConfigError, match="both --dedup-against and --out"):
+        stages.prepare(
+            source, tmp_path / "exact", dedup="exact", dedup_against=tmp_path / "exact", overwrite=True
+        )
+    with pytest.raises(SourceError, match="all 200 documents are copies"):
+        stages.run(source, out, dedup="exact", dedup_against=tmp_path / "exact")
+
+    index = next(tmp_path.glob("exact/dedup/*/*"))
+    index.write_bytes(index.read_bytes()[:-100] + b"x" * 100)
+    with pytest.raises(DatasetError, match=r"000000.arrow.*checksum"):
+        stages.run(source, out, dedup="exact", dedup_against=tmp_path / "exact")
+
+
+@pytest.mark.integration
+def test_the_beam_job_agrees_and_notices_that_the_earlier_dataset_has_changed(
+    stages, source, texts, tmp_path, out
+):
+    old = tmp_path / "old"
+    stages.run(write(tmp_path / "old.jsonl", jsonl(texts[:50])), old, dedup="near")
+    stages.run(source, tmp_path / "direct", dedup="near", dedup_against=old)
+    build(source, out, dedup="near", dedup_against=old)
+    assert snapshot(out) == snapshot(tmp_path / "direct")
+    stages.run(write(tmp_path / "old.jsonl", jsonl(texts[:60])), old, dedup="near", overwrite=True)
+    with pytest.raises(BuildError, match="gave other rows"):
+        build(source, out, dedup="near", dedup_against=old)

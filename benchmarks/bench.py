@@ -6,6 +6,7 @@ from pathlib import Path
 
 import build_suites
 import chart
+import headline
 import loader_suites
 from contenders import Bench
 from journal import Journal
@@ -15,8 +16,10 @@ from ratio import HEADER
 SUITES = {
     suite.__name__: suite
     for suite in (
-        *(build_suites.speed, build_suites.build, build_suites.clean, build_suites.chat, build_suites.scale),
-        *(loader_suites.loader, loader_suites.start, loader_suites.resume),
+        *(headline.headline, headline.megatron),
+        *(build_suites.speed, build_suites.build, build_suites.clean, build_suites.chat),
+        *(build_suites.partitions, build_suites.tokens, build_suites.scale),
+        *(loader_suites.loader, loader_suites.start, loader_suites.resume, loader_suites.mixtures),
     )
 }
 QUICK_SUITES = ("speed", "resume")

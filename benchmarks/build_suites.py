@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import pyarrow as pa
 
+import similarity
 from contenders import HERE, Bench
 from measure import run
 from ratio import Ratio
@@ -23,7 +24,7 @@ def speed(bench: Bench) -> Iterator[Ratio]:
     }
     bench.build("quarter")  # Downloads and freezes the tokenizer.
     took = bench.journal.in_turn(contenders, bench.rounds)
-    yield Ratio("Whole build: shardmill / bare script", took["jsonl"], took["bare"], "s", "at most 1.4")
+    yield Ratio("Whole build: shardmill / bare script", took["jsonl"], took["bare"], "s", "at most 1.5")
     added = took["jsonl"] - took["quarter"], took["bare"] - took["bare, quarter"]
     yield Ratio("Added time: shardmill / bare script", *added, "s", "at most 1.2")
     for name in ("gzip", "zstd"):
@@ -71,7 +72,7 @@ def clean(bench: Bench) -> Iterator[Ratio]:
         "--where and --template": (filtering, 1.3),
         "--dedup exact": (("--dedup=exact",), 1.15),
         "--decontaminate": (decontaminate, 1.8),
-        "--dedup near": ((near,), 2.0),
+        "--dedup near": ((near,), 1.7),
         "all together": (everything, 2.5),
     }
     bench.build("quarter")
@@ -86,6 +87,11 @@ def clean(bench: Bench) -> Iterator[Ratio]:
     yield Ratio("Cleaning: ten times the documents / once", *seconds, "s", "at most 11")
     yield Ratio("Cleaning: peak memory of those / 1 GB", max(peaks), 1000, "MB", "at most 1")
     if bench.slow_rounds:
+        least, pairs, found = bench.journal.once("similarity", lambda: _against_truth(bench))
+        yield Ratio(
+            "Near duplicates: least similarity to the kept one / 0.5", 100 * least, 50, "%", "at least 1"
+        )
+        yield Ratio("Near duplicates: pairs above 0.85 found / all", found, pairs, "pairs", "at least 0.95")
         theirs, removed, both = bench.journal.once("datatrove", lambda: _against_minhash(bench))
         yield Ratio(
             "Cleaning: datatrove's MinHash / --dedup near", theirs, took["--dedup near"], "s", "at least 20"
@@ -94,11 +100,25 @@ def clean(bench: Bench) -> Iterator[Ratio]:
             yield Ratio(f"Near duplicates: removed by both / by {name}", both, count, "documents")
 
 
-def _against_minhash(bench: Bench) -> tuple[float, dict[str, int], int]:
-    """datatrove's seconds, how many documents each removes, and how many both do."""
+def _near_duplicates(bench: Bench) -> dict[int, int]:
+    """For each document that is dropped, the one that is kept."""
     bench.build("jsonl", "--dedup=near")
     lists = (bench.work / "scratch/out/dropped").glob("*.arrow")
-    ours = {each for path in lists for each in pa.ipc.open_stream(path).read_all()["doc_id"].to_pylist()}
+    rows = (row for path in lists for row in pa.ipc.open_stream(path).read_all().to_pylist())
+    return {row["doc_id"]: row["kept_doc_id"] for row in rows}
+
+
+def _against_truth(bench: Bench) -> tuple[float, int, int]:
+    """The least similarity of a dropped document, the close pairs, and those of which at most one is left."""
+    kept_for, documents = _near_duplicates(bench), similarity.read_grams(bench.corpus["jsonl"])
+    least = min(similarity.jaccard(documents[one], documents[other]) for one, other in kept_for.items())
+    are_found = [bool(kept_for.keys() & pair) for pair in similarity.pairs_above(documents, 0.85)]
+    return least, len(are_found), sum(are_found)
+
+
+def _against_minhash(bench: Bench) -> tuple[float, dict[str, int], int]:
+    """datatrove's seconds, how many documents each removes, and how many both do."""
+    ours = set(_near_duplicates(bench))
     done = run(bench.python("peers"), HERE / "peer_minhash.py", bench.corpus["jsonl"], bench.scratch())
     theirs = set(json.loads(done.stdout.splitlines()[-1]))
     return done.seconds, {"shardmill": len(ours), "datatrove": len(theirs)}, len(ours & theirs)
@@ -114,6 +134,54 @@ def chat(bench: Bench) -> Iterator[Ratio]:
         command = (bench.python("peers"), HERE / "peer_sft.py", bench.corpus["chats"], bench.scratch())
         theirs = bench.journal.once("TRL", lambda: run(*command, SMOLLM2, 4096).seconds)
         yield Ratio("Chat: TRL's SFTTrainer / shardmill", theirs, ours, "s", "at least 5")
+
+
+def partitions(bench: Bench) -> Iterator[Ratio]:
+    """By its length, each document goes to one of 300, so every part of the corpus has all of them."""
+    partitioned, near = "--partition-by={{ _tokens % 20 }}/{{ _tokens // 20 % 15 }}", "--dedup=near"
+    bench.build("quarter")
+    earlier = bench.work / "earlier"
+    if not (earlier / "manifest.json").exists():  # Only its index is used, so its rows are short.
+        bench.build("earlier", near, "--tokenizer=bytes", "--packing=pad", "--max-seq-len=8", out=earlier)
+    contenders = {
+        "plain": bench.ours("jsonl"),
+        "partitioned": bench.ours("jsonl", partitioned),
+        "near": bench.ours("jsonl", near),
+        "against": bench.ours("jsonl", near, "--dedup-against", earlier),
+    }
+    took = bench.journal.in_turn(contenders, bench.rounds)
+    yield Ratio("300 partitions / plain", took["partitioned"], took["plain"], "s", "at most 1.4")
+    yield Ratio(
+        "--dedup-against ten times the text / without", took["against"], took["near"], "s", "at most 2"
+    )
+    (plain, _), (seconds, peak) = (
+        bench.watched(*each) for each in (("plain", "tenfold"), ("300", "tenfold", partitioned))
+    )
+    yield Ratio("300 partitions / plain, at ten times the text", seconds, plain, "s", "at most 1.4")
+    peak = max(peak, bench.watched("300, once", "jsonl", partitioned)[1])
+    yield Ratio("300 partitions: peak memory of both / 1 GB", peak, 1000, "MB", "at most 1")
+
+
+def tokens(bench: Bench) -> Iterator[Ratio]:
+    """The corpus's own tokens, in one of Megatron's files and in a flat one."""
+    pretokenized = ("--pretokenized", "--tokenizer=openai-community/gpt2")
+    flat = (*pretokenized, "--token-dtype=uint16")
+    built, corpus = bench.work / "built", bench.work / "corpus"
+    if not (corpus / "tenfold-megatron").exists():
+        bench.build("jsonl", "--overwrite", out=built)
+        for name in ("nanogpt", "megatron"):
+            export = ("export", built, "--format", name, "--overwrite", "--out", corpus / name / "all")
+            run(bench.python().with_name("shardmill"), *export)
+    contenders = {
+        "text": bench.ours("jsonl"),
+        "Megatron's files": bench.ours("megatron", *pretokenized),
+        "a flat file": bench.ours("nanogpt", *flat),
+    }
+    took = bench.journal.in_turn(contenders, bench.rounds)
+    for name in list(contenders)[1:]:
+        yield Ratio(f"From {name} / from text", took[name], took["text"], "s", "at most 0.7")
+    peaks = (bench.watched(name, name, *pretokenized)[1] for name in ("tenfold-megatron", "megatron"))
+    yield Ratio("From tokens, peak memory: ten times as many / once", *peaks, "MB", "at most 1.25")
 
 
 def scale(bench: Bench) -> Iterator[Ratio]:

@@ -5,6 +5,7 @@ import json
 import os
 import random
 import shutil
+import string
 import subprocess
 import tarfile
 import tempfile
@@ -40,9 +41,13 @@ class Corpus:
             "tiny-files": self._tiny_files,
             # Copies have no new words, which flatters a tokenizer's cache. `words` is the opposite case.
             "tenfold": lambda out: self._link(out, self._files(), 10),
+            "twofold": lambda out: self._link(out, self._files(), 2),
+            "twentyfold": lambda out: self._link(out, self._files(), 20),
             "one-gzip": lambda out: _join(self._files("gzip"), out / "all.json.gz"),
             "one-zstd": lambda out: _join(self._files("zstd"), out / "all.jsonl.zst"),
             "tenfold-gzip": lambda out: _join(self._files("gzip") * 10, out / "all.json.gz"),
+            "tenfold-megatron": lambda out: self._link(out, self._files("megatron"), 10),
+            "earlier": self._earlier,
             "words": _distinct_words,
             "evals": self._evals,
             "chats": self._chats,
@@ -74,6 +79,16 @@ class Corpus:
     def _convert(self, out: Path, suffix: str, convert: Callable[[bytes], bytes]) -> None:
         for file in self._files():
             (out / f"{file.stem}{suffix}").write_bytes(convert(file.read_bytes()))
+
+    def _earlier(self, out: Path) -> None:
+        """Ten copies, each with the alphabet shifted by another step. A quarter of one is left as it is."""
+        for number, file in enumerate(self._files()):
+            texts = [json.loads(line)["text"].encode() for line in file.read_bytes().splitlines()]
+            for step in range(10 if number % 4 == 0 else 11)[-10:]:
+                letters = string.ascii_lowercase.encode()
+                shift = bytes.maketrans(letters, letters[step:] + letters[:step])
+                records = ({"text": text.translate(shift).decode()} for text in texts)
+                (out / f"{step:02d}-{file.name}").write_bytes(_lines(records))
 
     def _evals(self, out: Path) -> None:
         """10 MB of questions in the corpus's own words. One in a hundred stands in a document as it is."""

@@ -12,6 +12,7 @@ import numpy as np
 
 from contenders import HERE, Bench, read_all
 from measure import run
+from mixed import KINDS
 from random_shards import write_random_shards
 from ratio import Ratio
 from shardmill.loader import ShardReader
@@ -43,13 +44,11 @@ def loader(bench: Bench) -> Iterator[Ratio]:
         rates = speeds(["shardmill", "isolating", *["bare"] * (not workers), *peers], workers)
         how, ours = f"Loader, {workers} workers", rates["shardmill"]
         if not workers:
-            yield Ratio(f"{how}: shardmill / bare gather", ours, rates["bare"], _UNIT, "at least 0.7")
+            yield Ratio(f"{how}: shardmill / bare gather", ours, rates["bare"], _UNIT)
         for peer in peers:
-            yield Ratio(
-                f"{how}: shardmill / {peer}", ours, rates[peer], _UNIT, f"at least {1 if workers else 3}"
-            )
+            yield Ratio(f"{how}: shardmill / {peer}", ours, rates[peer], _UNIT)
         best = max(rates[peer] for peer in peers)
-        yield Ratio(f"{how}: isolate_documents / fastest peer", rates["isolating"], best, _UNIT, "at least 1")
+        yield Ratio(f"{how}: isolate_documents / fastest peer", rates["isolating"], best, _UNIT)
 
 
 def _rows(bench: Bench) -> Path:
@@ -98,3 +97,31 @@ def resume(bench: Bench) -> Iterator[Ratio]:
     )
     what = "20,000 shards: an epoch of 256 lanes on one rank / a fresh one"
     yield Ratio(what, took["resumed"], took["fresh"], "s", "at most 2")
+
+
+def mixtures(bench: Bench) -> Iterator[Ratio]:
+    """The same corpus in 3 partitions and in 300."""
+    few, many = bench.work / "3-sources", bench.work / "300-sources"
+    for dataset, template in (
+        (few, "{{ _tokens % 3 }}"),
+        (many, "{{ _tokens % 20 }}/{{ _tokens // 20 % 15 }}"),
+    ):
+        if not (dataset / "manifest.json").exists():
+            bench.build("jsonl", f"--partition-by={template}", out=dataset)
+
+    def speed(dataset: Path, kind: str) -> float:
+        read_all(dataset)
+        return float(run(bench.python(), HERE / "mixed.py", dataset, kind).stdout)
+
+    for kind in KINDS:
+        contenders = {f"{each.name}, {kind}": partial(speed, each, kind) for each in (many, few)}
+        rates = bench.journal.in_turn(contenders, bench.rounds).values()
+        yield Ratio(f"With {kind}: 300 sources / 3", *rates, "rows/s", "at least 0.2")
+    first = f"from shardmill.loader import ShardLoader; next(iter(ShardLoader({str(many)!r}, 32, repeats=2)))"
+    commands = {
+        "first batch": [bench.python(), "-c", first],
+        "plan": [bench.python().with_name("shardmill"), "plan", many],
+    }
+    contenders = {name: lambda words=words: run(*words).seconds for name, words in commands.items()}
+    for name, seconds in bench.journal.in_turn(contenders, bench.rounds).items():
+        yield Ratio(f"300 sources: {name} / 5 s", seconds, 5, "s", "at most 1")

@@ -28,8 +28,10 @@ _ENVIRONMENTS = {
         "litdata",
         "trl>=1.20,<1.21",
     ],
+    "megatron": [_TORCH, "triton", "transformers", "gigatoken>=0.10,<0.11", "packaging", "einops"],
     "mosaic": [_TORCH, "mosaicml-streaming"],
 }
+_PYTHONS = {"megatron": "python3.12"}
 # No contender should wait on a host that has no part in the job.
 _QUIET = {"HF_UPDATE_DOWNLOAD_COUNTS": "0", "LITDATA_DISABLE_VERSION_CHECK": "1"}
 # Containers often forbid bytecode files. Every process would then compile the editable install anew.
@@ -41,7 +43,7 @@ def python_of(name: str, work: Path) -> Path:
     folder = work / "environments" / name
     if not (folder / "ready").exists():
         print(f"Installing the environment {name}", file=sys.stderr)
-        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+        subprocess.run([_PYTHONS.get(name, sys.executable), "-m", "venv", folder], check=True)
         subprocess.run([folder / "bin/pip", "install", "--quiet", *_ENVIRONMENTS[name]], check=True)
         # Nothing here uses it, and it fails to import beside a build of torch other than its own.
         subprocess.run(

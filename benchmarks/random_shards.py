@@ -8,8 +8,10 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from shardmill.schemas.arrow import shard_schema
-from shardmill.schemas.manifest import MANIFEST_FILE, Checksum, Manifest
+from shardmill.schemas.columns import shard_schema
+from shardmill.schemas.files import Checksum
+from shardmill.schemas.manifest import MANIFEST_FILE, Manifest
+from shardmill.schemas.settings import Settings
 
 
 def write_random_shards(
@@ -21,7 +23,7 @@ def write_random_shards(
     (folder / "train").mkdir(parents=True)
     for number in range(num_shards):
         path = f"train/shard-{number:05d}-of-{num_shards:05d}.arrow"
-        schema = shard_schema("uint16", max_seq_len, fingerprint, path)
+        schema = shard_schema(Settings(max_seq_len=max_seq_len), "uint16", fingerprint, path)
         ids = generator.integers(vocab_size, size=rows_per_shard * max_seq_len, dtype=np.uint16)
         cuts = generator.integers(1, max_seq_len, size=rows_per_shard)
         lengths = np.stack([cuts, max_seq_len - cuts], axis=1)

@@ -27,6 +27,8 @@ from shardmill.schemas.records import EMPTY, Fields, RecordStatus, Skip
 from shardmill.schemas.settings import Settings
 
 LABELS, ATTENTION_MASK = IdsColumn("labels"), IdsColumn("attention_mask")
+# How TRL, axolotl and transformers' collators say that a record is packed.
+_SEQ_LENGTHS, _POSITION_IDS = IdsColumn("seq_lengths"), IdsColumn("position_ids")
 # Other tools' ways to say what is trained on. They do not agree on whether it is shifted.
 _OTHER_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
 _UNTRAINED = np.uint32(TRAINED)
@@ -116,7 +118,7 @@ class TakeIds:
 
     @property
     def columns(self) -> Sequence[str]:
-        return [self.ids, LABELS, ATTENTION_MASK, *_OTHER_MASKS]
+        return [self.ids, LABELS, ATTENTION_MASK, _SEQ_LENGTHS, _POSITION_IDS, *_OTHER_MASKS]
 
     @property
     def fingerprint(self) -> str:
@@ -177,6 +179,11 @@ class TakeIds:
                 f"its token {at:,} has the id {ids[at]:,} and the label {labels[at]:,}. A label must be "
                 f"its own id, not shifted, or {IGNORE_INDEX}; to train on every token, pass --no-labels"
             )
+        if self.labels is not False and (count := _packed_documents(fields, attention)) > 1:
+            raise _BadRecordError(
+                f"it is a packed row of {count:,} documents, which would see each other. Give the data from "
+                "before it was packed; or to store it as one text and train on every token, pass --no-labels"
+            )
         return ids, mask
 
     def _refuse_padding(self, trained: NDArray[Any]) -> None:
@@ -186,6 +193,14 @@ class TakeIds:
                     f"it is padded with the id {edge[1]:,}, which would be trained on. Remove the padding, "
                     "or give an attention_mask that is 0 there"
                 )
+
+
+def _packed_documents(fields: Fields, attention: NDArray[Any] | None) -> int:
+    if (lengths := _numbers(fields, _SEQ_LENGTHS)) is not None:
+        return len(lengths)
+    if (positions := _numbers(fields, _POSITION_IDS, None if attention is None else len(attention))) is None:
+        return 1
+    return int(((positions if attention is None else positions[attention == 1]) == 0).sum())
 
 
 def _numbers(fields: Fields, column: str, count: int | None = None) -> NDArray[Any] | None:

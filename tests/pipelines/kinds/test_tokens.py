@@ -112,6 +112,24 @@ def test_a_bad_record_stops_the_build_and_is_named(run, record, cause):
         run([*unlabelled(DOCUMENTS[:2]), record])
 
 
+@pytest.mark.parametrize(
+    ("alone", "packed"),
+    [
+        ({"seq_lengths": [4]}, {"seq_lengths": [2, 2]}),
+        ({"position_ids": [0, 1, 2, 3]}, {"position_ids": [0, 1, 0, 1]}),
+        (
+            {"position_ids": [0, 0, 1, 2], "attention_mask": [0, 1, 1, 1]},
+            {"position_ids": [0, 0, 1, 0], "attention_mask": [0, 1, 1, 1]},
+        ),
+    ],
+)
+def test_labelled_rows_that_are_packed_already_are_refused(run, alone, packed):
+    records = [with_prompt([1, 2, 3, 4], 2) | each for each in (alone, packed)]
+    with pytest.raises(SourceError, match=r"line 2: .*a packed row of 2 documents"):
+        run(records)
+    assert run(records, labels=False).counts.documents == 2
+
+
 def test_a_mask_that_first_comes_late_is_never_dropped_unasked(run, out):
     records = [*unlabelled([[1, EOS]] * 600), ANSWERED[0]]
     with pytest.raises(SourceError, match=r"line 601: .*--labels"):

@@ -71,6 +71,11 @@ class BuildContext:
         return self.settings.shuffle or bool(self.settings.partition_by)
 
     @property
+    def follows_earlier_splits(self) -> bool:
+        """Whether a document that is no copy may still have the validation key of an earlier dataset's."""
+        return bool(self.dedup_against) and self.settings.has_masks
+
+    @property
     def most_merge_rounds(self) -> int:
         return most_rounds(self.corpus_bytes, self.most_tasks, self.fan_in) if self.needs_merging else 0
 

@@ -14,6 +14,7 @@ from shardmill.pipelines.stages import (
     count,
     deduplicate,
     hold_out,
+    index,
     list_dropped,
     merge,
     pack,
@@ -38,13 +39,9 @@ STAGES = (
     # Learn the partitions' names and sizes.
     Stage("Partition", partition.ACTIONS, when=lambda context: context.settings.partition_by),
     # Choose the validation documents.
-    Stage(
-        "Hold out",
-        hold_out.ACTIONS,
-        when=lambda context: (
-            context.settings.val_size or context.settings.val_fraction or context.kind.has_held_out
-        ),
-    ),
+    Stage("Hold out", hold_out.ACTIONS, when=hold_out.is_needed),
+    # Store the hashes of the documents that are kept, for a later --dedup-against.
+    Stage("Index", index.ACTIONS, when=lambda context: context.settings.dedup != "none"),
     # Deal all the documents at random into buckets that fit in memory, and count each bucket's tokens.
     Stage("Count", count.ACTIONS),
     # Decide the number of shards, and which tokens each will hold.

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardmill.pipelines.parts.cache import ReadStats
-from shardmill.pipelines.parts.part_file import KEYS, Documents, Entries, Part, read_entries
+from shardmill.pipelines.parts.part_file import KEYS, Documents, Entries, HeldOut, Part, read_entries
 from shardmill.pipelines.parts.part_list import PartList
 from shardmill.pipelines.parts.partitions import Numbers, Partitions
 from shardmill.pipelines.storage.staged import StagedInput
@@ -25,6 +25,8 @@ BUCKET_RECORDS = 2**20
 _MOST_GROUPED_PARTS = 128
 
 SPLITS = {"train": RecordStatus.STORED, "validation": RecordStatus.VALIDATION}
+KEPT = (*SPLITS.values(), RecordStatus.VALIDATION_COPY)
+"""What Hold out makes of the documents that it is given."""
 
 
 class Placement(NamedTuple):
@@ -42,8 +44,8 @@ class Placement(NamedTuple):
     """Under `val_fraction`, every document whose text has a lower hash is held out."""
     fitting: tuple[str, int] | None = None
     """`Kind.fitting`."""
-    keeps_held_out: bool = False
-    """Whether the documents that are marked as `held_out` are in validation yet."""
+    is_split: bool = False
+    """Whether Hold out has run. Until then, a document stays in training whatever its `held_out` says."""
 
     def statuses(self, entries: Entries) -> NDArray[np.uint16]:
         status = np.array(entries["status"], np.uint16)
@@ -53,15 +55,14 @@ class Placement(NamedTuple):
             field, most = self.fitting
             status[(status == RecordStatus.STORED) & (entries[field] > most)] = RecordStatus.TOO_LONG
         status[entries["doc_id"] >= self.records] = RecordStatus.PAST_LIMIT
-        if self.last_held_out is not None:
-            status[(status == RecordStatus.STORED) & (entries["text_hash"] <= self.last_held_out)] = (
-                RecordStatus.VALIDATION_COPY
-            )
-        if self.validation_below:
-            is_low = entries["text_hash"] < np.uint64(self.validation_below)
-            status[(status == RecordStatus.STORED) & is_low] = RecordStatus.VALIDATION
-        if self.keeps_held_out:
-            status[(status == RecordStatus.STORED) & (entries["held_out"] > 0)] = RecordStatus.VALIDATION
+        if self.is_split:
+            hashes, held_out = entries["text_hash"], entries["held_out"]
+            is_free = (status == RecordStatus.STORED) & (held_out != HeldOut.NEVER)
+            status[is_free & (held_out == HeldOut.EARLIER)] = RecordStatus.VALIDATION_COPY
+            if self.last_held_out is not None:
+                status[is_free & (hashes <= self.last_held_out)] = RecordStatus.VALIDATION_COPY
+            is_chosen = (hashes < np.uint64(self.validation_below)) | (held_out == HeldOut.BY_SOURCE)
+            status[is_free & is_chosen] = RecordStatus.VALIDATION
         return status
 
     def read(self, split: str, parts: list[Part], low: int, high: int) -> Documents:

@@ -27,11 +27,18 @@ _NUMBERS = {"doc_id": "key", "hash": "text_hash", "check": "check", "partition":
 
 def index_type(has_signatures: bool) -> np.dtype[np.void]:
     signature = ("signature", "u1", (HASHES if has_signatures else 0,))
-    return np.dtype([*((name, "<u8") for name in _NUMBERS.values()), signature])
+    return np.dtype([*((name, "<u8") for name in (*_NUMBERS.values(), "held_out")), signature])
 
 
-def store_index_file(dataset: str, number: int, rows: NDArray[np.void]) -> StoredFile:
+def validation_hashes(rows: NDArray[np.void]) -> NDArray[np.uint64]:
+    """The `text_hash` of their entries, which the index has mixed with `check`."""
+    return np.asarray(rows["text_hash"] ^ rows["check"])
+
+
+def store_index_file(dataset: str, number: int, rows: NDArray[np.void], has_masks: bool) -> StoredFile:
     columns = {column: numbers_array(rows[name]) for column, name in _NUMBERS.items()}
+    if has_masks:  # Any other document is its own validation key, so a later copy is dropped.
+        columns["held_out"] = numbers_array(rows["held_out"].astype(np.uint8))
     if rows["signature"].size:
         data = pa.py_buffer(np.ascontiguousarray(rows["signature"]))
         columns["signature"] = pa.Array.from_buffers(pa.binary(HASHES), len(rows), [None, data])
@@ -52,6 +59,7 @@ def read_index_file(file: StoredFile, has_signatures: bool) -> NDArray[np.void]:
     rows = np.empty(batch.num_rows, index_type(has_signatures))
     for column, name in _NUMBERS.items():
         rows[name] = array_view(batch[column])
+    rows["held_out"] = array_view(batch["held_out"]) if "held_out" in batch.schema.names else 0
     if has_signatures:
         signatures = np.frombuffer(batch["signature"].buffers()[1], np.uint8, len(rows) * HASHES)
         rows["signature"] = signatures.reshape(-1, HASHES)

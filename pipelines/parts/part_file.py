@@ -6,6 +6,7 @@ tokens, so every count can be taken from the parts alone. Where the keys are not
 some of them follows.
 """
 
+import enum
 import itertools
 import math
 from bisect import bisect_left
@@ -42,7 +43,7 @@ ENTRY = np.dtype(
         ("length", "<u4"),
         ("status", "<u2"),
         ("repaired", "u1"),
-        ("held_out", "u1"),  # whether its source has it in validation
+        ("held_out", "u1"),  # a `HeldOut`
     ]
 )
 Entries = NDArray[np.void]
@@ -55,6 +56,18 @@ RECORD_WEIGHT = 32
 # Reading past a shorter gap costs less than another request.
 _DISK_GAP_BYTES, _OBJECT_GAP_BYTES = 2**16, 2**20
 _RECORDS_PER_INDEX_KEY = 32
+
+
+class HeldOut(enum.IntEnum):
+    """Whether a document is kept out of training. A kind's encoder gives the first two, as a bool."""
+
+    IF_CHOSEN = 0
+    BY_SOURCE = 1
+    """It comes from the validation split of a dataset."""
+    EARLIER = 2
+    """A dataset of --dedup-against holds out its validation key. Unless it is chosen, it is dropped."""
+    NEVER = 3
+    """Such a dataset trains on its validation key."""
 
 
 class Part(NamedTuple):

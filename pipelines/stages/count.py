@@ -15,8 +15,16 @@ from numpy.typing import NDArray
 
 from shardmill.pipelines.context import BuildContext
 from shardmill.pipelines.parts import part_file
-from shardmill.pipelines.parts.corpus import SPLITS, Corpus, Placement, group_parts
-from shardmill.pipelines.parts.part_file import KEYS, Documents, Entries, Part, lay_out_copy, read_entries
+from shardmill.pipelines.parts.corpus import KEPT, SPLITS, Corpus, Placement, group_parts
+from shardmill.pipelines.parts.part_file import (
+    KEYS,
+    Documents,
+    Entries,
+    HeldOut,
+    Part,
+    lay_out_copy,
+    read_entries,
+)
 from shardmill.pipelines.parts.part_list import PartList
 from shardmill.pipelines.parts.partitions import Numbers, Partitions
 from shardmill.pipelines.stage import Round
@@ -25,8 +33,6 @@ from shardmill.schemas.records import ERRORS, RecordStatus
 from shardmill.schemas.splits import length_edges
 
 LISTED_BAD_RECORDS = 1000
-# What has become of the documents that the Partition stage weighed.
-_SURVEYED = (*SPLITS.values(), RecordStatus.VALIDATION_COPY)
 
 
 class CountTask(NamedTuple):
@@ -49,6 +55,8 @@ class Tally:
     repaired: dict[str, NDArray[np.int64]] = field(default_factory=dict)
     """By split, for each partition."""
     statuses: collections.Counter[RecordStatus] = field(default_factory=collections.Counter)
+    held_out_earlier: int = 0
+    """Of the documents that are not trained on, those that a dataset of --dedup-against decided."""
     too_long_tokens: int = 0
     longest: int = 0
     """Of the documents that are too long."""
@@ -63,6 +71,7 @@ class Tally:
             ours, theirs = getattr(self, name), getattr(other, name)
             ours |= {split: ours.get(split, 0) + counts for split, counts in theirs.items()}
         self.statuses.update(other.statuses)
+        self.held_out_earlier += other.held_out_earlier
         self.too_long_tokens += other.too_long_tokens
         self.longest = max(self.longest, other.longest)
         self.add_bad_records(other.bad_records)
@@ -107,7 +116,7 @@ def count(context: BuildContext, task: CountTask) -> Tally:
         _count_records(records.entries, tally)
         places = None
         if task.partitions and weights is not None:
-            is_placed, places = np.isin(status, _SURVEYED), np.zeros(len(status), np.int64)
+            is_placed, places = np.isin(status, KEPT), np.zeros(len(status), np.int64)
             places[is_placed] = task.partitions.place(records.entries[is_placed], weights)
         for split, kept in SPLITS.items():
             documents = records.take(status == kept)
@@ -146,6 +155,7 @@ def _count_records(entries: Entries, tally: Tally) -> None:
     tally.add_bad_records(
         [(int(ids[at]), RecordStatus(status[at])) for at in bad[np.argsort(ids[bad])[:LISTED_BAD_RECORDS]]]
     )
+    tally.held_out_earlier += int(np.isin(status[entries["held_out"] == HeldOut.EARLIER], KEPT).sum())
     too_long = entries["length"][status == RecordStatus.TOO_LONG]
     tally.too_long_tokens += int(too_long.sum())
     tally.longest = max(tally.longest, int(too_long.max(initial=0)))

@@ -2,6 +2,7 @@
 
 The choice ignores the seed and the tokenizer, so builds that differ in those hold out the same documents.
 A kind may give `validation_keys`, which are hashed in place of the texts, or mark documents as `held_out`.
+Deduplicate marks those whose key an earlier dataset has.
 """
 
 import dataclasses
@@ -13,7 +14,7 @@ import numpy as np
 
 from shardmill.pipelines.context import BuildContext
 from shardmill.pipelines.parts.corpus import Corpus, Placement, count_buckets, group_parts
-from shardmill.pipelines.parts.part_file import KEYS, Entries
+from shardmill.pipelines.parts.part_file import KEYS, Entries, HeldOut
 from shardmill.pipelines.parts.part_list import PartList
 from shardmill.pipelines.parts.partitions import Numbers, Partitions
 from shardmill.pipelines.stage import Round
@@ -44,9 +45,12 @@ class Candidates:
     """Under `val_fraction` there is nothing to choose, and only these two are counted."""
     lowest_hash: int = KEYS
     """Under `val_fraction`, of any document."""
+    trained_earlier: int = 0
+    """The documents that may not be held out."""
 
     def add(self, other: "Candidates") -> None:
         self.documents, self.tokens = self.documents + other.documents, self.tokens + other.tokens
+        self.trained_earlier += other.trained_earlier
         self.sizes = max(self.sizes, other.sizes, key=len)
         self.lowest_hash = min(self.lowest_hash, other.lowest_hash)
         # Most are too high for a partition that has its number, and need not be sorted.
@@ -69,6 +73,11 @@ class Candidates:
         return np.asarray(np.arange(len(partitions)) - partitions.searchsorted(partitions))
 
 
+def is_needed(context: BuildContext) -> bool:
+    is_asked = context.settings.val_size or context.settings.val_fraction
+    return bool(is_asked) or context.kind.has_held_out or context.follows_earlier_splits
+
+
 def list_searches(context: BuildContext, corpus: Corpus) -> list[SearchTask]:
     return [SearchTask(parts, corpus.placement, corpus.partitions) for parts in group_parts(corpus.parts)]
 
@@ -78,13 +87,16 @@ def find_candidates(context: BuildContext, task: SearchTask) -> Candidates:
     best = Candidates(partitions.val_sizes if partitions else np.array([context.settings.val_size]))
     for part in task.parts.read():
         entries = task.placement.read("train", [part], 0, KEYS).entries
+        if (is_trained := entries["held_out"] == HeldOut.NEVER).any():
+            best.trained_earlier += int(is_trained.sum())
+            entries = entries[~is_trained]
         if context.settings.val_size:
             found = entries[["partition", "text_hash", "detail", "doc_id"]].astype(_CANDIDATE)
             found["partition"] = partitions.numbers_of(entries) if partitions else 0
             best.add(Candidates(best.sizes, found))
         elif len(entries):
             is_low = entries["text_hash"] < np.uint64(_bound(context.settings))
-            lengths = entries["length"][is_low | (entries["held_out"] > 0)]
+            lengths = entries["length"][is_low | (entries["held_out"] == HeldOut.BY_SOURCE)]
             tokens, lowest = int(lengths.sum()) + len(lengths) * context.markers, entries["text_hash"].min()
             best.add(Candidates(documents=len(lengths), tokens=tokens, lowest_hash=int(lowest)))
     return best
@@ -95,6 +107,7 @@ def _bound(settings: Settings) -> int:
 
 
 def hold_out(context: BuildContext, corpus: Corpus, chosen: Candidates) -> Corpus:
+    corpus = dataclasses.replace(corpus, placement=corpus.placement._replace(is_split=True))
     if chosen.documents:
         placement = corpus.placement
         if corpus.partitions:
@@ -106,11 +119,12 @@ def hold_out(context: BuildContext, corpus: Corpus, chosen: Candidates) -> Corpu
         placement = placement._replace(
             bucket_keys=placement.bucket_keys | {"validation": width},
             validation_below=_bound(context.settings),
-            keeps_held_out=context.kind.has_held_out,
         )
         return dataclasses.replace(corpus, placement=placement)
     if context.settings.val_fraction and chosen.lowest_hash < KEYS:  # The plan explains an empty corpus.
         raise _nothing_held_out(context.settings.val_fraction, chosen.lowest_hash)
+    if chosen.trained_earlier:
+        _require_enough(context.settings, len(chosen.lowest))
     if not len(chosen.lowest):
         return corpus
     corpus, hashes = (
@@ -123,6 +137,18 @@ def hold_out(context: BuildContext, corpus: Corpus, chosen: Candidates) -> Corpu
             corpus, held_out_hashes=StagedInput.store(location, [np.unique(hashes).tobytes()])
         )
     return dataclasses.replace(corpus, placement=corpus.placement._replace(last_held_out=int(hashes[-1])))
+
+
+def _require_enough(settings: Settings, found: int) -> None:
+    """A partition may get fewer than `val_size` in any case."""
+    least = settings.val_size if not settings.partition_by else min(settings.val_size, 1)
+    if settings.val_fraction or found < least:
+        remedy = f"Pass --val-size {found}, or leave" if found else "Leave"
+        raise ConfigError(
+            f"only {found:,} of these conversations can be held out, since a dataset of --dedup-against "
+            f"trains on the first questions of the others. {remedy} out "
+            f"{'--val-size' if settings.val_size else '--val-fraction'}"
+        )
 
 
 def _nothing_held_out(fraction: float, lowest_hash: int) -> ConfigError:

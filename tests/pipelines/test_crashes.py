@@ -128,9 +128,9 @@ sys.addaudithook(watch)
 STAGE_FILES = {
     "Tokenize": r"\.partitions$",
     "Deduplicate": r"round-2-.*\.block$",
-    "the index": r"dataset/dedup/",
     "List dropped": r"examples\.json$",
     "Partition, and Hold out": r"held-out\.hashes$",
+    "Index": r"dataset/dedup/",
     "Count": r"validation-\d+\.part$",
     "Plan": r"train\.parts$",
     "Pack": r"validation\.rows$",

@@ -20,13 +20,13 @@ _MOST_COMPARED = 4
 
 def document_type(dedup: str) -> np.dtype[np.void]:
     """`key` is the document's id, and `kept_for` that of the one that stands for it, which may be itself."""
-    numbers = [(name, "<u8") for name in ("key", "text_hash", "check", "kept_for", "is_copy")]
+    numbers = [(name, "<u8") for name in ("key", "text_hash", "check", "kept_for", "is_copy", "held_out")]
     return np.dtype([*numbers, ("signature", "u1", (HASHES if dedup == "near" else 0,))])
 
 
 class Decided(NamedTuple):
     documents: Rows
-    """Less those that are kept, and that no other will be compared with."""
+    """Less those that are kept as they are, and that no other will be compared with."""
     offers: Rows
 
 
@@ -85,7 +85,7 @@ def decide(documents: Rows, answers: Rows, parts: int, may_wait: bool) -> Decide
     offered = offered[_is_signed(documents)[offered]]
     offered = offered[is_original[offered] | (kept_for[offered] == UNDECIDED)]
     of_text = _offers(documents, offered, documents["text_hash"][offered], documents["check"][offered])
-    is_needed = is_compared | (kept_for != documents["key"])
+    is_needed = is_compared | (kept_for != documents["key"]) | (documents["held_out"] > 0)
     is_needed[offered] = True
     offers = join_rows([of_text, _band_offers(documents, bands, keys, of_bands["check"])], FULL_OFFER)
     return Decided(documents.compress(is_needed), offers)

@@ -9,7 +9,7 @@ import numpy as np
 
 from shardmill.pipelines.context import BuildContext
 from shardmill.pipelines.parts.corpus import Corpus, group_parts
-from shardmill.pipelines.parts.part_file import Part, stored_entries
+from shardmill.pipelines.parts.part_file import HeldOut, Part, stored_entries
 from shardmill.pipelines.parts.part_list import PartList
 from shardmill.pipelines.stages.deduplicate.decide import document_type
 from shardmill.pipelines.stages.deduplicate.rounds import Matches
@@ -52,10 +52,16 @@ def _revise(context: BuildContext, part: Part, blocks: list[Part]) -> Part:
     first_id, dtype = first_ids(context)[-1], document_type(context.settings.dedup)
     own, low = blocks[slice(*_overlapping(blocks, part, part, first_id))], first_id + part.first_doc_id
     documents = read_runs(own, dtype, low, low + part.records)
-    if not len(dropped := documents.compress(documents["kept_for"] != documents["key"])):
+    dropped = documents.compress(documents["kept_for"] != documents["key"])
+    placed = documents.compress(documents["held_out"] > 0)
+    if not (len(dropped) or len(placed)):
         return part
     entries = stored_entries(part).copy()
-    at = np.argsort(entries["doc_id"])[dropped["key"] - np.uint64(low)]
+    by_id = np.argsort(entries["doc_id"])
+    at = by_id[placed["key"] - np.uint64(low)]
+    stays = (entries["held_out"][at] == HeldOut.BY_SOURCE) & (placed["held_out"] == HeldOut.EARLIER)
+    entries["held_out"][at[~stays]] = placed["held_out"][~stays]
+    at = by_id[dropped["key"] - np.uint64(low)]
     entries["status"][at] = np.where(dropped["is_copy"], RecordStatus.DUPLICATE, RecordStatus.NEAR_DUPLICATE)
     entries["detail"][at] = dropped["kept_for"] - np.uint64(first_id)
     location = f"{context.workspace.scratch}/{part.first_doc_id}.entries"

@@ -19,6 +19,7 @@ from shardmill.pipelines.parts.part_list import PartList
 from shardmill.pipelines.stages.deduplicate import runs
 from shardmill.pipelines.stages.deduplicate.decide import UNDECIDED, decide, document_type
 from shardmill.pipelines.stages.deduplicate.match import FULL_OFFER, OFFER, match
+from shardmill.pipelines.stages.deduplicate.questions import CHECKS, take_sides
 from shardmill.pipelines.stages.deduplicate.runs import read_runs, write_run
 from shardmill.pipelines.stages.deduplicate.sign import BLOCK_RECORDS, NewRuns, first_ids
 
@@ -99,6 +100,8 @@ def _tasks(context: BuildContext, matches: Matches, folder: str) -> list[RoundTa
         targets: list[tuple[int, Part | None]] = [(at, None) for at in range(KEYS // width)]
     else:  # Copies may lie close together, so plan as if every offer had been answered.
         offers = records * (1 + BANDS if context.settings.dedup == "near" else 1)
+        if context.follows_earlier_splits:
+            offers += records * len(CHECKS)
         sizes, width = [offers * row_bytes // len(parts) for _ in parts], block_records * key_step
         targets = [(block.low // block_records, block) for block in matches.blocks.read()]
     weighed = [
@@ -125,6 +128,8 @@ def run_round(context: BuildContext, task: RoundTask) -> NewRuns:
         return NewRuns(write_run(task.location, match(rows, task.key_step, first_ids(context)[-1])), [])
     rows["key"] //= np.uint64(task.key_step)
     documents = read_runs([block], document_type(context.settings.dedup), block.low, block.high)
+    if context.follows_earlier_splits:
+        rows = take_sides(documents, rows, first_ids(context)[-1])
     documents, offers = decide(documents, rows, context.kind.signature_parts, task.passes < WAITING_PASSES)
     return NewRuns(
         write_run(task.location, offers),

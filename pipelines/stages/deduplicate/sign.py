@@ -10,14 +10,17 @@ import numpy as np
 
 from shardmill.pipelines.context import BuildContext
 from shardmill.pipelines.curation.minhash import BANDS
-from shardmill.pipelines.parts.corpus import Corpus, Placement, group_parts
+from shardmill.pipelines.parts.corpus import KEPT, Corpus, Placement, group_parts
 from shardmill.pipelines.parts.dedup_index import index_type, number_of, read_index_file
-from shardmill.pipelines.parts.part_file import KEYS, Part
+from shardmill.pipelines.parts.part_file import Part, read_entries
 from shardmill.pipelines.parts.part_list import PartList
 from shardmill.pipelines.parts.sidecars import read_signatures
 from shardmill.pipelines.stages.deduplicate.decide import UNDECIDED, document_type, first_offers
+from shardmill.pipelines.stages.deduplicate.match import OFFER
+from shardmill.pipelines.stages.deduplicate.questions import question_offers
 from shardmill.pipelines.stages.deduplicate.runs import Rows, join_rows, write_run
 from shardmill.schemas.files import StoredFile
+from shardmill.schemas.records import RecordStatus
 
 BLOCK_RECORDS = {"exact": 2**20, "near": 2**16}
 """Under `near` it can change which documents are kept, so it must not depend on the machine."""
@@ -93,8 +96,13 @@ def sign(context: BuildContext, task: SignTask | EarlierTask) -> NewRuns:
             block[name] = rows[name]
         location = f"{context.workspace.scratch}/{low}-signed"
         written.blocks.extend(write_run(f"{location}.block", block, low, low + size))
-        if not is_alone:
-            written.messages.extend(write_run(f"{location}.offers", first_offers(block)))
+        if is_alone:
+            continue
+        offers = first_offers(block)
+        if context.follows_earlier_splits:
+            held_out = None if isinstance(task, SignTask) else rows["held_out"] > 0
+            offers = join_rows([offers, question_offers(block, held_out)], OFFER)
+        written.messages.extend(write_run(f"{location}.offers", offers))
     return written
 
 
@@ -124,9 +132,11 @@ def _earlier_blocks(context: BuildContext, task: EarlierTask) -> Iterator[tuple[
 
 
 def _documents_of(placement: Placement, part: Part, dtype: np.dtype[np.void]) -> Rows:
-    entries = placement.read("train", [part], 0, KEYS).entries
-    entries = entries.take(np.argsort(entries["doc_id"]))
-    documents = np.zeros(len(entries), dtype)
+    entries = read_entries([part]).entries
+    statuses, order = placement.statuses(entries), np.argsort(entries["doc_id"])
+    order = order[np.isin(statuses[order], KEPT)]
+    entries, documents = entries.take(order), np.zeros(len(order), dtype)
+    documents["held_out"] = statuses[order] != RecordStatus.STORED
     documents["key"], documents["partition"] = entries["doc_id"], entries["partition"]
     # Documents with the same validation key have one `text_hash`, and there may be millions.
     documents["text_hash"] = entries["text_hash"] ^ entries["detail"]

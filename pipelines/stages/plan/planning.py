@@ -86,7 +86,8 @@ def make_plan(context: BuildContext, counted: Counted) -> Plan:
     not_trained = tally.statuses[RecordStatus.VALIDATION] + tally.statuses[RecordStatus.VALIDATION_COPY]
     documents = not_trained + tally.statuses[RecordStatus.STORED]
     asked = int(corpus.partitions.val_sizes.sum()) if corpus.partitions else settings.val_size
-    context.kind.check_held_out(asked or round(settings.val_fraction * documents), not_trained, documents)
+    asked = asked or round(settings.val_fraction * documents)
+    context.kind.check_held_out(asked, not_trained - tally.held_out_earlier, documents)
     if not tally.statuses[RecordStatus.STORED]:
         workspace.remove_single_use_tokens()  # The remedy may lie in a file that the user's code reads.
         raise _nothing_to_train_on(context, tally, corpus)
@@ -146,7 +147,8 @@ def _nothing_to_train_on(context: BuildContext, tally: Tally, corpus: Corpus) ->
             f"the corpus has only {plural(held_out, 'distinct document')}, so --val-size {settings.val_size} "
             "leaves none to train on; lower it"
         )
-    if copies := tally.statuses[RecordStatus.DUPLICATE] + tally.statuses[RecordStatus.NEAR_DUPLICATE]:
+    duplicates = tally.statuses[RecordStatus.DUPLICATE] + tally.statuses[RecordStatus.NEAR_DUPLICATE]
+    if copies := duplicates + tally.held_out_earlier:
         return SourceError(
             f"nothing is left, since all {plural(copies, context.kind.noun)} are copies of those in "
             "--dedup-against; check that this is the new corpus"

@@ -7,8 +7,8 @@ import pytest
 
 from chats import assistant, read_conversations, user
 from cleaning import jaccard, prose, read_dropped, write_records
-from corpora import ROOT, build, jsonl, read_documents, read_texts, snapshot, write
-from partitions import OPTIONS, partitions_of, write_labelled
+from corpora import ROOT, build, jsonl, read_documents, read_manifest, read_texts, snapshot, write
+from partitions import OPTIONS, partitions_of, read_partitions, write_labelled
 from shardmill.pipelines.parts import dedup_index
 from shardmill.pipelines.stages.deduplicate import runs, sign
 from shardmill.schemas import BuildError, ConfigError, DatasetError, SourceError
@@ -104,6 +104,71 @@ def test_a_conversation_of_an_earlier_dataset_goes_and_another_answer_stays(chat
         write_records(tmp_path / "new.jsonl", records), out, dedup="exact", dedup_against=tmp_path / "old"
     )
     assert list(read_conversations(out)) == [1]
+
+
+def write_answers(path, questions):
+    """Each answer is new, so none is a copy."""
+    records = [
+        {"messages": [user(f"q{question}"), assistant(f"{path.stem} {at}")], "source": f"s{at % 3}"}
+        for at, question in enumerate(questions)
+    ]
+    return write_records(path, records)
+
+
+def ids_by_split(dataset):
+    manifest, found = read_manifest(dataset), {"train": set(), "validation": set()}
+    for (_, split), documents in read_partitions(dataset).items() if manifest.get("partitions") else ():
+        found[split] |= set(documents)
+    return found | {split: set(read_conversations(dataset, split)) for split in manifest["splits"]}
+
+
+BY_SOURCE = {"partition_by": "{{ source }}"}
+
+
+@pytest.mark.parametrize(
+    ("dedup", "months"),
+    [
+        ("exact", [{"val_size": 12}, {}, {"val_size": 30}]),
+        ("near", [{"val_fraction": 0.1}, {"val_fraction": 0.3}, {"val_size": 3}]),
+        ("exact", [{}, {"val_size": 20}, {"val_fraction": 0.05}]),
+        ("near", [BY_SOURCE | {"val_size": 4}, BY_SOURCE | {"val_size": 2}, BY_SOURCE]),
+    ],
+)
+def test_no_question_is_held_out_in_one_month_and_trained_on_in_another(
+    chat_stages, tmp_path, monkeypatch, dedup, months
+):
+    make_tiny(monkeypatch, 16, 32)
+    rng, earlier, sides = random.Random(0), [], {"train": set(), "validation": set()}
+    for month, options in enumerate(months):
+        questions = [rng.randrange(80 * (month + 1)) for _ in range(160)]
+        out = tmp_path / f"month-{month}"
+        source = write_answers(tmp_path / f"in-{month}.jsonl", questions)
+        counts = chat_stages.run(source, out, dedup=dedup, dedup_against=earlier, **options).manifest.counts
+        found = ids_by_split(out)
+        for split, ids in found.items():
+            sides[split] |= {questions[doc_id] for doc_id in ids}
+        assert not sides["train"] & sides["validation"]
+        assert found["train"] == {at for at, each in enumerate(questions) if each not in sides["validation"]}
+        assert counts.skipped.get("validation_copy", 0) == 160 - sum(map(len, found.values()))
+        if "val_size" in options:
+            assert len(found["validation"]) == options["val_size"] * (3 if "partition_by" in options else 1)
+        earlier.append(out)
+
+
+def test_new_answers_to_old_questions_are_held_out_only_where_those_were(chat_stages, tmp_path, out):
+    old, new = (write_answers(tmp_path / f"{name}.jsonl", range(400)) for name in ("old", "new"))
+    chat_stages.run(old, tmp_path / "old", dedup="exact", val_fraction=0.25)
+    before, options = ids_by_split(tmp_path / "old"), {"dedup": "exact", "dedup_against": tmp_path / "old"}
+    chat_stages.run(new, out, val_fraction=0.5, **options)
+    assert ids_by_split(out) == before
+    chat_stages.run(new, out, overwrite=True, **options)
+    assert ids_by_split(out) == before | {"validation": set()}
+    with pytest.raises(ConfigError, match=f"Pass --val-size {len(before['validation'])}, or leave"):
+        chat_stages.run(new, tmp_path / "more", val_size=300, **options)
+
+    chat_stages.run(old, tmp_path / "old", dedup="exact", overwrite=True)
+    with pytest.raises(ConfigError, match=r"only 0 of these conversations.*Leave out --val-fraction"):
+        chat_stages.run(new, tmp_path / "more", val_fraction=0.5, **options)
 
 
 def test_what_cannot_serve_is_refused_with_the_remedy(stages, chat_stages, source, tmp_path, out):

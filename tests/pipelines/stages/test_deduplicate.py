@@ -98,7 +98,7 @@ def test_a_chain_longer_than_the_passes_loses_nothing_and_keeps_no_copy(stages, 
     use_blocks(monkeypatch, 4)
     done = []
     stages.run(write(tmp_path / "a.jsonl", jsonl(texts)), out, dedup="near", after=done.append)
-    assert done.count("Deduplicate") == 3 + 2 * (rounds.WAITING_PASSES + 2)  # With Sign, Drop and Index.
+    assert done.count("Deduplicate") == 2 + 2 * (rounds.WAITING_PASSES + 2)  # With Sign and Drop.
     check_drops(out, texts)
 
 

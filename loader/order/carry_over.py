@@ -138,6 +138,7 @@ def _into_mixture(saved: State, fresh: State) -> State:
     update = {
         "sources": sources,
         "phases": phases,
+        "delivered": None,
         "taken": [taken.get(each.fingerprint, []) for each in sources],
     }
     return saved.model_copy(update=update)

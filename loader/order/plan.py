@@ -126,8 +126,13 @@ class RankPlan:
         return len(first) + epochs * len(whole) + len(last)
 
     def steps_of_run(self) -> int:
-        """From its very start until `max_rows`."""
-        return self._rows_before_first_epoch // self._step_rows + self.steps_left(self.state.first_epoch, 0)
+        """From its very start until `max_rows`, as if it had always had steps of this size."""
+        assert self.max_rows is not None
+        if self._drop_last:
+            return self.max_rows // self._step_rows
+        whole, before = self.slice(0), self._rows_before_first_epoch
+        epochs, rest = divmod(max(0, self.max_rows - before), whole.stop)
+        return before // self._step_rows + epochs * len(whole) + -(-rest // self._step_rows)
 
     def by_source(self) -> list[tuple[int, RankSlice, RowsAt]]:
         """For an epoch in which each step has only one source: each one's number, steps and row keys."""
@@ -145,7 +150,8 @@ class RankPlan:
     def state_at(self, epoch: int, position: int) -> State:
         if isinstance(self.order, Mixture):
             return self.order.state_at(position)
-        return self.state.model_copy(update={"epoch": epoch, "position": position})
+        delivered = None if self.max_rows is None else self._delivered_before(epoch) + position
+        return self.state.model_copy(update={"epoch": epoch, "position": position, "delivered": delivered})
 
     def passes(self, epoch: int, position: int) -> dict[int, float]:
         """How many times over each source has been delivered, by its number."""
@@ -206,8 +212,17 @@ class RankPlan:
         return place
 
     def _delivered_before(self, epoch: int) -> int:
-        """Rows that `drop_last` dropped are not counted, unless the repeats have changed since."""
-        return self._rows_before_first_epoch + (epoch - self.state.first_epoch) * self.slice(0).stop
+        """Less those that `drop_last` dropped. Where the state has no count, steps always had this size."""
+        state, whole = self.state, self.slice(0).stop
+        if state.delivered is not None:
+            before = state.delivered - state.position
+        elif state.first_epoch > state.epoch:
+            before = self._rows_before_first_epoch - state.position
+        else:
+            before = self._rows_before_first_epoch + (state.epoch - state.first_epoch) * whole
+        if epoch > state.epoch:  # The state's own epoch may have begun with steps of another size.
+            before += self.slice(state.position).stop - whole
+        return before + (epoch - state.epoch) * whole
 
 
 def _order_of(state: State, source_numbers: list[int]) -> EpochOrder | Chain | Mixture | FiniteMixture:

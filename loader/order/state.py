@@ -84,6 +84,11 @@ class State(BaseModel, populate_by_name=True):
     """Empty unless it is a weighted or a finite mixture."""
     taken: LaneCounts = Field(alias="offsets")
     """The rows that had been delivered before the first phase. A finite mixture counts all in lane 0."""
+    delivered: NonNegativeInt | None = Field(default=None, exclude=True)
+    """For `max_tokens`, all the rows so far: how many `drop_last` dropped depends on each run's hardware.
+
+    It is stored as a last item of `offsets`, since the keys are fixed. A weighted mixture has `position`.
+    """
 
     @model_validator(mode="after")
     def _lists_agree(self) -> Self:
@@ -110,6 +115,9 @@ class State(BaseModel, populate_by_name=True):
         try:
             if version == 1 and values.get("weights"):
                 return cls._from_version_1_mixture(values)
+            match values:
+                case {"offsets": [*offsets, int(delivered)]}:
+                    values = {**values, "offsets": offsets, "delivered": delivered}
             return cls.model_validate(values)
         except ValidationError as error:
             raise StateError(f"this is not a state from `state_dict()`:\n{explain(error)}") from None
@@ -127,7 +135,10 @@ class State(BaseModel, populate_by_name=True):
 
     def to_dict(self) -> dict[str, Any]:
         """What `parse` reads."""
-        return self.model_dump(mode="json", by_alias=True)
+        values = self.model_dump(mode="json", by_alias=True)
+        if self.delivered is not None:
+            values["offsets"].append(self.delivered)
+        return values
 
     @property
     def is_finite_mixture(self) -> bool:

@@ -3,6 +3,7 @@
 import collections
 import itertools
 import json
+import random
 
 import pytest
 from hypothesis import given, settings
@@ -169,6 +170,21 @@ def test_max_tokens_cuts_the_endless_run_and_survives_a_resume(abc, kind, drop_l
     assert flatten(global_steps(longer, 5))[:9] == endless[396 if drop_last else 400 :][:9]
 
 
+@pytest.mark.parametrize("seed", range(40))
+def test_max_tokens_counts_the_rows_that_came_whatever_each_epoch_dropped(abc, seed):
+    rng, most, state, count = random.Random(seed), 700, None, 0
+    data, repeats = rng.choice([(abc[0], None), (abc, None), (abc, 0.5)])
+    for most_steps in (rng.randrange(30), rng.randrange(30), None, None, None):
+        world_size, batch_size = rng.randint(1, 4), rng.randint(1, 4)
+        loader = ranks_of(data, world_size, batch_size, state, repeats=repeats, max_tokens=16 * most)[0]
+        fitting = (most - count) // (world_size * batch_size)
+        assert (loader.steps_left(1), len(loader)) == (fitting, most // (world_size * batch_size))
+        taken = sum(1 for _ in itertools.islice(loader, most_steps))
+        assert taken == (fitting if most_steps is None else min(fitting, most_steps))
+        state, count = json.loads(json.dumps(loader.state_dict())), count + taken * world_size * batch_size
+        assert state.keys() == ShardStream(abc[0], 1).state_dict().keys()
+
+
 def test_no_loop_over_epochs_hangs_after_max_tokens(abc):
     loader, count = ShardStream(abc, 10, max_tokens=16 * 50), 0
     while loader.epoch < 3:
@@ -237,3 +253,9 @@ def test_a_stored_state_of_version_3_goes_on_as_it_did(case):
     assert case["state"]["version"] == 3
     loaders = on_ranks(list(repeats), 2, 2, case["state"], kind=ShardLoader, repeats=repeats)
     assert global_steps(loaders, len(case["next"])) == case["next"]
+
+
+def test_a_stored_state_with_a_count_for_max_tokens_ends_where_it_did():
+    case = json.loads((ROOT / "tests/fixtures/v3/counted_state.json").read_bytes())
+    loaders = ranks_of(ROOT / "tests/fixtures/v1/a", 1, 2, case["state"], max_tokens=case["max_tokens"])
+    assert one_iteration(loaders) == case["rest"]

@@ -13,7 +13,12 @@ from shardmill.schemas.errors import ConfigError
 
 
 class _Loader(yaml.SafeLoader):
-    """PyYAML's own keeps only the last of two equal keys, and takes 5e-5 for text."""
+    """PyYAML's own keeps only the last of two equal keys, takes 5e-5 for text, and 1:3 for 63."""
+
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
+        if kind is yaml.ScalarNode and re.match(r"0\d|.*:", value):  # Octal, or in base 60.
+            return self.DEFAULT_SCALAR_TAG
+        return super().resolve(kind, value, implicit)  # type: ignore[no-untyped-call]
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
         seen = set()

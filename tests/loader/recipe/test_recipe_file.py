@@ -57,6 +57,8 @@ def test_an_argument_replaces_the_files_limit_but_not_its_amounts(recipe):
         ("data: out/jan\nrepeats:\n  out/jan: 2\n  out/jan: 3", "given twice .* line 4"),
         ("data: out/jan\nrepeats:\n  **/high: 2", "line 3.* in quotes"),
         ("data: out/jan\nrepeats: {out/jan: 30%}", "repeats gives out/jan '30%'"),
+        ("data: out/jan\nrepeats:\n  out/jan: 1:3", "repeats gives out/jan '1:3'"),
+        ("data: out/jan\nrepeats: {out/jan: 03}", "repeats gives out/jan '03'"),
         ("data: out/jan\nrepeats: {out/jan: }", "repeats gives out/jan None"),
         ("data: out/jan\nrepeats: {2024: 2}", "has the key 2024"),
         ("data: out/jan\nrepeats: {out/mar: 2}", "repeats has out/mar"),

@@ -39,7 +39,8 @@ from shardmill.schemas.config import DataConfig
 from shardmill.schemas.errors import ConfigError
 from shardmill.schemas.io.urls import absolute, is_object_url
 from shardmill.schemas.manifest import RecipeStep
-from shardmill.schemas.quantities import format_size
+from shardmill.schemas.quantities import first_few, format_size
+from shardmill.schemas.records import CORPUS_COLUMN
 from shardmill.schemas.settings import MAX_SHARD_BYTES, Settings
 
 CANNOT_SEE = "is on this machine, which Dataflow's workers cannot see"
@@ -159,6 +160,7 @@ def make_context(
         benchmarks, their_recipe = read_benchmarks(config.decontaminate, Fetching.of(config), scratch)
         steps, recipe = replace(steps, benchmarks=benchmarks), recipe + their_recipe
     recipe += [each.recipe_step for each in output.earlier]
+    _require_distinct_corpora(steps, corpus)
     _check_partitions(steps, settings, corpus)
     # A PCollection's elements pass the transforms in every run, and their tokens are found by the results.
     runs_users_code = corpus.listing.runs_users_code or bool(config.transform and corpus.source is not None)
@@ -189,6 +191,19 @@ def make_context(
             f"to 2 GiB; write a size such as 128MB"
         )
     return context
+
+
+def _require_distinct_corpora(steps: Steps, corpus: OpenCorpus) -> None:
+    """Some may share a name, as ./jan/web and ./feb/web do beside ./code."""
+    paths, source = [path for path, _ in corpus.listing.corpora], corpus.source
+    if len(paths) > 1 and CORPUS_COLUMN in steps.expression_columns and isinstance(source, FileSource):
+        name, *others = {piece.argument.corpus for piece in source.files}
+        if not others:
+            raise ConfigError(
+                f"{CORPUS_COLUMN} is the last name of a DATASET, so it is {name!r} for each of "
+                f"{first_few(paths)}. Name the folders above them, and choose their files with --include; or "
+                f"if one name is meant, write it in place of {CORPUS_COLUMN}"
+            )
 
 
 def _check_partitions(steps: Steps, settings: Settings, corpus: OpenCorpus) -> None:

@@ -9,6 +9,7 @@ import pytest
 
 from cleaning import write_records
 from corpora import jsonl, read_texts, write
+from shardmill.schemas import ConfigError
 
 
 def test_each_way_to_name_a_corpus_gives_its_name_and_its_files(stages, site, tmp_path, out):
@@ -37,6 +38,16 @@ def test_each_way_to_name_a_corpus_gives_its_name_and_its_files(stages, site, tm
         ),
         *("books in/e.jsonl", "far far.jsonl"),
     ]
+
+
+def test_a_name_that_tells_no_corpus_from_another_is_refused(stages, tmp_path, out):
+    names = ("web", "code")
+    for name in names:
+        write(tmp_path / name / "data/a.jsonl", jsonl([name]))
+    with pytest.raises(ConfigError, match="it is 'data' for each of"):
+        stages.run([tmp_path / name / "data" for name in names], out, partition_by="{{ _corpus }}")
+    stages.run([tmp_path / name for name in names], out, template="{{ _corpus }}", include="data/**")
+    assert read_texts(out) == list(names)
 
 
 @pytest.mark.parametrize("format", ["parquet", "csv"])

@@ -115,6 +115,10 @@ class Kind(abc.ABC):
         """For --dedup near. `words` gives those of their compared texts."""
         return signatures_of(words())
 
+    def exact_forms(self, documents: Sequence[Document]) -> dict[int, Document]:
+        """For --dedup: by their places, those that have several spellings, in the one that is compared."""
+        return {}
+
     def validation_keys(self, documents: Sequence[Document]) -> Sequence[Document] | None:
         """Documents with the same key go to the same split. None makes each document its own key."""
         return None

@@ -51,6 +51,9 @@ class Chat(Kind):
     def signatures(self, documents: Sequence[str], words: Callable[[], Words]) -> Signatures:
         return spoken.conversation_signatures(documents)
 
+    def exact_forms(self, documents: Sequence[str]) -> dict[int, str]:
+        return {at: spoken.without_parts(each) for at, each in enumerate(documents) if '"content": [' in each}
+
     def validation_keys(self, documents: Sequence[str]) -> list[str]:
         """So that other answers to a held-out question do not stay in training."""
         return list(map(spoken.first_question, documents))

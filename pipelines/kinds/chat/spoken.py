@@ -18,6 +18,15 @@ def spoken_text(document: str) -> str:
     return _joined(_messages(document))
 
 
+def without_parts(document: str) -> str:
+    """The same conversation, with each list of text parts joined. Only a template may tell the two apart."""
+    conversation = json.loads(document)
+    for message in conversation.get("messages", ()):
+        if isinstance(message["content"], list):
+            message["content"] = content_text(message)
+    return json.dumps(conversation, ensure_ascii=False)
+
+
 def first_question(document: str) -> str:
     """The whole document stands in where the user says nothing."""
     questions = (content_text(each).strip() for each in _messages(document) if each["role"] == "user")

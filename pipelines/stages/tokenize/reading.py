@@ -95,6 +95,8 @@ class TaskReader:
             ("text_hash", "detail", "repaired"), _hash_and_repair(pending.texts), strict=True
         ):
             entries[name][stored] = values
+        if forms := self._kind.exact_forms(pending.texts):
+            entries["detail"][np.flatnonzero(stored)[list(forms)]] = _hash_and_repair(list(forms.values()))[1]
         if keys := self._kind.validation_keys(pending.texts):
             entries["text_hash"][stored] = _hash_and_repair(list(keys))[0]
         entries["detail"][pending.lost] = LOST

@@ -170,6 +170,19 @@ def test_the_cleaning_steps_look_at_what_is_said(chat_stages, tmp_path, out):
     assert "rule" in run_cli("inspect", out, "--dropped").stdout
 
 
+def test_a_copy_whose_content_is_in_text_parts_is_a_duplicate(chat_stages, out):
+    def in_parts(*texts):
+        return [{"type": "text", "text": text} for text in texts]
+
+    conversations = [
+        [user("hé"), assistant("hello")],
+        [user(in_parts("hé")), assistant(in_parts("hel", "lo"))],
+        [user(in_parts("hé")), assistant(in_parts("help"))],
+    ]
+    build_chats(chat_stages, out, *conversations, dedup="exact")
+    assert list(read_conversations(out)) == [0, 2]
+
+
 def test_a_template_takes_settings_and_a_pinned_date(tmp_path):
     template = "{{ strftime_now('%Y') }}{{ mode }}" + TINY_TEMPLATE
     records = [

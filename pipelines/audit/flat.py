@@ -32,7 +32,7 @@ def export_nanogpt(dataset: Dataset, split: str, prefix: str, overwrite: bool) -
             "use --format llmc or megatron, or build with a smaller vocabulary"
         )
     paths = [Path(f"{local_prefix(prefix.removesuffix('.bin'))}.bin")]
-    with written_together(paths, paths, overwrite) as [partial], open(partial, "wb") as file:
+    with written_together(paths, _with_index(paths[0]), overwrite) as [partial], open(partial, "wb") as file:
         for _, tokens in token_stream(dataset, split):
             file.write(tokens.data)
     return _summary(dataset, split, paths)
@@ -45,7 +45,7 @@ def export_llmc(dataset: Dataset, split: str, prefix: str, overwrite: bool) -> d
     count = -(-total // LLMC_TOKENS_PER_FILE)
     single = Path(f"{prefix}.bin")
     paths = [Path(f"{prefix}_{number:06d}.bin") for number in range(count)] if count > 1 else [single]
-    earlier = [single, *map(Path, glob.glob(f"{glob.escape(prefix)}_{'[0-9]' * 6}.bin"))]
+    earlier = [*_with_index(single), *map(Path, glob.glob(f"{glob.escape(prefix)}_{'[0-9]' * 6}.bin"))]
     dtype = np.dtype(dataset.manifest.dtype)
 
     with written_together(paths, earlier, overwrite) as partials:
@@ -61,6 +61,11 @@ def export_llmc(dataset: Dataset, split: str, prefix: str, overwrite: bool) -> d
             with open(partial, "r+b") as file:
                 file.write(np.array([*LLMC_MAGIC_AND_VERSION[dtype.name], written], "<i4").data)
     return _summary(dataset, split, paths)
+
+
+def _with_index(path: Path) -> list[Path]:
+    """An index of Megatron's that stayed beside the new file would be taken for its own."""
+    return [path, path.with_suffix(".idx")]
 
 
 def _by_file(dataset: Dataset, split: str, bounds: list[int]) -> Iterator[tuple[int, NDArray[Any]]]:

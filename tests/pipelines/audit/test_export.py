@@ -68,6 +68,14 @@ def test_the_flat_formats_hold_every_token_and_no_padding(command, stages, sourc
         assert read_llmc(tmp_path / f"c_{split}.bin") == stream_of(out, split)
 
 
+@pytest.mark.parametrize("format", ["nanogpt", "llmc"])
+def test_a_flat_file_leaves_no_index_of_an_earlier_export(command, stages, source, out, tmp_path, format):
+    stages.run(source, out)
+    command("export", out, "--out", tmp_path / "export/train")
+    command("export", out, "--format", format, "--out", tmp_path / "export/train", "--overwrite")
+    assert os.listdir(tmp_path / "export") == ["train.bin"]
+
+
 def test_llmc_gets_files_of_one_size_and_none_of_an_earlier_export(command, stages, source, out, monkeypatch):
     tokens, folder = stages.run(source, out, num_shards=3).manifest.counts.tokens, out.parent / "export"
     for count in (1, 7, 2, 1):

@@ -123,7 +123,7 @@ class Settings(BaseModel):
     def kind_summary(self) -> str | None:
         """For a kind that has no BOS and EOS to tell of."""
         if self.pretokenized:
-            ending = f"; {self.eos_token} ends each document" if self.eos_token and not self.labels else ""
+            ending = f"; {self.eos_token} ends each document that had no labels" if self.eos_token else ""
             return f"the ids{' and masks' if self.labels else ''} are the source's{ending}"
         if not self.chat:
             return None

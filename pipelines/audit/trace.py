@@ -94,6 +94,10 @@ def read_state(state_file: str) -> dict[str, Any]:
         state = json.loads(Path(state_file).read_bytes())
     except (json.JSONDecodeError, UnicodeError):
         state = None
+    except IsADirectoryError:
+        raise StateError(
+            f"{state_file} is a folder; name the state's own file. ShardTrainer's is shardmill_loader.json"
+        ) from None
     if not isinstance(state, dict):
         raise StateError(
             f"{state_file} is not a state in JSON; save it with json.dump(loader.state_dict(), file)"

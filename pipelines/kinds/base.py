@@ -74,6 +74,8 @@ class Kind(abc.ABC):
         """Of all that decides a document's tokens, besides the tokenizer. The cache's key holds it."""
         self.has_held_out = False
         """Whether its encoder marks some documents as `held_out`, for validation."""
+        self.may_repeat_held_out = False
+        """Whether a copy of such a document may come unmarked, as from another dataset."""
 
     @classmethod
     def decide_markers(cls, settings: Settings, tokenizer: FrozenTokenizer) -> Settings:

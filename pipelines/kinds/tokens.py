@@ -15,6 +15,8 @@ from shardmill.pipelines.curation.steps import Step
 from shardmill.pipelines.kinds.base import DocumentEncoder, EncodedDocuments, Kind, SavedTokenizer
 from shardmill.pipelines.sources.formats.token_ids import (
     PADDING_RUN,
+    SHARD_COLUMN,
+    SHARD_REMEDY,
     IdsColumn,
     StoredIds,
     outside_vocabulary,
@@ -118,7 +120,7 @@ class TakeIds:
 
     @property
     def columns(self) -> Sequence[str]:
-        return [self.ids, LABELS, ATTENTION_MASK, _SEQ_LENGTHS, _POSITION_IDS, *_OTHER_MASKS]
+        return [self.ids, LABELS, ATTENTION_MASK, _SEQ_LENGTHS, _POSITION_IDS, SHARD_COLUMN, *_OTHER_MASKS]
 
     @property
     def fingerprint(self) -> str:
@@ -150,6 +152,8 @@ class TakeIds:
     def _ids_and_mask(self, fields: Fields) -> tuple[NDArray[Any], NDArray[np.bool_] | None]:
         if (ids := _numbers(fields, self.ids)) is None:
             return np.empty(0, np.uint32), None
+        if not (fields[SHARD_COLUMN] is None or is_missing(fields[SHARD_COLUMN])):
+            raise _BadRecordError(SHARD_REMEDY)
         labels, attention = _numbers(fields, LABELS, len(ids)), _numbers(fields, ATTENTION_MASK, len(ids))
         if attention is not None and not (attention == 1).all():
             if not np.isin(attention, (0, 1)).all():
@@ -162,7 +166,7 @@ class TakeIds:
                 f"its token {at:,} has the id {ids[at]:,}, and the tokenizer has only "
                 f"{self.ids.vocab_size:,}; check --tokenizer"
             )
-        self._refuse_padding(ids if labels is None or self.labels is False else labels)
+        self._refuse_padding(ids)
         if labels is None:
             for name in _OTHER_MASKS if self.labels is not False else ():
                 if fields[name] is not None and not is_missing(fields[name]):
@@ -186,12 +190,12 @@ class TakeIds:
             )
         return ids, mask
 
-    def _refuse_padding(self, trained: NDArray[Any]) -> None:
-        for edge in (trained[:PADDING_RUN], trained[-PADDING_RUN:]) if len(trained) >= PADDING_RUN else ():
+    def _refuse_padding(self, ids: NDArray[Any]) -> None:
+        for edge in (ids[:PADDING_RUN], ids[-PADDING_RUN:]) if len(ids) >= PADDING_RUN else ():
             if edge.item(1) in (self.ids.pad_id, self.ids.eos_id) and (edge == edge[1]).all():
                 raise _BadRecordError(
-                    f"it is padded with the id {edge[1]:,}, which would be trained on. Remove the padding, "
-                    "or give an attention_mask that is 0 there"
+                    f"it is padded with the id {edge[1]:,}, which would be stored as text. Remove the "
+                    "padding, or give an attention_mask that is 0 there"
                 )
 
 

@@ -36,11 +36,17 @@ class OpenEarlier(NamedTuple):
             and self.whole.tokenizer.fingerprint != tokenizer.fingerprint
         ):
             theirs, ours = f"tokens of {self.whole.tokenizer.name}", f"those of {tokenizer.name}"
-        if theirs != ours:
-            raise ConfigError(
-                f"--dedup-against {self.top} holds {theirs}, and this build {ours}, so no document could be "
-                "a copy; leave it out"
-            )
+        if theirs == ours:
+            return
+        remedy = "Leave it out"
+        if settings.pretokenized and not self.whole.settings.pretokenized:
+            remedy = f"Name a repacked copy: shardmill build {self.top} --dedup exact --out COPY"
+        elif self.whole.settings.pretokenized and not settings.pretokenized:
+            remedy = "If it was repacked, name the dataset that it was made from"
+        raise ConfigError(
+            f"--dedup-against {self.top} was built from {theirs}, and this corpus is {ours}, so their "
+            f"documents cannot be compared. {remedy}"
+        )
 
     def for_workers(self, location: str) -> EarlierDataset:
         """Its list of files is stored at `location`."""

@@ -68,6 +68,7 @@ def inherit(kind: Kind, tokenizer: FrozenTokenizer, source: TextSource | None) -
         )
     kind.inherited_stop_ids = stop_ids_of(each.manifest for each in source.datasets)
     kind.has_held_out = source.has_held_out
+    kind.may_repeat_held_out = source.has_held_out and len(source.datasets) > 1
 
 
 def _inherited(config: DataConfig, source: BuiltDatasets) -> dict[str, Any]:
@@ -85,8 +86,10 @@ def _inherited(config: DataConfig, source: BuiltDatasets) -> dict[str, Any]:
                 f"the datasets have rows of {sorted(lengths)} tokens; choose with --max-seq-len"
             )
         changes["max_seq_len"] = lengths.pop()
-    if "packing" not in config.model_fields_set and all(each.packing == "best-fit" for each in theirs):
-        changes["packing"] = "best-fit"
+    # Of plain text, `pad` would cut off more. Of conversations, it is what keeps them apart in any model.
+    packings = {each.packing if each.has_masks or each.packing != "pad" else "concat" for each in theirs}
+    if "packing" not in config.model_fields_set and packings in ({"best-fit"}, {"pad"}):
+        changes["packing"] = packings.pop()
     return changes
 
 

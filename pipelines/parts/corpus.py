@@ -108,6 +108,12 @@ class Corpus:
     """With partitions, and unshuffled: for each of `group_parts`, the partitions' weights in earlier ones."""
     held_out_hashes: StagedInput | None = None
     """With partitions, it stands in for `last_held_out`. No text with one of these is trained on."""
+    held_out_by_source: StagedInput | None = None
+    """In a merge of datasets, the `document_hashes` of their validation splits, sorted."""
+
+
+def read_hashes(staged: StagedInput | None) -> NDArray[np.uint64]:
+    return np.frombuffer(staged.read() if staged else b"", np.uint64)
 
 
 def bucket_keys_for(settings: Settings, records: int, documents: int, tokens: int) -> dict[str, int]:

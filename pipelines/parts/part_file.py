@@ -58,6 +58,11 @@ _DISK_GAP_BYTES, _OBJECT_GAP_BYTES = 2**16, 2**20
 _RECORDS_PER_INDEX_KEY = 32
 
 
+def document_hashes(entries: Entries) -> NDArray[np.uint64]:
+    """Documents with the same validation key have one `text_hash`, and there may be millions."""
+    return np.asarray(entries["text_hash"] ^ entries["detail"])
+
+
 class HeldOut(enum.IntEnum):
     """Whether a document is kept out of training. A kind's encoder gives the first two, as a bool."""
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from shardmill.pipelines.sources.base import Piece, describe_skip
+from shardmill.pipelines.sources.formats.token_ids import SHARD_COLUMN, SHARD_REMEDY
 from shardmill.pipelines.sources.selection.wanted import exact_pattern, flag
 from shardmill.schemas.errors import SourceError
 from shardmill.schemas.records import MOST_LOST_SHARE, Record, Skip
@@ -68,6 +69,8 @@ def remedy_for(skip: Skip, text_columns: Sequence[str]) -> str:
         return skip.remedy
     found = skip.columns_found or ()
     lines = ["To read them as conversations: --chat"] if _CHAT_COLUMNS & set(map(str.lower, found)) else []
+    if SHARD_COLUMN in found:
+        return SHARD_REMEDY.capitalize()
     if "input_ids" in map(str.lower, found):
         return "To read them as token ids: --pretokenized --tokenizer NAME"
     given = " ".join(flag("text-column", name) for name in text_columns)

@@ -19,6 +19,11 @@ _DATA_FILE = re.compile(
 
 def source_fields(datasets: list[str]) -> dict[str, Any]:
     """The fields of `DataConfig` that `datasets` decide."""
+    # Megatron's --data-path names the two files without their suffixes.
+    datasets = [
+        f"{name}.idx" if not os.path.lexists(name) and os.path.isfile(f"{name}.idx") else name
+        for name in datasets
+    ]
     named = [fields for name in datasets if (fields := _named_corpus(name, alone=len(datasets) == 1))]
     if named and len(datasets) > 1:
         raise ConfigError("a preset or a Hub dataset must be the only DATASET; write ./NAME for a local path")

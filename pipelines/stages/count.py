@@ -15,13 +15,14 @@ from numpy.typing import NDArray
 
 from shardmill.pipelines.context import BuildContext
 from shardmill.pipelines.parts import part_file
-from shardmill.pipelines.parts.corpus import KEPT, SPLITS, Corpus, Placement, group_parts
+from shardmill.pipelines.parts.corpus import KEPT, SPLITS, Corpus, Placement, group_parts, read_hashes
 from shardmill.pipelines.parts.part_file import (
     KEYS,
     Documents,
     Entries,
     HeldOut,
     Part,
+    document_hashes,
     lay_out_copy,
     read_entries,
 )
@@ -29,6 +30,7 @@ from shardmill.pipelines.parts.part_list import PartList
 from shardmill.pipelines.parts.partitions import Numbers, Partitions
 from shardmill.pipelines.stage import Round
 from shardmill.pipelines.storage.staged import StagedInput
+from shardmill.schemas.errors import ConfigError
 from shardmill.schemas.records import ERRORS, RecordStatus
 from shardmill.schemas.splits import length_edges
 
@@ -44,6 +46,7 @@ class CountTask(NamedTuple):
     """Of the whole corpus."""
     partitions: Partitions | None
     held_out_hashes: StagedInput | None
+    held_out_by_source: StagedInput | None
     weights_before: Numbers | None
 
 
@@ -94,9 +97,8 @@ def list_counts(context: BuildContext, corpus: Corpus) -> Iterator[CountTask]:
         first, last = parts[group.start], parts[group.stop - 1]
         ids = np.array([first.first_doc_id, last.first_doc_id + last.records], np.uint64)
         held_out = corpus.held_out[slice(*corpus.held_out.searchsorted(ids))]
-        yield CountTask(
-            group, corpus.placement, held_out, corpus.keys, corpus.partitions, corpus.held_out_hashes, weights
-        )
+        hashes = corpus.held_out_hashes, corpus.held_out_by_source
+        yield CountTask(group, corpus.placement, held_out, corpus.keys, corpus.partitions, *hashes, weights)
 
 
 def count(context: BuildContext, task: CountTask) -> Tally:
@@ -107,12 +109,17 @@ def count(context: BuildContext, task: CountTask) -> Tally:
         {split: np.zeros((partitions, 2, bins), np.int64) for split in SPLITS},
         {split: np.zeros(partitions, np.int64) for split in SPLITS},
     )
-    hashes = np.frombuffer(task.held_out_hashes.read() if task.held_out_hashes else b"", np.uint64)
+    hashes, by_source = read_hashes(task.held_out_hashes), read_hashes(task.held_out_by_source)
     weights = None if task.weights_before is None else task.weights_before.copy()
     copiers = {split: _Copier(context, split, tally) for split in SPLITS}
     for part in task.parts.read():
         records = read_entries([part])
         status = records.entries["status"] = _statuses(task, records.entries, hashes)
+        if _is_among(document_hashes(records.entries), by_source)[status == RecordStatus.STORED].any():
+            raise ConfigError(
+                "one of these datasets trains on documents that another has in validation. Pass "
+                "--dedup exact, which keeps only the copy in validation"
+            )
         _count_records(records.entries, tally)
         places = None
         if task.partitions and weights is not None:

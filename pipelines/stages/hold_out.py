@@ -14,7 +14,7 @@ import numpy as np
 
 from shardmill.pipelines.context import BuildContext
 from shardmill.pipelines.parts.corpus import Corpus, Placement, count_buckets, group_parts
-from shardmill.pipelines.parts.part_file import KEYS, Entries, HeldOut
+from shardmill.pipelines.parts.part_file import KEYS, Entries, HeldOut, document_hashes
 from shardmill.pipelines.parts.part_list import PartList
 from shardmill.pipelines.parts.partitions import Numbers, Partitions
 from shardmill.pipelines.stage import Round
@@ -47,10 +47,13 @@ class Candidates:
     """Under `val_fraction`, of any document."""
     trained_earlier: int = 0
     """The documents that may not be held out."""
+    by_source: list[bytes] = field(default_factory=list)
+    """The `document_hashes` of those that their source holds out, if they may have copies."""
 
     def add(self, other: "Candidates") -> None:
         self.documents, self.tokens = self.documents + other.documents, self.tokens + other.tokens
         self.trained_earlier += other.trained_earlier
+        self.by_source += other.by_source
         self.sizes = max(self.sizes, other.sizes, key=len)
         self.lowest_hash = min(self.lowest_hash, other.lowest_hash)
         # Most are too high for a partition that has its number, and need not be sorted.
@@ -90,6 +93,10 @@ def find_candidates(context: BuildContext, task: SearchTask) -> Candidates:
         if (is_trained := entries["held_out"] == HeldOut.NEVER).any():
             best.trained_earlier += int(is_trained.sum())
             entries = entries[~is_trained]
+        if context.kind.may_repeat_held_out:
+            best.by_source.append(
+                document_hashes(entries[entries["held_out"] == HeldOut.BY_SOURCE]).tobytes()
+            )
         if context.settings.val_size:
             found = entries[["partition", "text_hash", "detail", "doc_id"]].astype(_CANDIDATE)
             found["partition"] = partitions.numbers_of(entries) if partitions else 0
@@ -108,6 +115,10 @@ def _bound(settings: Settings) -> int:
 
 def hold_out(context: BuildContext, corpus: Corpus, chosen: Candidates) -> Corpus:
     corpus = dataclasses.replace(corpus, placement=corpus.placement._replace(is_split=True))
+    if chosen.by_source:
+        hashes = np.unique(np.frombuffer(b"".join(chosen.by_source), np.uint64))
+        staged = StagedInput.store(f"{context.workspace.scratch}/by-source.hashes", [hashes.tobytes()])
+        corpus = dataclasses.replace(corpus, held_out_by_source=staged)
     if chosen.documents:
         placement = corpus.placement
         if corpus.partitions:
@@ -122,7 +133,7 @@ def hold_out(context: BuildContext, corpus: Corpus, chosen: Candidates) -> Corpu
         )
         return dataclasses.replace(corpus, placement=placement)
     if context.settings.val_fraction and chosen.lowest_hash < KEYS:  # The plan explains an empty corpus.
-        raise _nothing_held_out(context.settings.val_fraction, chosen.lowest_hash)
+        raise _nothing_held_out(context.settings.val_fraction, chosen)
     if chosen.trained_earlier:
         _require_enough(context.settings, len(chosen.lowest))
     if not len(chosen.lowest):
@@ -151,10 +162,12 @@ def _require_enough(settings: Settings, found: int) -> None:
         )
 
 
-def _nothing_held_out(fraction: float, lowest_hash: int) -> ConfigError:
+def _nothing_held_out(fraction: float, chosen: Candidates) -> ConfigError:
     rounded_up = decimal.Context(prec=1, rounding=decimal.ROUND_UP)
-    enough = rounded_up.divide(lowest_hash + 1, KEYS)
+    enough = rounded_up.divide(chosen.lowest_hash + 1, KEYS)
     raised = f"Pass --val-fraction {enough:f} or more, or" if enough < 1 else "Leave it out, or"
+    if chosen.trained_earlier:
+        raised = f"--dedup-against trains on the questions of {chosen.trained_earlier:,} of them. {raised}"
     return ConfigError(
         f"--val-fraction {fraction} holds out no document of this corpus, so there would be no validation "
         f"split. {raised} replace it with --val-size N, which holds out exactly N"

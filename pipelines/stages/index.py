@@ -8,7 +8,7 @@ import numpy as np
 
 from shardmill.pipelines.context import BuildContext
 from shardmill.pipelines.parts import dedup_index
-from shardmill.pipelines.parts.corpus import Corpus
+from shardmill.pipelines.parts.corpus import Corpus, read_hashes
 from shardmill.pipelines.parts.dedup_index import (
     INDEX_VERSION,
     number_of,
@@ -37,8 +37,7 @@ def list_indexers(context: BuildContext, corpus: Corpus) -> list[IndexTask]:
 
 
 def write_index(context: BuildContext, task: IndexTask) -> Indexed:
-    hashes = np.frombuffer(task.held_out_hashes.read() if task.held_out_hashes else b"", np.uint64)
-    files = []
+    hashes, files = read_hashes(task.held_out_hashes), []
     for start, rows in read_blocks(context, task.share):
         if len(rows):
             rows["held_out"] |= np.isin(validation_hashes(rows), hashes)

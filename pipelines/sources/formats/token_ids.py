@@ -10,6 +10,11 @@ from shardmill.schemas.records import Fields, Skip
 
 PADDING_RUN = 16
 """So many pad or EOS tokens in a row, at the edge of a document, can only be padding."""
+SHARD_COLUMN = "doc_offsets"
+"""Only our own shards have it, whose records are rows, and not documents."""
+SHARD_REMEDY = (
+    "these are rows that shardmill has packed; name their dataset's folder, which has manifest.json"
+)
 
 
 class IdsColumn(str):

@@ -12,7 +12,7 @@ from shardmill.pipelines.context import BuildContext
 from shardmill.pipelines.curation.minhash import BANDS
 from shardmill.pipelines.parts.corpus import KEPT, Corpus, Placement, group_parts
 from shardmill.pipelines.parts.dedup_index import index_type, number_of, read_index_file
-from shardmill.pipelines.parts.part_file import Part, read_entries
+from shardmill.pipelines.parts.part_file import Part, document_hashes, read_entries
 from shardmill.pipelines.parts.part_list import PartList
 from shardmill.pipelines.parts.sidecars import read_signatures
 from shardmill.pipelines.stages.deduplicate.decide import UNDECIDED, document_type, first_offers
@@ -138,8 +138,7 @@ def _documents_of(placement: Placement, part: Part, dtype: np.dtype[np.void]) ->
     entries, documents = entries.take(order), np.zeros(len(order), dtype)
     documents["held_out"] = statuses[order] != RecordStatus.STORED
     documents["key"], documents["partition"] = entries["doc_id"], entries["partition"]
-    # Documents with the same validation key have one `text_hash`, and there may be millions.
-    documents["text_hash"] = entries["text_hash"] ^ entries["detail"]
+    documents["text_hash"] = document_hashes(entries)
     documents["check"] = np.maximum(entries["detail"], BANDS)  # The lower numbers are the bands'.
     if documents["signature"].size:
         documents["signature"] = read_signatures(part)[entries["doc_id"] - np.uint64(part.first_doc_id)]

@@ -104,6 +104,7 @@ def test_a_long_document_is_split_only_if_it_has_no_prompt(run, out):
         ({"input_ids": [1, 2], "labels": [1]}, "2 ids, and 1 values in 'labels'"),
         ({"input_ids": [1, 2], "labels": 1}, "'labels' is no list"),
         ({"input_ids": [1, 2], "attention_mask": [1, 2]}, "attention_mask has other values"),
+        ({"input_ids": [1, *[EOS] * 16], "labels": [1, *[-100] * 16]}, "padded with the id 256"),
         ({"input_ids": [1, 2], "completion_mask": [0, 1]}, "it has completion_mask"),
     ],
 )

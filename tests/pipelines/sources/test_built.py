@@ -78,8 +78,23 @@ def test_text_and_chat_are_merged_with_their_masks(stages, chat_stages, old, tmp
     assert manifest.stop_ids == read_manifest(chats)["stop_ids"]
 
 
+def test_conversations_that_have_a_row_each_keep_it(stages, chat_stages, tmp_path, out):
+    chats, source = tmp_path / "chats", write_records(tmp_path / "a.jsonl", make_chats(30))
+    chat_stages.run(source, chats, max_seq_len=4096, packing="pad")
+    assert stages.run(chats, out, max_seq_len=8192).manifest.splits["train"].rows == 30
+    assert_same_documents(out, chats)
+
+
+@pytest.mark.parametrize("pretokenized", [False, True])
+def test_the_shards_alone_are_not_taken_for_documents(stages, old, out, pretokenized):
+    with pytest.raises(SourceError, match="name their dataset's folder"):
+        stages.run(old() / "train", out, pretokenized=pretokenized)
+
+
 def test_a_copy_in_both_splits_stays_held_out_and_other_splits_can_be_chosen(stages, old, tmp_path, out):
     first, second = old(), old("second", val_size=5)
+    with pytest.raises(ConfigError, match="trains on documents that another has in validation"):
+        stages.run([first, second], out)
     stages.run([first, second], out, dedup="exact")
     assert_same_documents(out, second)
     with pytest.raises(ConfigError, match=r"--val-size would hold out more.*--split all"):

@@ -190,8 +190,10 @@ def test_what_cannot_serve_is_refused_with_the_remedy(stages, chat_stages, sourc
     ]:
         with pytest.raises((ConfigError, DatasetError), match=cause):
             stages.prepare(source, out, dedup=dedup, dedup_against=against)
-    with pytest.raises(ConfigError, match="holds text, and this build chat"):
+    with pytest.raises(ConfigError, match="built from text, and this corpus is chat"):
         chat_stages.prepare(source, out, dedup="exact", dedup_against=tmp_path / "exact")
+    with pytest.raises(ConfigError, match="Name a repacked copy"):
+        stages.prepare(tmp_path / "none", out, dedup="exact", dedup_against=tmp_path / "exact")
     with pytest.raises(ConfigError, match="both --dedup-against and --out"):
         stages.prepare(
             source, tmp_path / "exact", dedup="exact", dedup_against=tmp_path / "exact", overwrite=True

@@ -16,6 +16,7 @@ from shardmill.pipelines import LocalLineTextSource
 from shardmill.pipelines.sources import tasks
 from shardmill.pipelines.sources.formats import flat_ids
 from shardmill.pipelines.sources.formats.token_ids import IdsColumn
+from shardmill.pipelines.sources.names import source_fields
 from shardmill.schemas import SourceError
 from token_files import make_documents, read_ids
 
@@ -173,6 +174,12 @@ def test_verify_compares_with_the_files_and_the_dataset_is_a_source_by_a_relativ
     name, again = f"{out.parent.name}/{out.name}", out.with_name("again")
     run_cli("build", name, "--max-seq-len=99", "--out", again, cwd=out.parent.parent).check_returncode()
     assert sorted(read_ids(again)) == sorted(DOCUMENTS)
+
+
+def test_a_prefix_of_megatrons_is_taken_for_its_files_and_not_for_the_hub(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write(tmp_path / "data/a.idx", PAIR["a.idx"])
+    assert source_fields(["data/a"]) == {"data_files": ["data/a.idx"]}
 
 
 def test_without_the_flag_the_error_names_it(stages, tmp_path, out):

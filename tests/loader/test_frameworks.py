@@ -59,6 +59,7 @@ def trainer_for(loader, folder, seen, **settings):
     return ShardTrainer(model, settings, train_dataset=loader)
 
 
+@pytest.mark.integration
 def test_trainer_counts_epochs_accumulates_and_skips_nothing_on_resume(dataset, tmp_path):
     whole, resumed = [], []
     settings = {"num_train_epochs": 2, "gradient_accumulation_steps": 2}

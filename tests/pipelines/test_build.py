@@ -110,6 +110,7 @@ def test_the_same_build_again_does_nothing(corpus, copy):
 
 
 @pytest.mark.parametrize("worker_python", [None, sys.executable], ids=["own", "named"])
+@pytest.mark.integration
 def test_the_slow_path_says_how_to_leave_it(source, out, caplog, worker_python):
     with caplog.at_level("INFO", "shardmill"):
         build(source, out, engine="tokenizers", worker_python=worker_python)

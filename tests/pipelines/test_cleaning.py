@@ -79,6 +79,7 @@ def test_verify_and_trace_work_through_the_steps(built):
         assert segment["text"] in f"{record['title']}\n\n{record['body']}"
 
 
+@pytest.mark.integration
 def test_five_workers_and_a_configuration_file_give_the_same_bytes(built, tmp_path, out):
     files = {
         "transform": f"{built.folder}/clean.py:no_spam",

@@ -125,6 +125,7 @@ def test_another_tokenizer_than_the_shards_is_refused(ragged, tmp_path):
         trainer_for(ragged[0], tmp_path, tiny_model(vocab_size=200))
 
 
+@pytest.mark.integration
 def test_a_base_model_learns_to_stop_at_the_end_of_its_turn(tmp_path, out):
     # The turn ends in the token that is this tokenizer's BOS, and not its EOS.
     template = (

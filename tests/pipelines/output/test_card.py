@@ -105,6 +105,7 @@ def build_again(dataset, folder, **words):
     return folder / "again"
 
 
+@pytest.mark.integration
 def test_the_card_pins_a_hub_corpus_and_its_command_gives_the_same_bytes(hub, tmp_path, out, texts):
     hub.repos["lab/pages"] = {"train.jsonl": jsonl(texts, "body")}
     hub.repos["lab/exam"] = {"a/test.jsonl": jsonl([texts[1] * 9]), "b/test.jsonl": jsonl(texts[2:50])}
@@ -122,6 +123,7 @@ def test_the_card_pins_a_hub_corpus_and_its_command_gives_the_same_bytes(hub, tm
     assert snapshot(build_again(out, tmp_path)) == snapshot(out)
 
 
+@pytest.mark.integration
 def test_the_card_has_no_path_or_secret_and_still_builds_the_dataset(site, tmp_path, out):
     chats = write_records(tmp_path / "chats.jsonl", make_chats(20))
     url = site.put("private/chats.jsonl", chats.read_bytes()).replace("//", "//me:password@") + "?sig=secret"

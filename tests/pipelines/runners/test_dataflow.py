@@ -339,6 +339,7 @@ def test_a_failed_job_is_reported_with_its_cause(service, cloud_corpus, on_gcs, 
     assert on_gcs.names("out") == []
 
 
+@pytest.mark.integration
 def test_a_limit_takes_one_job_too(service, cloud_corpus, on_gcs, stages, tmp_path, out):
     stages.run(tmp_path / "in", out, max_samples=70)
     launch(**cloud_corpus, max_samples=70)

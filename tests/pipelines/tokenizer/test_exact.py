@@ -44,6 +44,7 @@ def test_documents_have_autotokenizers_ids(tmp_path, out, name, special_tokens, 
     assert (report_of(out)["engine"]["name"], manifest.dtype) == (engine, dtype)
 
 
+@pytest.mark.integration
 def test_unigram_breaks_ties_as_autotokenizer_does(tmp_path):
     assert build_texts(tmp_path, ["------- end"], tokenizer_path=T5)[1] == [[3, 18, 14817, 14817, 414, 1]]
 

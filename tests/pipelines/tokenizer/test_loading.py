@@ -23,6 +23,7 @@ def download(name, files, folder):
     return folder
 
 
+@pytest.mark.integration
 def test_a_folder_with_only_a_sentencepiece_model_builds(tmp_path):
     folder = download(T5, ["spiece.model", "config.json"], tmp_path / "t5")
     _, documents = build_texts(tmp_path, TEXTS, tokenizer_path=folder)

@@ -133,6 +133,7 @@ def test_naming_the_tokenizers_own_eos_changes_nothing(tmp_path):
     assert build_texts(tmp_path, ["a"], "named", eos_token="<|endoftext|>")[0] == default
 
 
+@pytest.mark.integration
 def test_any_one_token_can_end_documents(tmp_path):
     assert build_texts(tmp_path, ["a"], tokenizer_path=GPT2, eos_token="\n")[1] == [[64, 198]]
 

@@ -29,6 +29,7 @@ def test_each_worker_reads_its_own_files(make_dataset):
 
 
 @pytest.mark.parametrize("context", ["fork", "spawn"])
+@pytest.mark.integration
 def test_set_epoch_reaches_persistent_workers(make_dataset, context):
     dataset = copy.deepcopy(ShardDataset(make_dataset(40, 4)))
     loader = DataLoader(dataset, 4, num_workers=1, persistent_workers=True, multiprocessing_context=context)

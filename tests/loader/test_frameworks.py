@@ -25,6 +25,7 @@ def dataset(make_dataset):
 
 @pytest.mark.parametrize("context", [None, "fork", pytest.param("spawn", marks=pytest.mark.integration)])
 @pytest.mark.parametrize("dispatch", [True, False])
+@pytest.mark.integration
 def test_accelerate_may_not_shard_a_sharded_dataset_again(dataset, context, dispatch):
     TrainingArguments(use_cpu=True).device  # noqa: B018  It sets accelerate's state up.
     rows = DataLoader(
@@ -94,6 +95,7 @@ class Recorder(lightning.LightningModule):
 
 @pytest.mark.parametrize("endless", [True, False])
 @pytest.mark.parametrize("step", [3, 8, 11])
+@pytest.mark.integration
 def test_lightning_resumes_from_any_step_and_validates(dataset, tmp_path, endless, step):
     def fit(checkpoint=None, batch_size=4):
         saving = lightning.pytorch.callbacks.ModelCheckpoint(

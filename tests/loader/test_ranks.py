@@ -74,6 +74,7 @@ def rows(loader):
     return [batch["input_ids"].tolist() for batch in loader]
 
 
+@pytest.mark.integration
 def test_a_loader_made_before_the_process_group_gets_its_ranks(dataset, tasks):
     for rank, found in enumerate(tasks):
         assert found["stream"] == found["resumed"] == rows(ShardLoader(dataset, 4, rank=rank, world_size=2))

@@ -212,6 +212,7 @@ def test_a_cache_too_small_is_refused_at_once_also_after_a_resume(site, url, qua
 
 
 @pytest.mark.parametrize("context", ["fork", pytest.param("spawn", marks=pytest.mark.integration)])
+@pytest.mark.integration
 def test_after_a_kill_in_mid_download_two_jobs_at_once_both_run(site, url, dataset, quarter, context):
     options = quarter | {
         "cache_dir": str(quarter["cache_dir"]),

@@ -139,6 +139,7 @@ print(json.dumps(rows(reader)))
 """
 
 
+@pytest.mark.integration
 def test_without_locks_a_killed_download_blocks_nobody_and_processes_share_a_tiny_cache(
     refuse, site, dataset, tmp_path
 ):

@@ -47,6 +47,7 @@ def test_model_parallel_peers_agree_whatever_they_seed(make_dataset, workers):
     assert found[0] == found[1]
 
 
+@pytest.mark.integration
 def test_four_then_two_then_three_ranks_give_the_same_global_batches(make_dataset, workers):
     dataset, state, found = make_dataset(103, 7), None, []
     for ranks, each, count in ((4, 1, 8), (2, 2, 3), (3, 1, 7)):  # The first leg ends at the epoch's edge.

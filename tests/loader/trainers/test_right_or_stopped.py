@@ -58,6 +58,7 @@ def test_other_sharding_than_fsdp2_is_refused(ragged, tmp_path, kind, flag):
 
 
 @pytest.mark.parametrize("moment", ["on_step_begin", "on_substep_end", "on_optimizer_step"])
+@pytest.mark.integration
 def test_a_checkpoint_on_sigterm_has_the_state_of_the_last_finished_step(ragged, tmp_path, moment):
     settings = {"max_steps": 5, "gradient_accumulation_steps": 2, **PLAIN_SGD}
     whole = trainer_for(ragged[0], tmp_path / "whole", **settings)

@@ -146,6 +146,7 @@ def test_a_setting_with_several_values_repeats_its_flag(columns, flags):
     assert build_command(config, "local", None, [])[1:] == flags
 
 
+@pytest.mark.integration
 def test_no_secret_reaches_a_file_a_report_or_the_log(hub, tmp_path, out, texts, monkeypatch):
     def signed(path, data):
         return hub.put(path, data).replace("//", "//me:SECRET@") + "?token=SECRET#SECRET"

@@ -298,6 +298,7 @@ def cloud_corpus(on_gcs, tmp_path):
     return {"data_files": f"{on_gcs.url}/in", "output_dir": f"{on_gcs.url}/out", "flags": CLOUD}
 
 
+@pytest.mark.integration
 def test_the_job_commits_without_its_launcher(
     service, cloud_corpus, on_gcs, stages, tmp_path, out, monkeypatch
 ):
@@ -332,6 +333,7 @@ def test_the_job_commits_without_its_launcher(
         ),
     ],
 )
+@pytest.mark.integration
 def test_a_failed_job_is_reported_with_its_cause(service, cloud_corpus, on_gcs, ending, cause):
     service.error = DataflowRuntimeException(f"Dataflow pipeline failed. State: {ending}", None)
     with pytest.raises(BuildError, match=cause):

@@ -17,6 +17,7 @@ from stages import force_merging, shrink
 
 @settings(max_examples=12)
 @given(fan_in=st.integers(2, 9), val_size=st.sampled_from([0, 40]), limit=st.none() | st.integers(60, 99))
+@pytest.mark.integration
 def test_merging_does_not_change_the_bytes(stages, tmp_path_factory, fan_in, val_size, limit):
     folder = tmp_path_factory.mktemp("case")
     source = write(folder / "a.jsonl", jsonl([*make_texts(100, words=8), "", "x" * 3000]))

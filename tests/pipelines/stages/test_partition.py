@@ -217,6 +217,7 @@ def test_val_size_stops_if_every_partition_is_too_small_for_it(stages, tmp_path,
         stages.run(source, out, partition_by="{{ _corpus }}", val_size=1)
 
 
+@pytest.mark.integration
 def test_a_corpus_in_the_order_of_its_partitions_is_merged_in_small_pieces(
     stages, tmp_path, out, monkeypatch
 ):

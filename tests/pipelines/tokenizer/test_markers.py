@@ -150,6 +150,7 @@ def test_any_one_token_can_end_documents(tmp_path):
         ({"eos_token": "a", "eos": False}, ConfigError, "give one of them"),
     ],
 )
+@pytest.mark.integration
 def test_an_impossible_eos_token_is_refused(tmp_path, out, settings, error, cause):
     with pytest.raises(error, match=cause):
         build_texts(tmp_path, ["a"], **settings)

@@ -30,6 +30,7 @@ def test_the_summary_says_that_smollm2_has_autotokenizers_ids_and_how_to_get_its
     assert report_of(tmp_path / "own")["remarks"] == []
 
 
+@pytest.mark.integration
 def test_nothing_is_said_of_a_tokenizer_that_is_rebuilt_to_the_same_ids(tmp_path, out):
     build_texts(tmp_path, ["a"], tokenizer_path=GPT2)
     assert report_of(out)["remarks"] == []

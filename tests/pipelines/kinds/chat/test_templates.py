@@ -168,6 +168,7 @@ def reference(tokenizer, name, messages, tools, **options):
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
+@pytest.mark.integration
 def test_a_template_gives_the_references_ids_and_trains_only_what_is_said(tokenizer, name):
     encode = encoder_for(tokenizer, name)
     cases = [(kind, each, None) for kind, each in CONVERSATIONS.items()]

@@ -62,6 +62,7 @@ def test_every_preset_builds(hub, out, preset, monkeypatch):
     assert read_texts(out) == texts_of(*TRAINING_FILES[preset.preset_name])
 
 
+@pytest.mark.integration
 def test_make_shards_builds_redpajama_arxiv(hub, out):
     command = ["make", "--old-file=.venv/build.ready", "shards", "DATASET=redpajama/arxiv", "TOKENIZER=bytes"]
     environment = {name: value for name, value in os.environ.items() if not name.startswith("MAKE")}

@@ -42,6 +42,7 @@ def in_turn(*faults):
 
 @pytest.mark.parametrize("name", FILES)
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.integration
 def test_random_faults_lose_and_repeat_nothing(site, stages, out, monkeypatch, name, seed):
     shrink(monkeypatch, 30_000, 10**6, 10**6)
     monkeypatch.setattr(lines, "BUFFER_BYTES", 10)  # The last line of a piece then needs a request.

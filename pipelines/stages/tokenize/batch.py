@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from shardmill.pipelines.curation.partition_names import partition_id
 from shardmill.pipelines.kinds.base import DocumentEncoder
 from shardmill.pipelines.parts.cache import ReadStats
-from shardmill.pipelines.parts.part_file import Entries
+from shardmill.pipelines.parts.part_file import Entries, document_hashes
 from shardmill.pipelines.sources.base import Piece
 from shardmill.schemas.columns import Column
 from shardmill.schemas.hashing import mix
@@ -83,5 +83,4 @@ class TextBatch:
     def digest(self) -> int:
         """A sum, so that it does not depend on where batches end. Nor does it depend on the files' names."""
         entries = self.entries
-        hashes = entries["text_hash"] ^ entries["detail"]
-        return int(mix(mix(mix(self.positions) ^ hashes) ^ entries["status"]).sum())
+        return int(mix(mix(mix(self.positions) ^ document_hashes(entries)) ^ entries["status"]).sum())

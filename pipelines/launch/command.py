@@ -13,10 +13,12 @@ from shardmill.schemas.settings import Settings
 
 # Given even at its default, each of these answers a question that would stop the build.
 _ANSWERS = ("special_tokens", "too_long")
+# Token ids need their tokenizer named, and a dataset as the corpus brings its own length and packing.
+_ANSWERS_FOR_TOKENS = (*_ANSWERS, "tokenizer_path", "max_seq_len", "packing")
 
 
 def build_command(
-    config: DataConfig, kind: str, revision: str | None, recipe: Sequence[RecipeStep]
+    config: DataConfig, kind: str, revision: str | None, recipe: Sequence[RecipeStep], is_tokens: bool
 ) -> list[str]:
     """One line for each setting that shapes the bytes and is not at its default."""
     corpus = {"demo": "demo", "hf": config.dataset_name}.get(kind) or CORPUS
@@ -30,7 +32,7 @@ def build_command(
     values.append(("tokenizer_path", _tokenizer(config)))
     settings = config.settings()
     values += [(name, getattr(settings, name)) for name in Settings.model_fields]
-    answers = (*_ANSWERS, "tokenizer_path") if config.pretokenized else _ANSWERS
+    answers = _ANSWERS_FOR_TOKENS if is_tokens else _ANSWERS
     flags = [
         _flag(name, item)
         for name, value in values

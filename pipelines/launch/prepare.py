@@ -90,12 +90,12 @@ class OpenCorpus:
         """Whether its tasks may."""
         return type(self.source).__module__.partition(".")[0] != "shardmill" or bool(self._signed_location())
 
-    def origin(self, config: DataConfig, recipe: list[RecipeStep]) -> Origin:
+    def origin(self, config: DataConfig, recipe: list[RecipeStep], is_tokens: bool) -> Origin:
         if self.source is None:
             return Origin()
         hub = self.source.on_hub if isinstance(self.source, FileSource) else None
         name, revision, licenses = hub or (None, None, ())
-        return Origin(name, revision, licenses, build_command(config, self.kind, revision, recipe))
+        return Origin(name, revision, licenses, build_command(config, self.kind, revision, recipe, is_tokens))
 
     def require_no_signed_url(self) -> None:
         if location := self._signed_location():
@@ -174,7 +174,7 @@ def make_context(
         output=output.folder,
         cache=output.cache,
         started=output.started,
-        origin=corpus.origin(given, recipe),
+        origin=corpus.origin(given, recipe, settings.pretokenized),
         remove_cache=config.remove_cache,
         recipe=recipe,
         corpus_bytes=corpus.listing.size,

@@ -137,13 +137,23 @@ def test_the_card_has_no_path_or_secret_and_still_builds_the_dataset(site, tmp_p
     assert read_manifest(again)["fingerprint"] == read_manifest(out)["fingerprint"]
 
 
+@pytest.mark.integration
+def test_the_card_of_a_repack_names_defaults_that_replace_the_sources_settings(stages, source, tmp_path, out):
+    stages.run(source, tmp_path / "old", max_seq_len=512, packing="best-fit")
+    assert (
+        run_cli("build", tmp_path / "old", "--max-seq-len=2048", "--packing=concat", "--out", out).returncode
+        == 0
+    )
+    assert snapshot(build_again(out, tmp_path, CORPUS=tmp_path / "old")) == snapshot(out)
+
+
 @pytest.mark.parametrize(
     ("columns", "flags"),
     [("text", []), (("text",), []), (("text", "a b"), ["--text-column text", "--text-column 'a b'"])],
 )
 def test_a_setting_with_several_values_repeats_its_flag(columns, flags):
     config = DataConfig().model_copy(update={"text_column": columns})
-    assert build_command(config, "local", None, [])[1:] == flags
+    assert build_command(config, "local", None, [], False)[1:] == flags
 
 
 @pytest.mark.integration

@@ -85,10 +85,9 @@ def trace_step(
         raise ConfigError(f"rank is {rank}, but must be below world_size, which is {world_size}")
 
     drop_last = saved.split == "train" if drop_last is None else drop_last
-    plan, rows = (
-        RankPlan(saved, sources.fingerprints, 0, world_size, batch_rows, drop_last, sources.max_rows),
-        [],
-    )
+    limits = sources.max_rows, sources.recipe.max_repeats
+    plan = RankPlan(saved, sources.fingerprints, 0, world_size, batch_rows, drop_last, *limits)
+    rows: list[TracedRow] = []
     for each in ranks:
         epoch, keys = plan.rows_of_step(step, each)
         rows += [TracedRow(each, place * pieces, *source_and_row(key)) for place, key in enumerate(keys)]

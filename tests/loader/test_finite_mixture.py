@@ -217,6 +217,13 @@ def test_making_up_for_dropped_rows_takes_no_row_past_max_repeats(abc):
     assert len(loaders[0]) == 4
 
 
+def test_trace_has_no_step_that_max_repeats_takes_from_the_run(abc):
+    options = {"max_tokens": 16 * 200, "max_repeats": 4, "batch_size": 16, "world_size": 2}
+    assert len(trace_step(abc[:2], 3, **options).rows) == 32
+    with pytest.raises(ConfigError, match="after 4 in all"):
+        trace_step(abc[:2], 4, **options)
+
+
 def test_max_repeats_counts_what_a_resumed_run_has_had_already(abc):
     options = {"max_tokens": 16 * 100, "max_repeats": 4}
     first = ShardStream({abc[1]: 9, abc[2]: 1}, 4)

@@ -11,8 +11,10 @@ from shardmill.schemas.manifest import MANIFEST_FILE
 from shardmill.schemas.presets import find_preset, list_presets
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+# The suffixes of formats/, which the command line cannot import: that needs the builder's libraries.
 _DATA_FILE = re.compile(
-    r".*\.(jsonl?|ndjson|parquet|arrow|feather|[ct]sv|te?xt|gz(ip)?|zstd?|xz|bz2|tar|tgz|zip|bin|idx|npy)",
+    r".*\.(jsonl?|ndjson|parquet|arrow|feather|[ct]sv|te?xt|bin|idx|npy"
+    r"|gz(ip)?|zstd?|xz|bz2|zip|tar|t[gxb]z|tbz2|tzst)",
     re.IGNORECASE,
 )
 

@@ -3,6 +3,7 @@ import pytest
 from corpora import write
 from layouts import REDPAJAMA
 from shardmill.pipelines.cli.flags import make_config
+from shardmill.pipelines.sources.formats import choose
 from shardmill.pipelines.sources.registry import build_text_source
 from shardmill.schemas import ConfigError
 
@@ -34,6 +35,11 @@ def source_of(*words, file=None, **options):
 )
 def test_a_name_means_what_it_can_only_mean(name, source):
     assert source_of(name) == source
+
+
+def test_a_file_with_any_suffix_that_is_read_is_no_hub_dataset():
+    suffixes = [*choose._SUFFIXES, *choose._TOKEN_SUFFIXES, *choose._ARCHIVE_SUFFIXES, *choose._COMPRESSIONS]
+    assert [each for each in suffixes if source_of(f"data/c{each}")[0] != "local"] == []
 
 
 @pytest.mark.parametrize(

@@ -215,15 +215,7 @@ class DataConfig(ReadSettings, Settings):
     def from_yaml(cls, path: str | os.PathLike[str]) -> Self:
         """Read a file of these fields, or the `data:` section of a larger one."""
         try:
-            values = yaml.safe_load(Path(path).read_bytes())
-        except (OSError, yaml.YAMLError) as error:
-            raise ConfigError(f"cannot read {path}: {error}") from None
-        if isinstance(values, dict) and "data" in values:
-            values = values["data"]
-        if not isinstance(values, dict):
-            raise ConfigError(f"{path} must hold lines such as `max_seq_len: 2048`, alone or under `data:`")
-        try:
-            return cls.model_validate(values)
+            return cls.model_validate(read_config_file(path))
         except ValidationError as error:
             raise ConfigError(f"{path}: {explain(error)}") from None
 
@@ -239,6 +231,19 @@ class DataConfig(ReadSettings, Settings):
         """Only the fields of `Settings`."""
         self._fit_chat()  # type: ignore[operator]  # `model_copy` skips the validators.
         return Settings(**{name: getattr(self, name) for name in Settings.model_fields})
+
+
+def read_config_file(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """Its values, not yet validated."""
+    try:
+        values = yaml.safe_load(Path(path).read_bytes())
+    except (OSError, yaml.YAMLError) as error:
+        raise ConfigError(f"cannot read {path}: {error}") from None
+    if isinstance(values, dict) and "data" in values:
+        values = values["data"]
+    if not isinstance(values, dict):
+        raise ConfigError(f"{path} must hold lines such as `max_seq_len: 2048`, alone or under `data:`")
+    return values
 
 
 def as_tuple(names: str | Sequence[str]) -> tuple[str, ...]:

@@ -7,7 +7,7 @@ import typer
 from pydantic import ValidationError
 
 from shardmill.pipelines.sources.names import source_fields
-from shardmill.schemas.config import CHAT_FIELDS, DataConfig
+from shardmill.schemas.config import CHAT_FIELDS, DataConfig, read_config_file
 from shardmill.schemas.errors import ConfigError, explain
 from shardmill.schemas.quantities import format_size
 
@@ -109,22 +109,20 @@ def make_config(
     defaults: dict[str, Any] | None = None,
 ) -> DataConfig:
     """The file's settings, or else `defaults`, with the command line's over them."""
-    values = (
-        DataConfig.from_yaml(config_file).model_dump(exclude_unset=True)
-        if config_file
-        else dict(defaults or {})
-    )
+    values = read_config_file(config_file) if config_file else dict(defaults or {})
     given = {name: value for name, value in options.items() if value is not None}
     if datasets:
         values = _with_datasets(values, datasets, given.get("data_source") or values.get("data_source"))
     for name in given.keys() & _RIVALS.keys():
         values.pop(_RIVALS[name], None)
     values |= given
-    values["beam_options"] = [*values.get("beam_options", []), *beam_options]
     try:
-        return DataConfig.model_validate(values)
+        config = DataConfig.model_validate(values)
     except ValidationError as error:
-        raise ConfigError(explain(error, _FLAGS)) from None
+        in_file = {name: f"{config_file}: {name}" for name in values.keys() - given.keys() if config_file}
+        raise ConfigError(explain(error, _FLAGS | in_file)) from None
+    config.beam_options += beam_options
+    return config
 
 
 def _with_datasets(values: dict[str, Any], datasets: list[str], kind: str | None) -> dict[str, Any]:

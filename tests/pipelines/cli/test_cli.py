@@ -13,9 +13,10 @@ from typer.testing import CliRunner
 from corpora import SHARDMILL, jsonl, read_texts, run_cli, write
 from shardmill.pipelines.cli.app import app
 from shardmill.pipelines.cli.flags import config_options, make_config
-from shardmill.schemas import DataConfig
+from shardmill.schemas import ConfigError, DataConfig
 
 
+@pytest.mark.usefixtures("stages")  # The first build with a tokenizer prints more, and that has made it.
 def test_the_summary_ends_in_python_that_loads_the_result(source, out):
     done = run_cli("build", source, "--out", out, "--tokenizer", "bytes", "--max-seq-len", "32")
     assert done.returncode == 0
@@ -25,6 +26,16 @@ def test_the_summary_ends_in_python_that_loads_the_result(source, out):
     names = {}
     exec(textwrap.dedent("\n".join(done.stdout.splitlines()[-2:])), names)
     assert next(iter(names["loader"]))["input_ids"].shape == (8, 32)
+
+
+def test_a_file_and_the_flags_are_judged_together_and_an_error_names_its_place(tmp_path):
+    file = write(tmp_path / "c.yaml", b"train_on: last\nseed: 1\nbeam_options: [--a]\n")
+    config = make_config([], str(file), {"chat": True}, ["--b"])
+    assert (config.train_on, config.packing, config.beam_options) == ("last", "best-fit", ["--a", "--b"])
+    with pytest.raises(ConfigError, match=r"^--seed: "):
+        make_config([], str(file), {"chat": True, "seed": "x"}, [])
+    with pytest.raises(ConfigError, match=r"c\.yaml: seed: "):
+        make_config([], str(write(file, b"seed: x")), {}, [])
 
 
 def test_a_terminal_gets_live_progress_and_stdout_only_json(source, texts, tmp_path, out):

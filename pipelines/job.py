@@ -3,8 +3,10 @@
 Before them, launch/ lists the corpus, cuts it into tasks, and saves the tokenizer. beam_stages.py turns this
 list into a Beam graph, and runners/dask_driver.py runs it on Dask.
 
-A stage's actions (stage.py) take what the stage before has left. That is a `Corpus` from Tokenize to Count,
-and a `Plan` from Plan to Write.
+A stage's actions (stage.py) take what the stage before has left. Tokenize makes a `Corpus`, which the stages
+up to Count add to. Plan makes a `Plan` of it, and Write adds the shards' sizes and checksums for Commit.
+
+Where the corpus is a user's PCollection, stages/spool.py comes first, and stores its elements in an order.
 """
 
 from shardmill.pipelines.context import BuildContext

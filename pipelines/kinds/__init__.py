@@ -1,4 +1,4 @@
-"""The kinds of document. base.py has what the rest of the builder asks of one, and it asks nothing else."""
+"""The kinds of document. base.py has what the stages ask of one."""
 
 from shardmill.pipelines.kinds.base import Kind
 from shardmill.pipelines.kinds.chat.kind import Chat

@@ -3,10 +3,11 @@
 import collections
 import contextlib
 import functools
+import logging
 import os
 import tempfile
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +16,15 @@ import pyarrow as pa
 from pydantic import TypeAdapter, ValidationError
 
 from shardmill.loader.store.cache import ShardCache
-from shardmill.loader.store.download import Store
+from shardmill.loader.store.over_fsspec import copy_over_fsspec
+from shardmill.loader.store.over_http import copy_over_http
 from shardmill.schemas.errors import ConfigError, DatasetError, explain
 from shardmill.schemas.files import ShardFile
 from shardmill.schemas.io.flaws import checksum_flaw, size_flaw
+from shardmill.schemas.io.hub import hub_file_url
 from shardmill.schemas.io.mapping import UnmappedFile, map_or_open, map_or_read
-from shardmill.schemas.io.retry import TransientError
+from shardmill.schemas.io.retry import Retry, TransientError
+from shardmill.schemas.io.urls import below, climb, is_url, without_secrets
 from shardmill.schemas.manifest import Manifest
 from shardmill.schemas.quantities import format_size
 from shardmill.schemas.settings import Size
@@ -29,6 +33,8 @@ DEFAULT_CACHE_SIZE = "50GB"
 _MAX_MANIFEST_BYTES = 2**30
 # A wrong address should fail at once, while a run of weeks should outlast an outage of minutes.
 _READ_RETRIES, _SHARD_RETRIES = 4, 16
+# "Too many requests" is no sign of a wrong address, and is to be expected when all ranks start at once.
+_THROTTLED_RETRIES = 20
 
 
 class RemoteFolder:
@@ -49,8 +55,8 @@ class RemoteFolder:
         root = platformdirs.user_cache_path("shardmill") if cache_dir is None else Path(cache_dir)
         self.cache = ShardCache(root.expanduser().absolute() / "shards", size)
         self.cache_size: int = size
-        self._store = Store(url, storage_options or {})
-        self.location = self._store.location
+        self._url, self._options = url.rstrip("/"), storage_options or {}
+        self.location = without_secrets(self._url).rstrip("/")
         self.manifest = manifest or Manifest.open(
             lambda path: self.read(path, _MAX_MANIFEST_BYTES).to_pybytes(), self.location
         )
@@ -89,7 +95,7 @@ class RemoteFolder:
 
     def read(self, path: str, most_bytes: int) -> pa.Buffer:
         with tempfile.TemporaryDirectory() as scratch:
-            self._store.copy(path, Path(scratch, "file"), most_bytes, _READ_RETRIES, lambda: None)
+            self._copy(path, Path(scratch, "file"), most_bytes, _READ_RETRIES, lambda: None)
             return map_or_read(Path(scratch, "file"))
 
     def expect(self, files: Iterable[ShardFile], most_open: int, spare_files: int, afresh: bool) -> None:
@@ -115,7 +121,30 @@ class RemoteFolder:
                 raise TransientError(f"it {flaw}")
             raise DatasetError(f"{self.location}/{file.path} {flaw}; upload it again")
 
-        self._store.copy(file.path, target, file.size, _SHARD_RETRIES, check)
+        self._copy(file.path, target, file.size, _SHARD_RETRIES, check)
+
+    def _copy(
+        self, path: str, target: Path, most_bytes: int, retries: int, check: Callable[[], None]
+    ) -> None:
+        """`check` may raise `TransientError` about what arrived. A failure may delete `target`."""
+        url, path = climb(self._url, path)
+        location, headers = f"{without_secrets(url).rstrip('/')}/{path}", self._options.get("headers", {})
+
+        def attempt() -> None:
+            if url.startswith("hf://"):
+                copy_over_http(hub_file_url(url, path), headers, location, target, most_bytes)
+            elif is_url(url):
+                copy_over_http(below(url, path), headers, location, target, most_bytes)
+            else:
+                copy_over_fsspec(url, self._options, path, location, target)
+            check()
+
+        log = logging.getLogger("shardmill")
+        log.info("fetching %s", location)
+        retry = Retry(
+            location, retries, log.warning, throttled_retries=_THROTTLED_RETRIES, failure=DatasetError
+        )
+        retry.run(attempt)
 
 
 class _Ahead:

@@ -16,7 +16,7 @@ from typing import Annotated, Any, NoReturn
 
 import typer
 
-from shardmill.pipelines.cli import audit_commands, plan_command, share_commands
+from shardmill.pipelines.cli import audit_commands, share_commands
 from shardmill.pipelines.cli.flags import MAIN_PANEL, config_options, make_config
 from shardmill.pipelines.cli.help import PlainHelp
 from shardmill.pipelines.runtime.terminal import printable
@@ -126,7 +126,6 @@ def _presets_json() -> str:
     return json.dumps([dataclasses.asdict(preset) for preset in list_presets()], indent=2)
 
 
-app.add_typer(plan_command.commands)
 app.add_typer(audit_commands.commands)
 app.add_typer(share_commands.commands)
 

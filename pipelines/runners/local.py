@@ -10,7 +10,6 @@ from shardmill.pipelines.runners.base import Runner
 from shardmill.pipelines.runners.engines import choose_engines, worker_python
 from shardmill.pipelines.runners.head_start import HeadStart
 from shardmill.pipelines.runtime.code_version import code_fingerprint, require_same_code
-from shardmill.pipelines.runtime.events import emit
 from shardmill.pipelines.runtime.pool import Pool, available_cores
 from shardmill.pipelines.sources.files import FileSource
 from shardmill.pipelines.stages.tokenize.encode import preload
@@ -30,7 +29,7 @@ class OnThisMachine(Runner):
         super().__init__(config)
         self._size = config.workers or available_cores()
         self._python = worker_python(config)
-        self._pool = Pool(self._size, emit, self._python)
+        self._pool = Pool(self._size, self._python)
         self._beam: threading.Thread | None = None
 
     def start(self, draft: str, corpus: OpenCorpus, will_build: bool) -> FrozenTokenizer:
@@ -52,7 +51,7 @@ class OnThisMachine(Runner):
         pool, python = self._pool, self._python
         if python:
             pool.submit(require_same_code, code_fingerprint()).result()
-        with Pool(1, emit) as apart:
+        with Pool(1) as apart:
             # Another environment has no transformers to freeze with.
             freezing = (apart if python else pool).submit(obtain_tokenizer, request, draft)
             for _ in range(early - 1):
@@ -68,7 +67,7 @@ class OnThisMachine(Runner):
         )
         if workers.python != self._python:
             self._pool.close()
-            threads, self._pool = self._pool.threads, Pool(self._size, emit, workers.python)
+            threads, self._pool = self._pool.threads, Pool(self._size, workers.python)
             self._pool.threads = threads
         return self._size, workers.versions
 

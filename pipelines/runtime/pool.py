@@ -20,7 +20,7 @@ from typing import Any, Self, TypeVar, cast
 
 import cloudpickle
 
-from shardmill.pipelines.runtime.events import Listener, emit
+from shardmill.pipelines.runtime.events import emit
 from shardmill.schemas.errors import BuildError
 
 T = TypeVar("T")
@@ -67,9 +67,7 @@ def _death(pid: int, status: int) -> BuildError:
 
 
 class _Worker:
-    def __init__(
-        self, python: str | None, threads: int, listener: Listener, on_death: Callable[[BaseException], None]
-    ) -> None:
+    def __init__(self, python: str | None, threads: int, on_death: Callable[[BaseException], None]) -> None:
         self._connection, theirs = Pipe()
         with theirs:
             self._process = subprocess.Popen(
@@ -88,10 +86,10 @@ class _Worker:
             )
         self._connection.send(None if python else sys.path)
         self._replies: queue.SimpleQueue[tuple[str, Any]] = queue.SimpleQueue()
-        self._listening = threading.Thread(target=self._listen, args=(listener, on_death), daemon=True)
+        self._listening = threading.Thread(target=self._listen, args=(on_death,), daemon=True)
         self._listening.start()
 
-    def _listen(self, listener: Listener, on_death: Callable[[BaseException], None]) -> None:
+    def _listen(self, on_death: Callable[[BaseException], None]) -> None:
         """Listens between calls too, so that an idle worker's death is seen at once."""
         try:
             while True:
@@ -100,7 +98,7 @@ class _Worker:
                 except (EOFError, OSError):
                     raise _death(self._process.pid, self._process.wait()) from None
                 if kind == "event":
-                    listener(value)
+                    emit(value)
                 else:
                     self._replies.put((kind, value))
         except BaseException as error:  # Whatever ends this thread, its caller must not wait for ever.
@@ -130,11 +128,11 @@ class Pool:
     `python` is the interpreter of another environment, whose libraries the processes then use.
     """
 
-    def __init__(self, size: int, listener: Listener, python: str | None = None) -> None:
+    def __init__(self, size: int, python: str | None = None) -> None:
         self.failure: BaseException | None = None
         self.threads = 1
         """For the tokenizer of each process that starts from now on."""
-        self._listener, self._python = listener, python
+        self._python = python
         self._lock = threading.Lock()
         self._workers: list[_Worker] = []
         self._threads = ThreadPoolExecutor(size)  # Each waits on a process of its own.
@@ -154,13 +152,12 @@ class Pool:
 
     def submit(self, function: Callable[..., T], *args: Any) -> Future[T]:
         """`function(*args)` in the next worker that is free."""
-        return self._threads.submit(self._guard, self._dispatch, function, args)
+        return self._threads.submit(self._call, function, args)
 
-    def _guard(self, function: Callable[..., T], *args: Any) -> T:
+    def _call(self, function: Callable[..., T], args: tuple[Any, ...]) -> T:
         """A failure is kept as it was, before Beam rewords it."""
         try:
-            self._refuse_after_failure()
-            return function(*args)
+            return self._own_worker().call(function, args)
         except Exception as error:
             self.fail(error)
             if self.failure is not error:  # This one only follows from that.
@@ -173,21 +170,18 @@ class Pool:
             for worker in self._workers:
                 worker.kill()
 
-    def _dispatch(self, function: Callable[..., T], args: tuple[Any, ...]) -> T:
+    def _own_worker(self) -> _Worker:
         with self._lock:
-            self._refuse_after_failure()
+            if self.failure:
+                raise BuildError("the build was stopped")
             if not hasattr(self._own, "worker"):
-                self._own.worker = _Worker(self._python, self.threads, self._listener, self.fail)
+                self._own.worker = _Worker(self._python, self.threads, self.fail)
                 self._workers.append(self._own.worker)
         worker: _Worker = self._own.worker
-        return worker.call(function, args)
-
-    def _refuse_after_failure(self) -> None:
-        if self.failure:
-            raise BuildError("the build was stopped")
+        return worker
 
 
 def run_in_subprocess(function: Callable[..., T], *args: Any) -> T:
     """`function(*args)` in a process that ends with it."""
-    with Pool(1, emit) as pool:
+    with Pool(1) as pool:
         return pool.submit(function, *args).result()

@@ -8,26 +8,18 @@ Deduplicate marks those whose key an earlier dataset has.
 import dataclasses
 import decimal
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import numpy as np
 
 from shardmill.pipelines.context import BuildContext
-from shardmill.pipelines.parts.corpus import Corpus, Placement, count_buckets, group_parts
+from shardmill.pipelines.parts.corpus import Corpus, count_buckets
 from shardmill.pipelines.parts.part_file import KEYS, Entries, HeldOut, document_hashes
-from shardmill.pipelines.parts.part_list import PartList
-from shardmill.pipelines.parts.partitions import Numbers, Partitions
+from shardmill.pipelines.parts.partitions import Numbers
 from shardmill.pipelines.stage import Round
+from shardmill.pipelines.stages.partition import GroupTask, list_groups
 from shardmill.pipelines.storage.staged import StagedInput
 from shardmill.schemas.errors import ConfigError
 from shardmill.schemas.settings import Settings
-
-
-class SearchTask(NamedTuple):
-    parts: PartList
-    placement: Placement
-    partitions: Partitions | None
-
 
 _CANDIDATE = np.dtype([("partition", "<i8"), ("text_hash", "<u8"), ("detail", "<u8"), ("doc_id", "<u8")])
 
@@ -81,11 +73,7 @@ def is_needed(context: BuildContext) -> bool:
     return bool(is_asked) or context.kind.has_held_out or context.follows_earlier_splits
 
 
-def list_searches(context: BuildContext, corpus: Corpus) -> list[SearchTask]:
-    return [SearchTask(parts, corpus.placement, corpus.partitions) for parts in group_parts(corpus.parts)]
-
-
-def find_candidates(context: BuildContext, task: SearchTask) -> Candidates:
+def find_candidates(context: BuildContext, task: GroupTask) -> Candidates:
     partitions = task.partitions
     best = Candidates(partitions.val_sizes if partitions else np.array([context.settings.val_size]))
     for part in task.parts.read():
@@ -174,4 +162,4 @@ def _nothing_held_out(fraction: float, chosen: Candidates) -> ConfigError:
     )
 
 
-ACTIONS = (Round(list_searches, find_candidates, hold_out, total=Candidates),)
+ACTIONS = (Round(list_groups, find_candidates, hold_out, total=Candidates),)

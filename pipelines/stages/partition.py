@@ -23,9 +23,16 @@ from shardmill.schemas.settings import MAX_VAL_SIZE, Settings
 _SMALLEST_PER_HELD_OUT = 10
 
 
-class SurveyTask(NamedTuple):
+class GroupTask(NamedTuple):
+    """To look through the entries of some parts."""
+
     parts: PartList
     placement: Placement
+    partitions: Partitions | None
+
+
+def list_groups(context: BuildContext, corpus: Corpus) -> list[GroupTask]:
+    return [GroupTask(parts, corpus.placement, corpus.partitions) for parts in group_parts(corpus.parts)]
 
 
 @dataclass
@@ -43,11 +50,7 @@ class Survey:
         self.weights |= other.weights
 
 
-def list_surveys(context: BuildContext, corpus: Corpus) -> list[SurveyTask]:
-    return [SurveyTask(parts, corpus.placement) for parts in group_parts(corpus.parts)]
-
-
-def survey(context: BuildContext, task: SurveyTask) -> Survey:
+def survey(context: BuildContext, task: GroupTask) -> Survey:
     found = Survey()
     for part in task.parts.read():
         entries, names = (
@@ -119,4 +122,4 @@ def _val_sizes(settings: Settings, documents: Numbers) -> Numbers:
     return np.asarray(sizes)
 
 
-ACTIONS = (Round(list_surveys, survey, assign_buckets, total=Survey),)
+ACTIONS = (Round(list_groups, survey, assign_buckets, total=Survey),)

@@ -5,7 +5,7 @@ import os
 from typing import NamedTuple
 
 from shardmill.pipelines.runtime.code_version import code_fingerprint, engine_versions, require_same_code
-from shardmill.pipelines.runtime.events import emit, note
+from shardmill.pipelines.runtime.events import note
 from shardmill.pipelines.runtime.pool import Pool
 from shardmill.pipelines.tokenizer.cache import entry_for, remember
 from shardmill.pipelines.tokenizer.encoder import Encoder
@@ -71,7 +71,7 @@ class Workers(NamedTuple):
 
 def tested_workers(tokenizer: FrozenTokenizer, dataset: str, python: str) -> Workers:
     """Raises unless the libraries of this Python give AutoTokenizer's ids."""
-    with Pool(1, emit, python) as pool:
+    with Pool(1, python) as pool:
         return Workers(python, pool.submit(_try_here, code_fingerprint(), tokenizer, dataset).result())
 
 

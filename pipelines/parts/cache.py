@@ -19,7 +19,7 @@ from shardmill.pipelines.tokenizer import SpecialTokenSample
 from shardmill.schemas.hashing import fingerprint_of
 
 CACHE_NAME = ".shardmill-cache"
-CACHE_VERSION = 11
+CACHE_VERSION = 12
 """Raise it with any change to a part's layout, or to the records, ids or rows that a command gives.
 
 Earlier tokens are then not reused, and an earlier dataset is compared before it counts as already built.

@@ -22,7 +22,7 @@ class Meaning(enum.Enum):
     TOOLS = enum.auto()
     TEMPLATE_SETTINGS = enum.auto()
     VERDICT = enum.auto()
-    """False for an answer that the model should not give."""
+    """False for an answer that the model should not give. It judges the last, and the rest is the prompt."""
     MEDIA = enum.auto()
     UNSUPPORTED = enum.auto()
 

@@ -47,6 +47,11 @@ class RecordColumns:
         prompt = stored_messages(self._values.get("prompt"))
         return isinstance(prompt, list) and any(isinstance(each, dict) for each in prompt)
 
+    def has_verdict(self) -> bool:
+        """Whether it is true or false, as in KTO. A number under such a name may well be a class."""
+        values = map(self._values.get, KNOWN_COLUMNS[Meaning.VERDICT])
+        return any(str(value).strip().lower() in ("true", "false") for value in values)
+
     def take(self, meaning: Meaning, first: str | None = None) -> tuple[str, Any]:
         """The first that is filled, or else one that is there. Its value is None if there is none."""
         self._taken.add(meaning)
@@ -70,8 +75,14 @@ class RecordColumns:
             if meaning == Meaning.VERDICT:
                 if name not in filtered_by and str(value).strip().lower() in _FALSE:
                     raise _bad_answer(name, value)
-            elif value and is_filled(value) and not (is_named and self._is_passed_over(meaning, value)):
-                _require_needless(name, value, conversation)
+            elif value and is_filled(value):
+                if is_named and meaning in _ANSWERS and not _is_answered(conversation):
+                    raise BadConversationError(
+                        f"the named column ends without an answer, and its {name!r} would be left out.\n"
+                        f"To train on it, put this before any other: --text-column {name}"
+                    )
+                if not (is_named and self._is_passed_over(meaning, value)):
+                    _require_needless(name, value, conversation)
 
     def refuse_unnamed_answer(self) -> None:
         """For a record of no other form."""
@@ -92,14 +103,18 @@ class RecordColumns:
         return meaning in _ANSWERS or (meaning == Meaning.QUESTION and meaning not in self._taken)
 
 
+def _is_answered(conversation: dict[str, Any]) -> bool:
+    return "messages" not in conversation or conversation["messages"][-1]["role"] == "assistant"
+
+
 def _bad_answer(name: str, value: Any) -> BadConversationError:
-    good = name
+    good = f"{name} | default(true)"  # Other files of the corpus may have no such column.
     if isinstance(value, str):
-        good = f"{name} | float > 0" if value.strip().startswith("0") else f'{name} | lower == "true"'
+        good += " | float > 0" if value.strip().startswith("0") else ' | lower == "true"'
     return BadConversationError(
         f"its {name!r} is {value!r}, which marks an answer as bad.\n"
         f"To train only on the good ones: --where '{good}'\n"
-        f"If it means something else, to train on all: --where '{name} is defined'"
+        f"To train on the others too: --where '{name} is defined or {name} is undefined'"
     )
 
 
@@ -109,9 +124,8 @@ def _require_needless(name: str, value: Any, conversation: dict[str, Any]) -> No
         raise BadConversationError(f"it has {name!r}, and only text is built")
     said, value = messages or list(conversation.values()), stored_messages(value)
     if meaning in _ANSWERS:
-        is_answered = not messages or messages[-1]["role"] == "assistant"
         # A question may well spell its answer, among others.
-        if is_answered and (
+        if _is_answered(conversation) and (
             meaning == Meaning.REFERENCE or _says(said if isinstance(value, list) else said[-1], value)
         ):
             return

@@ -6,7 +6,6 @@ or a plain `prompt` and `completion`. So equal conversations are equal documents
 
 import dataclasses
 import json
-import shlex
 from collections.abc import Sequence
 from typing import Any, cast
 
@@ -22,6 +21,7 @@ from shardmill.pipelines.kinds.chat.messages import (
     stored_messages,
 )
 from shardmill.pipelines.kinds.chat.record_columns import RecordColumns, is_filled, without_padding
+from shardmill.pipelines.sources.selection.wanted import flag
 from shardmill.schemas.fields import find_path, is_missing, lacking, parts_of
 from shardmill.schemas.records import EMPTY, WHOLE_RECORD, Fields, RecordStatus, Skip
 
@@ -65,7 +65,7 @@ class TakeConversation:
             if found is None:
                 if not named:
                     reading.columns.refuse_unnamed_answer()
-                return _no_conversation(record, column)
+                return _no_conversation(record, [self.column, *self.fallbacks])
             if not found:
                 return EMPTY
             reading.columns.refuse_lost(found, bool(named), self.filtered_by)
@@ -118,6 +118,9 @@ class _Reading:
             name, value = columns.take(Meaning.ANSWER)
             answer = _as_answer(stored_messages(value, only_answers=True), name)
             messages = _joined(messages, self._messages(answer, name), "messages", name)
+        if columns.has_verdict():
+            asked = max((at for at, each in enumerate(messages) if each["role"] == "user"), default=0)
+            messages = _untrained(messages[:asked]) + messages[asked:]
         return {"messages": self._with_system(messages)} | self._extras()
 
     def _with_question(self, messages: list[Message], name: str, is_named: bool) -> list[Message]:
@@ -230,15 +233,22 @@ def _as_answer(value: Any, name: str) -> Any:
     return value if isinstance(value, list) else [{"role": "assistant", "content": as_text(value, name)}]
 
 
-def _no_conversation(record: dict[str, Any], column: str) -> Skip:
+def _no_conversation(record: dict[str, Any], columns: list[str]) -> Skip:
     if not any(record.values()):
         return EMPTY
-    forms = "'messages', 'conversations', 'instruction' with 'output', or 'prompt' with 'completion'"
-    skip = lacking(f"--chat looks for {forms if column == 'text' else repr(column)}", record)
-    remedies = (
-        f"If the messages, or the answers, are in {name!r}: --text-column {shlex.quote(name)}"
-        for name in (skip.columns_found or ())[:5]
-    )
+    if columns == ["text"]:
+        wanted = "'messages', 'conversations', 'instruction' with 'output', or 'prompt' with 'completion'"
+        given = ""
+    else:
+        wanted = " or ".join(map(repr, columns))
+        given = "".join(f"{flag('text-column', name)} " for name in columns)
+    skip = lacking(f"--chat looks for {wanted}", record)
+    texts = [name for name in skip.columns_found or () if isinstance(record.get(name), str | list | dict)]
+    remedies = [
+        f"If the messages, or the answers, are in {name!r}: {given}{flag('text-column', name)}"
+        for name in sorted(texts, key=lambda name: -len(str(record[name])))[:3]
+    ]
+    remedies.append("For another layout, write a --transform that returns the messages")
     return dataclasses.replace(skip, remedy="\n".join(remedies))
 
 

@@ -74,6 +74,32 @@ def test_an_answer_marked_as_bad_stops_the_build_unless_where_names_the_column(r
     assert shown(out) == ["^u:q$ ^a:[a$] "]
 
 
+@pytest.mark.parametrize("good", [True, "True"])
+def test_a_verdict_is_on_the_last_answer_and_other_records_keep_all_theirs(run, out, good):
+    messages = [user("q"), assistant("wrong"), user("no"), assistant("a")]
+    bad = {"messages": [user("q"), assistant("b")], "label": False if good is True else "False"}
+    records = [{"messages": messages, "label": good}, bad, {"messages": messages}]
+    with pytest.raises(SourceError, match="line 2") as caught:
+        run(*records)
+    run(*records, **first_advice(caught.value))
+    expected = ["^u:q$ ^a:wrong$ ^u:no$ ^a:[a$] ", "^u:q$ ^a:[wrong$] ^u:no$ ^a:[a$] "]
+    assert sorted(shown(out)) == sorted(expected)
+    run(*records, where=shlex.split(str(caught.value).split("too: ")[1])[1], overwrite=True)
+    assert sorted(shown(out)) == sorted([*expected, "^u:q$ ^a:[b$] "])
+
+
+def test_preference_and_plain_records_build_together_by_the_advice_and_never_lose_the_answer(run, out):
+    history = [user("q"), assistant("a"), user("r")]
+    records = [{"conversations": history, "chosen": assistant("b")}, {"id": 7, "conversations": history[:2]}]
+    with pytest.raises(SourceError, match="before any other: --text-column chosen"):
+        run(*records, text_column=["conversations", "chosen"])
+    with pytest.raises(SourceError, match="--text-column chosen --text-column conversations") as caught:
+        run(*records, text_column="chosen")
+    assert "--text-column id" not in str(caught.value)
+    run(*records, text_column=["chosen", "conversations"])
+    assert sorted(shown(out)) == ["^u:q$ ^a:[a$] ", "^u:q$ ^a:a$ ^u:r$ ^a:[b$] "]
+
+
 @pytest.mark.parametrize(
     ("key", "off"),
     [

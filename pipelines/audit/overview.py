@@ -126,12 +126,13 @@ def funnel(manifest: Manifest) -> Iterator[tuple[str, int, int]]:
 def _funnel_lines(manifest: Manifest) -> list[str]:
     counts, width = manifest.counts, len(f"-{manifest.counts.records:,}")
     lines = [
-        f"{counts.records:>{width},} records read",
+        f"{counts.records:>{width},} {'record' if counts.records == 1 else 'records'} read",
         *(
             f"{-count:>{width},} {reason:<16} {left / counts.records:6.1%} left"
             for reason, count, left in funnel(manifest)
         ),
-        f"{counts.documents:>{width},} documents stored, as {plural(counts.tokens, 'token')}",
+        f"{counts.documents:>{width},} {'document' if counts.documents == 1 else 'documents'} stored, "
+        f"as {plural(counts.tokens, 'token')}",
     ]
     if manifest.dropped:
         lines.append("`shardmill inspect --dropped` shows examples")

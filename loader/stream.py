@@ -176,7 +176,12 @@ class ShardStream:
         # In version 1 a mixture was weighted and endless on every split. Such a state goes on as it was.
         is_weighted = saved.is_weighted and bool(self._sources.phases)
         fresh = self._new_state(ranks, is_weighted)
-        carried = carry_over(saved, fresh, lambda old: len(self._plan(old, ranks).slice(old.position)))
+        carried = carry_over(
+            saved,
+            fresh,
+            lambda old: len(self._plan(old, ranks).slice(old.position)),
+            self._sources.max_rows is not None,
+        )
         self._sources.require_max_repeats(carried, self.endless)
         cursor = Cursor(self._plan(carried, ranks), self._cursor.endless or is_weighted, resumed=True)
         if self._ranks.known():

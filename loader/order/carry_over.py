@@ -58,20 +58,19 @@ def _difference(removed: Sequence[Identity], added: Mapping[str, Identity]) -> s
     return "; ".join([*(f"{location} is not in it" for location in added), *gone])
 
 
-def carry_over(saved: State, fresh: State, steps_left: Callable[[State], int]) -> State:
+def carry_over(saved: State, fresh: State, steps_left: Callable[[State], int], has_max_tokens: bool) -> State:
     """`saved`, with a new loader's sources and their amounts. Each source goes on from its next row.
 
     `steps_left` says how many steps the new loader would take to finish a state's epoch.
     """
     if fresh.is_weighted:
         return _into_mixture(saved, fresh)
-    if not _by_source(saved, saved.sources).keys().isdisjoint(_by_source(fresh, fresh.sources)):
-        if saved.is_weighted:
-            raise StateError(
-                "the state is a weighted mixture's; to go on from it, give weights, as in {path: 1}"
-            )
-        if saved.is_finite_mixture or fresh.is_finite_mixture:
-            return _into_finite_mixture(saved, fresh, steps_left)
+    if saved.is_weighted:
+        raise StateError("the state is a weighted mixture's; to go on from it, give weights, as in {path: 1}")
+    # Only a mixture's state has room for what another dataset has given, which counts towards max_tokens.
+    is_replaced = _by_source(saved, saved.sources).keys() != _by_source(fresh, fresh.sources).keys()
+    if saved.is_finite_mixture or fresh.is_finite_mixture or (is_replaced and has_max_tokens):
+        return _into_finite_mixture(saved, fresh, steps_left)
     return _into_epochs(saved, fresh)
 
 

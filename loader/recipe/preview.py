@@ -60,11 +60,14 @@ def plan_recipe(data: Data, state: Mapping[str, Any] | None = None, **options: A
     if state is not None:
         saved = State.parse(state)
         check_fit(saved, "train", sources.by_location(), allow_source_change=True)
-        run = carry_over(
-            saved, run, lambda old: (sum(old.epoch_rows()) - old.position) // (old.lanes * old.run)
-        )
         if sources.max_rows is None:
             raise ConfigError("a plan from a state is of the whole run, so it needs max_tokens")
+        run = carry_over(
+            saved,
+            run,
+            lambda old: (sum(old.epoch_rows()) - old.position) // (old.lanes * old.run),
+            has_max_tokens=True,
+        )
     length, epoch_rows, max_rows = sources.max_seq_len, sum(sources.epoch_rows), sources.max_rows
     if max_rows == 0:
         raise ConfigError(f"max_tokens is less than one row, which has {length:,}")

@@ -126,6 +126,34 @@ def test_a_lone_dataset_is_joined_by_another_after_its_epoch_and_a_removed_one_k
         loader.set_epoch(1), next(iter(loader))
 
 
+@pytest.mark.parametrize("old", [[0], [0, 2]])
+@pytest.mark.parametrize("lanes", [1, 10])
+def test_going_on_with_only_new_data_keeps_the_count_of_tokens_and_the_old_places(abc, old, lanes):
+    """The new source has fewer rows than there are lanes."""
+    paths, exact = [abc[at] for at in old], {"drop_last": False}
+    halves = {"repeats": 0.5} if len(old) > 1 else {}
+    first = ShardStream(paths, 4, lanes=lanes, **halves, **exact)
+    rows, state = flatten(steps(first)), first.state_dict()
+    (second,) = on_ranks(abc[1], 1, 4, state, True, max_tokens=16 * (len(rows) + 18), **exact)
+    rows, state = rows + flatten(steps(second)), second.state_dict()
+    assert_even(rows, [20, 18, 60] if halves else [41, 18, 0])
+    (third,) = on_ranks(paths, 1, 4, state, True, **halves, **exact)
+    rows += flatten(flatten(steps(third)) for _ in range(2))  # The first is the end of the state's epoch.
+    assert_even(rows, [40, 18, 120] if halves else [82, 18, 0])
+
+
+def test_only_new_data_is_refused_where_the_run_so_far_would_be_forgotten(abc):
+    for data, options, cause in (
+        ([abc[0], abc[2]], {}, "only between epochs"),
+        (abc[0], {"max_tokens": "1M"}, "only between epochs"),
+        ({abc[0]: 1}, {}, "give weights"),
+    ):
+        first = ShardStream(data, 4)
+        first.skip(3)
+        with pytest.raises(StateError, match=cause):
+            on_ranks(abc[1], 1, 4, first.state_dict(), True, **options)
+
+
 def test_drop_last_drops_less_than_a_step_whatever_the_workers(abc):
     loaders = on_ranks(abc, 2, 4, num_workers=2)
     rows = one_iteration(loaders)

@@ -57,7 +57,9 @@ def test_pretraining_by_a_recipe(tmp_path):
     assert read_manifest(tmp_path / "out/feb")["counts"]["skipped"]["duplicate"] >= 20
     assert "The whole run from its start, of 39,936 tokens" in plan
     assert "eval_out/jan/web/low_loss" in trained
+    assert "The whole run from its start, of 59,904 tokens" in annealed
     assert "eval_out/jan/code/low_loss" in annealed
+    assert "eval_out/feb_loss" in annealed
     assert re.findall(r"batch row \d: .*?out/(.+)/train", traced) in (
         ["jan/web/high", "jan/code/low"],
         ["jan/code/low", "jan/web/high"],

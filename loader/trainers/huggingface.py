@@ -277,9 +277,12 @@ class ShardTrainer(Trainer):  # type: ignore[misc]
             raise ConfigError("ShardTrainer takes a ShardLoader as its train_dataset")
         require_data_parallel(self)
         if loader.world_size != (ranks := self.args.world_size):
+            remedy = "give ShardLoader their rank and world_size"
+            if ranks == 1 and self.args.device.type == "cpu" and not self.args.use_cpu:
+                remedy = "without a GPU, Trainer joins the others only with TrainingArguments(use_cpu=True)"
             raise ConfigError(
                 f"the loader is sharded for {loader.world_size} rank(s), and Trainer has {ranks} "
-                "data-parallel ones; give ShardLoader their rank and world_size"
+                f"data-parallel ones; {remedy}"
             )
         tokenizer = loader.reader.manifest.tokenizer.fingerprint
         if self._checks_tokenizer and tokenizer not in self._tested_tokenizers:

@@ -174,6 +174,7 @@ def test_new_answers_to_old_questions_are_held_out_only_where_those_were(chat_st
 def test_what_cannot_serve_is_refused_with_the_remedy(stages, chat_stages, source, tmp_path, out):
     for dedup in ("none", "exact"):
         stages.run(source, tmp_path / dedup, dedup=dedup)
+    stages.run(tmp_path / "exact", tmp_path / "repacked")
     shutil.copytree(tmp_path / "exact", tmp_path / "damaged")
     next(tmp_path.glob("damaged/dedup/*/*")).unlink()
     older = shutil.copytree(tmp_path / "exact", tmp_path / "older") / "manifest.json"
@@ -184,6 +185,7 @@ def test_what_cannot_serve_is_refused_with_the_remedy(stages, chat_stages, sourc
         (ROOT / "tests/fixtures/v1/a", "near", "without --dedup.*again with --dedup near"),
         (tmp_path / "older", "exact", "another release.*again with --dedup exact"),
         (tmp_path / "exact", "near", "cannot show near copies.*again with --dedup near"),
+        (tmp_path / "repacked", "near", "name the dataset that it was made from"),
         (tmp_path / "damaged", "exact", "000000.arrow is missing"),
         (source, "exact", "not its corpus"),
         ("https://127.0.0.1/old?secret", "exact", "Download https://127.0.0.1/old first"),

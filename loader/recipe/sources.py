@@ -58,11 +58,14 @@ class Sources:
 
     def planned_rows(self, state: State, stop: int) -> list[float]:
         """`State.planned_rows`, in the order of `data`."""
-        rows = dict(zip((each.fingerprint for each in state.sources), state.planned_rows(stop), strict=True))
-        return [rows[fingerprint] for fingerprint in self.fingerprints]
+        return self._in_order(state, state.planned_rows(stop))
+
+    def _in_order(self, state: State, values: list[float]) -> list[float]:
+        found = dict(zip((each.fingerprint for each in state.sources), values, strict=True))
+        return [found[fingerprint] for fingerprint in self.fingerprints]
 
     def require_max_repeats(self, state: State, endless: bool, epochs: float = 1) -> None:
-        """Of the run to `max_tokens`, or else of so many epochs."""
+        """Of the run to `max_tokens`, or else of so many epochs, with any that had other repeats."""
         limit = self.recipe.max_repeats
         if limit is None or not self._is_trained:
             return
@@ -74,7 +77,10 @@ class Sources:
                     f"this run never ends, so it would exceed max_repeats={limit:g}; set max_tokens"
                 )
             else:
-                planned = [epochs * rows for rows in self.epoch_rows]
+                coming = max(0, epochs - state.first_epoch)
+                both = zip(state.rows_before(0), state.epoch_rows(), strict=True)
+                planned = self._in_order(state, [before + coming * rows for before, rows in both])
+                epochs = max(epochs, state.first_epoch)
                 run = "an epoch" if epochs == 1 else f"{epochs:g} epochs"
             over = [
                 (rows / source.rows, self.all[number].name)

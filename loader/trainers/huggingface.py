@@ -163,6 +163,7 @@ class ShardTrainer(Trainer):  # type: ignore[misc]
             step, state = self._before_step or (-1, {})
             state = state if step == self.state.global_step else self.train_dataset.state_dict()
             (folder / STATE_FILE).write_text(json.dumps(state))
+        self.state.num_train_epochs = self.args.num_train_epochs  # For `RunLength`, on a resume.
         super()._save_checkpoint(model, trial)
 
     def compute_loss(

@@ -1,10 +1,11 @@
 """A Lightning data module that keeps the loader's state in the checkpoint."""
 
 import collections
+import math
 from collections.abc import Iterator
 from typing import Any
 
-from lightning.pytorch import LightningDataModule
+from lightning.pytorch import LightningDataModule, Trainer
 
 from shardmill.loader.batch import Batch
 from shardmill.loader.loader import ShardLoader
@@ -58,6 +59,14 @@ class _Feed:
         return bool(self._loader.max_tokens) and not (self._fetched or self._loader.steps_left(0))
 
 
+def _most_batches(trainer: Trainer, in_epoch: int) -> float:
+    """Of the whole run. Lightning's own estimate would ask for the loader that is being made."""
+    limit, epochs = trainer.limit_train_batches, trainer.max_epochs or -1
+    in_epoch = min(limit, in_epoch) if isinstance(limit, int) else int(limit * in_epoch)
+    limits = (epochs * in_epoch, trainer.max_steps * trainer.accumulate_grad_batches)
+    return min((each for each in limits if each >= 0), default=math.inf)
+
+
 class StreamingTextDataModule(LightningDataModule):
     """`data`, `batch_size` and the options are `ShardLoader`'s.
 
@@ -94,6 +103,8 @@ class StreamingTextDataModule(LightningDataModule):
                 "checkpoint, so Lightning's count of them would be wrong; keep them, or pass endless=True "
                 "and set max_steps, or pass max_tokens"
             )
+        if self.trainer and feed.steps_per_epoch:
+            loader.require_max_repeats(_most_batches(self.trainer, feed.steps_per_epoch) / len(feed))
         self._feed, self._loaded = feed, None
         self._stop_at_max_tokens()
         return self._feed

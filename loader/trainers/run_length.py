@@ -21,15 +21,17 @@ class RunLength:
         self.batches: int | None = None
         """That this call of `train` may take. None if `max_steps` alone ends it."""
         self.begin(loader, settings, None)
-        if not (loader.endless or loader.max_tokens):
-            batches = self.batches or settings.max_steps * settings.gradient_accumulation_steps
-            loader.require_max_repeats(batches / len(loader))
 
     def begin(self, loader: ShardLoader, settings: Any, saved: Any) -> None:
         """`saved` is the `TrainerState` that the run resumes from, if any. The loader has resumed already."""
         if settings.max_steps != self._derived:  # The user has set it.
             self._given, self.batches = settings.max_steps, None
         done, epochs = saved.global_step if saved else 0, settings.num_train_epochs
+        if not (loader.endless or loader.max_tokens):
+            by_steps = self._given * settings.gradient_accumulation_steps
+            loader.require_max_repeats(
+                (by_steps if by_steps > 0 else int(epochs * len(loader))) / len(loader)
+            )
         if loader.max_tokens:
             self.batches = loader.steps_left(epochs)
         elif self._given > 0:
@@ -37,9 +39,8 @@ class RunLength:
         else:
             whole = int(epochs * len(loader))
             self.batches = max(0, whole - done * settings.gradient_accumulation_steps)
-            if saved and saved.max_steps != _steps(
-                whole, settings
-            ):  # The earlier steps may be of another size.
+            # Unless both are as they were, the earlier steps may be of another size.
+            if saved and (saved.max_steps, saved.num_train_epochs) != (_steps(whole, settings), epochs):
                 self.batches = loader.steps_left(epochs)
         steps = done + _steps(self.batches, settings)
         if not steps:

@@ -1,5 +1,6 @@
 """Finite mixtures and `max_tokens` in ShardTrainer and Lightning."""
 
+import contextlib
 import itertools
 
 import lightning
@@ -41,6 +42,16 @@ def test_two_epochs_are_exactly_two_with_accumulation_and_on_a_resume_with_anoth
     assert flatten(train(loader(2), tmp_path, 2, **settings)[0]) == flatten(whole[6:])
 
 
+def test_twice_the_epochs_with_twice_the_batch_are_not_taken_for_the_same_run(pair, tmp_path):
+    def loader(batch_size):
+        return ShardLoader(pair[1], batch_size)
+
+    first, _ = train(loader(1), tmp_path, num_train_epochs=1, save_steps=10)
+    second, _ = train(loader(2), tmp_path, 10, num_train_epochs=2, save_steps=10)
+    assert len(first) == 10
+    assert sorted(flatten(second)) == sorted(flatten(first))
+
+
 @pytest.mark.parametrize("is_weighted", [True, False])
 def test_max_tokens_decides_the_steps(pair, tmp_path, is_weighted):
     def loader(batch_size=4):
@@ -59,6 +70,17 @@ def test_max_repeats_covers_all_of_the_trainers_epochs(pair, tmp_path):
         train(ShardLoader(pair, 4, repeats={pair[1]: 2}, max_repeats=4), tmp_path, num_train_epochs=3)
 
 
+def test_max_repeats_counts_the_epochs_before_a_resume_with_their_own_repeats(pair, tmp_path):
+    def loader(**options):
+        return ShardLoader(pair, 1, drop_last=False, **options)
+
+    _, trainer = train(loader(repeats={pair[0]: 0, pair[1]: 3}), tmp_path, num_train_epochs=1, save_steps=30)
+    resumed = {"checkpoint": trainer.state.global_step, "num_train_epochs": 3, "save_steps": 1000}
+    with pytest.raises(ConfigError, match=r"3 epochs would make more passes .*\(5\)"):
+        train(loader(repeats={pair[0]: 0}, max_repeats=4), tmp_path, **resumed)
+    assert len(train(loader(repeats={pair[0]: 0}, max_repeats=5), tmp_path, **resumed)[0]) == 20
+
+
 class Recorder(lightning.LightningModule):
     def __init__(self):
         super().__init__()
@@ -73,6 +95,25 @@ class Recorder(lightning.LightningModule):
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters())
+
+
+@pytest.mark.parametrize(
+    ("length", "batches"),
+    [
+        ({"max_epochs": 2}, 14),
+        ({"max_epochs": 3}, None),
+        ({"max_epochs": 3, "limit_train_batches": 2}, 6),
+        ({"max_steps": 7, "accumulate_grad_batches": 1}, 7),
+        ({"max_steps": 8, "accumulate_grad_batches": 2}, None),
+        ({"max_epochs": -1}, None),
+    ],
+)
+def test_max_repeats_covers_all_of_lightnings_run(pair, length, batches):
+    quiet = ("logger", "enable_progress_bar", "enable_model_summary", "enable_checkpointing")
+    trainer, model = lightning.Trainer(accelerator="cpu", **length, **dict.fromkeys(quiet, False)), Recorder()
+    with contextlib.nullcontext() if batches else pytest.raises(ConfigError, match="max_repeats is 2"):
+        trainer.fit(model, datamodule=StreamingTextDataModule(pair, 4, max_repeats=2))
+    assert len(model.trained) == (batches or 0)
 
 
 @pytest.mark.parametrize("limit", [{}, {"max_tokens": 16 * 80}])

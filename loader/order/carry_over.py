@@ -153,10 +153,9 @@ def _phases_for(sources: Sequence[Identity], state: State) -> list[Phase]:
 
 
 def _as_mixture(finite: State) -> State:
-    """A mixture's position counts every row of the run, since `weight_schedule` goes by it."""
+    """A mixture's position counts every row of the run, since `weight_schedule` and `max_tokens` go by it."""
     if finite.is_finite_mixture:
         taken = FiniteMixture(finite, [0] * len(finite.sources)).taken(finite.epoch, finite.position)
-        # In whole runs, so that each batch is of one lane.
         position, weights = int(taken.sum()) // finite.run * finite.run, finite.phases[0].weights
     elif len(finite.sources) > 1:
         raise StateError("the state was saved without endless=True, and so without weights; leave it out")
@@ -165,6 +164,9 @@ def _as_mixture(finite: State) -> State:
         in_lanes = order.turns.taken(finite.position) * order.lanes + np.arange(order.lanes)
         taken = taken_before(finite.epoch * order.rows + in_lanes[None])
         position, weights = finite.epoch * order.even_rows + finite.position, [1.0]
+    if finite.delivered is not None:
+        # In whole runs, so that each batch is of one lane; and rounded up, so that max_tokens holds.
+        position = -(-finite.delivered // finite.run) * finite.run
     phases = [Phase(position, weights, staggered=True)]
     return finite.model_copy(
         update={"version": 2, "epoch": 0, "position": position, "phases": phases, "taken": pack_counts(taken)}

@@ -150,7 +150,9 @@ class RankPlan:
     def state_at(self, epoch: int, position: int) -> State:
         if isinstance(self.order, Mixture):
             return self.order.state_at(position)
-        delivered = None if self.max_rows is None else self._delivered_before(epoch) + position
+        # Without max_tokens, a lone dataset's state stays one that every release reads.
+        is_counted = self.max_rows is not None or self.state.is_finite_mixture
+        delivered = max(0, self._delivered_before(epoch) + position) if is_counted else None
         return self.state.model_copy(update={"epoch": epoch, "position": position, "delivered": delivered})
 
     def passes(self, epoch: int, position: int) -> dict[int, float]:

@@ -76,9 +76,12 @@ def plan_recipe(data: Data, state: Mapping[str, Any] | None = None, **options: A
         planned = [PlannedSource(source.name, 0, 0, 0.0, 0.0) for source in sources.all]
         after = sources.planned_rows(run, stop)
         before = sources.planned_rows(run, start) if start else [0] * len(after)
+        # The passes of a state include the rows that drop_last dropped, and the run's tokens do not.
+        total = sum(run.planned_rows(stop)) - (sum(run.planned_rows(start)) if start else 0)
         for number, each, first, last in zip(sources.numbers, sources.identities, before, after, strict=True):
             rows = last - first
-            figures = (each.rows, round(rows * length), rows / (stop - start), rows / each.rows)
+            share = rows / (total or 1)
+            figures = (each.rows, round(share * (stop - start) * length), share, rows / each.rows)
             planned[number] = PlannedSource(planned[number].name, *figures)
         return planned
 

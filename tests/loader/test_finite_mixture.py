@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 
 from batches import MASKED, flatten, global_steps, on_ranks, small_bundles, steps
 from corpora import ROOT
-from shardmill.loader import ShardDataset, ShardLoader, ShardStream, trace_step
+from shardmill.loader import ShardDataset, ShardLoader, ShardStream, plan_recipe, trace_step
 from shardmill.schemas import ConfigError, StateError
 
 ROWS = (41, 9, 120)
@@ -152,6 +152,28 @@ def test_only_new_data_is_refused_where_the_run_so_far_would_be_forgotten(abc):
         first.skip(3)
         with pytest.raises(StateError, match=cause):
             on_ranks(abc[1], 1, 4, first.state_dict(), True, **options)
+
+
+@pytest.mark.parametrize("drop_last", [True, False])
+@pytest.mark.parametrize(
+    ("count", "limit"), [(1, {"max_tokens": "1M"}), (2, {"max_tokens": "1M"}), (2, {"endless": True})]
+)
+def test_a_change_to_weights_keeps_the_count_of_tokens(abc, count, limit, drop_last):
+    """Each epoch leaves over most of a batch."""
+    first = ShardStream(abc[:count], 13, drop_last=drop_last, **limit)
+    had = sum(row is not MASKED for row in flatten(steps(itertools.islice(first, 25))))
+    weights, state = dict.fromkeys(abc[:count], 1), first.state_dict()
+    rest = one_iteration(ranks_of(weights, 1, 13, state, max_tokens=16 * 13 * 40))
+    assert len(rest) == (13 * 40 - had) // 13 * 13
+    planned = plan_recipe(weights, state, max_tokens=16 * 13 * 40).sources
+    assert sum(each.tokens for each in planned) == pytest.approx(16 * 13 * 40, abs=1)
+
+
+def test_a_mixture_that_gets_max_tokens_late_and_on_other_hardware_ends_there(abc):
+    first = ShardStream(abc[:2], 13, endless=True)
+    had = flatten(steps(itertools.islice(first, 25)))
+    rest = one_iteration(ranks_of(abc[:2], 2, 1, first.state_dict(), max_tokens=16 * 500, drop_last=False))
+    assert len(had) + len(rest) == 500
 
 
 def test_drop_last_drops_less_than_a_step_whatever_the_workers(abc):

@@ -7,7 +7,7 @@ readers know what to fetch, and a key called `items` or `title` is never taken f
 import copy
 import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -39,12 +39,11 @@ class Compiled:
     alternatives: set[str]
     """Those that stand in for each other, as in `text | default(content)`. A corpus may lack some."""
     is_condition: bool
+    is_strict: bool
+    """Otherwise a null in a condition takes a template to its `else`."""
 
-    def render(self, fields: Fields, is_strict: bool = False) -> str | Skip:
-        """A `Skip` if a value that it needs is missing, null or unreadable. Any other failure is raised.
-
-        Unless it `is_strict`, a comparison with a null takes a template to its `else`.
-        """
+    def render(self, fields: Fields) -> str | Skip:
+        """A `Skip` if a value that it needs is missing, null or unreadable. Any other failure is raised."""
         nulls_met: list[Null] = []
         values: dict[str, object] = {NULLS_MET: nulls_met}
         for column, variable in self.variables.items():
@@ -64,7 +63,7 @@ class Compiled:
             return text
         skips = [each.as_skip() for each in nulls_met]
         lacking = (each for each in skips if each.columns_found is not None)
-        return next(lacking, skips[0] if self.is_condition or is_strict else text)
+        return next(lacking, skips[0] if self.is_strict else text)
 
 
 @functools.cache
@@ -78,7 +77,7 @@ def compile_condition(source: str) -> Compiled:
         for value in _stray_values(test, is_condition=True):
             parser.fail(f"{value!r} by itself is always true; for several values use `lang in ['de', 'fr']`")
         tree = nodes.Template([nodes.If(test, [nodes.Output([nodes.TemplateData("true")])], [], [])])
-        return _compile(tree, is_condition=True)
+        return _compile(tree, is_condition=True, is_strict=True)
     except jinja2.TemplateSyntaxError as error:
         raise ConfigError(
             f"--where {source!r} is no Jinja expression: {error.message}. Write it like "
@@ -108,7 +107,7 @@ def compile_template(source: str, flag: str = "--template") -> Compiled:
         tree = SANDBOX.parse(source)
         for text in tree.find_all(nodes.TemplateData):
             text.data = _TYPED_LINE_BREAK.sub(lambda found: r"\n" if found[1] else "\n", text.data)
-        return _compile(tree, is_condition=False)
+        return _compile(tree, is_condition=False, is_strict=flag == "--partition-by")
     except jinja2.TemplateSyntaxError as error:
         example = r"{{ title }}\n\n{{ body }}" if flag == "--template" else "{{ _corpus }}/{{ topic }}"
         raise ConfigError(
@@ -116,7 +115,7 @@ def compile_template(source: str, flag: str = "--template") -> Compiled:
         ) from None
 
 
-def _compile(tree: nodes.Template, is_condition: bool) -> Compiled:
+def _compile(tree: nodes.Template, is_condition: bool, is_strict: bool) -> Compiled:
     tree.set_lineno(1).set_environment(SANDBOX)
     # Inside an `if`, Jinja would look for a filter or a test only when a record gets there.
     for each in tree.find_all((nodes.Filter, nodes.Test)):
@@ -127,7 +126,7 @@ def _compile(tree: nodes.Template, is_condition: bool) -> Compiled:
             raise _refusal(f"there is no {kind} {each.name!r}")
     if any(map(tree.find, (nodes.Include, nodes.Import, nodes.FromImport, nodes.Extends))):
         raise _refusal("it cannot load other templates")
-    columns = _Columns(tree, is_condition)
+    columns = _Columns(tree, is_condition, is_strict)
     tree = columns.visit(tree)
     if not columns.variables:
         raise _refusal("it names no column")
@@ -138,6 +137,7 @@ def _compile(tree: nodes.Template, is_condition: bool) -> Compiled:
         columns.optional,
         columns.alternatives,
         is_condition,
+        is_strict,
     )
 
 
@@ -152,8 +152,8 @@ def _filtered(value: nodes.Expr, name: str, *arguments: nodes.Expr) -> nodes.Exp
 class _Columns(NodeTransformer):
     """Replaces columns by variables, and comparisons by those of the sandbox."""
 
-    def __init__(self, tree: nodes.Template, is_condition: bool) -> None:
-        self._is_condition = is_condition
+    def __init__(self, tree: nodes.Template, is_condition: bool, is_strict: bool) -> None:
+        self._is_condition, self._is_strict = is_condition, is_strict
         self._free = meta.find_undeclared_variables(tree)
         self._assigned = {name.name for name in tree.find_all(nodes.Name) if name.ctx != "load"}
         self.variables: dict[str, str] = {}
@@ -175,35 +175,39 @@ class _Columns(NodeTransformer):
                 return name
         return None
 
+    def _columns_in(self, node: nodes.Node) -> set[str]:
+        return {column for each in (node, *node.find_all(nodes.Expr)) if (column := self._column(each))}
+
     def _may_lack(self, node: nodes.Node | None) -> None:
         if column := self._column(node):
             self.optional.add(column)
 
     def _falls_back(self, first: nodes.Node | None, second: nodes.Node) -> None:
         self._may_lack(first)
-        on_each_side = [
-            {column for each in (side, *side.find_all(nodes.Expr)) if (column := self._column(each))}
-            for side in (first, second)
-            if side
-        ]
+        on_each_side = [self._columns_in(side) for side in (first, second) if side]
         if all(on_each_side):
             self.alternatives.update(*on_each_side)
 
-    def _holds(self, node: nodes.Expr, expected: bool = True) -> nodes.Expr:
-        """Whether a condition is `expected`. With each `not` moved inwards, unknown can count as false."""
+    def _holds(self, node: nodes.Expr, expected: bool = True, guarded: Collection[str] = ()) -> nodes.Expr:
+        """Whether a condition is `expected`. With each `not` moved inwards, unknown can count as false.
+
+        Of a column that its branches use, the `guarded`, an `if` asks only whether it has a value.
+        """
         match node:
             case nodes.Not():
-                return self._holds(node.node, not expected)
+                return self._holds(node.node, not expected, guarded)
             case nodes.And() | nodes.Or():
                 join = nodes.And if isinstance(node, nodes.And) == expected else nodes.Or
-                return join(self._holds(node.left, expected), self._holds(node.right, expected))
+                return join(*(self._holds(each, expected, guarded) for each in (node.left, node.right)))
             case nodes.Compare() if len(node.ops) > 1:
                 return self._holds(_in_pairs(node), expected)
-        if self._is_condition or isinstance(node, nodes.Compare | nodes.Test):
-            value = _filtered(node, "truth") if self._column(node) else node
+        has_default = isinstance(node, nodes.Filter) and node.name in _NULL_FILTERS
+        column = self._column(cast(nodes.Filter, node).node if has_default else node)
+        value = _filtered(node, "truth") if column and column not in guarded else node
+        if (self._is_strict and column not in guarded) or isinstance(node, nodes.Compare | nodes.Test):
             return _filtered(self.visit(value), "holds", nodes.Const(expected))
         self._may_lack(node)  # To a template, as in {% if not title %}, a null is as good as empty.
-        return cast(nodes.Expr, self.visit(node)) if expected else nodes.Not(self.visit(node))
+        return cast(nodes.Expr, self.visit(value)) if expected else nodes.Not(self.visit(value))
 
     def visit(self, node: nodes.Node) -> Any:
         if column := self._column(node):
@@ -224,8 +228,9 @@ class _Columns(NodeTransformer):
                 return self.visit(_filtered(node.nodes[0], "concatenated", *node.nodes[1:]))
             case nodes.If() | nodes.CondExpr():
                 test, node.test = cast(nodes.Expr, node.test), nodes.Const(None)
+                guarded = () if self._is_condition else self._columns_in(node)
                 self.generic_visit(node)
-                node.test = self._holds(test)
+                node.test = self._holds(test, guarded=guarded)
                 return node
             case nodes.Test(name=name) if name in _NULL_TESTS:
                 self._may_lack(node.node)

@@ -15,13 +15,16 @@ from shardmill.schemas.records import TOKENS_COLUMN, Fields, RecordStatus, Skip,
 # Validation is chosen by the hash without a seed, so the two choices are independent.
 _FRACTION_SEED = int(derive_key("fraction"))
 _WHERE_REMEDY = "To keep such records, say so in the expression, as in: score is undefined or score > 3"
-_PARTITION_REMEDY = "To keep such records, give that column a default: | default('other'), or | default(0)"
+_PARTITION_REMEDY = (
+    "To keep such records, give that column a default, after any | float or | int: | default('other'), or "
+    "| default(0)"
+)
 _TEMPLATE_REMEDY = "To keep such records, give the column a default, as in: {{ title | default('') }}"
 
 
 def _render(compiled: Compiled, fields: Fields, failed: RecordStatus) -> str | Skip:
     try:
-        return compiled.render(fields, is_strict=failed == RecordStatus.BAD_PARTITION)
+        return compiled.render(fields)
     except MemoryError:
         raise
     except UnlikeValuesError as error:

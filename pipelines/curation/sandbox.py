@@ -3,6 +3,8 @@
 Only `default` and the tests `none`, `defined`, `true` and `false` see it.
 """
 
+import datetime
+import decimal
 import functools
 import json
 import types
@@ -35,7 +37,9 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         return _unless_null(super().getitem, obj, argument)
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
-        return _unless_null(self.binop_table[operator], *values.same_precision(left, as_value(right)))
+        return _unless_null(
+            self.binop_table[operator], *values.same_precision(*values.as_numbers(left, as_value(right)))
+        )
 
     def call_unop(self, context: Context, operator: str, arg: Any) -> Any:
         return _unless_null(self.unop_table[operator], arg)
@@ -101,8 +105,26 @@ def _of_text(function: Any) -> Callable[..., Any]:
 
 @jinja2.pass_environment
 def _join(environment: jinja2.Environment, items: Any, d: str = "", attribute: str | None = None) -> str:
+    if isinstance(items, dict):
+        raise values.UnlikeValuesError(
+            f"join would take only the keys of {items!r:.40}; name the keys that you want, or use `| tojson`"
+        )
     items = map(make_attrgetter(environment, attribute), items)
     return str(d).join(str(values.printed(each)) for each in items)
+
+
+def _to_json(value: Any, indent: int | None = None) -> str:
+    """Jinja's own is for HTML, and escapes quotes and every letter beyond ASCII."""
+    return json.dumps(value, ensure_ascii=False, indent=indent, sort_keys=True, default=_json_value)
+
+
+def _json_value(value: Any) -> Any:
+    """Of the types that Parquet has, and JSON lacks."""
+    if isinstance(value, decimal.Decimal):
+        return float(value)
+    if isinstance(value, datetime.date | datetime.time):
+        return value.isoformat()
+    raise TypeError(f"a {type(value).__name__} has no form in JSON")
 
 
 def _as_test(name: str) -> Callable[[Any, Any], Any]:
@@ -117,8 +139,7 @@ SANDBOX.filters |= {
     "truth": values.truth,
     "concatenated": lambda *parts: "".join(str(values.printed(each)) for each in parts),
     "join": _join,
-    # Jinja's own is for HTML, and escapes quotes and every letter beyond ASCII.
-    "tojson": lambda value, indent=None: json.dumps(value, ensure_ascii=False, indent=indent, sort_keys=True),
+    "tojson": _to_json,
     "from_json": lambda text: json.loads(text) if isinstance(text, str) else text,
 }
 for _name in ("trim", "upper", "lower", "title", "capitalize", "replace"):

@@ -88,7 +88,7 @@ def same_precision(left: Any, right: Any) -> tuple[Any, Any]:
 def compare(left: Any, name: str, right: Any) -> bool | Null:
     if isinstance(right := as_value(right), Null):
         return right
-    left, right = _beside(left, right), _beside(right, left)
+    left, right = as_numbers(left, right)
     if name in ("in", "notin"):
         is_in = _is_among(left, right) if isinstance(right, list | tuple) else left in right
         return is_in if isinstance(is_in, Null) else is_in == (name == "in")
@@ -99,8 +99,12 @@ def compare(left: Any, name: str, right: Any) -> bool | Null:
     return _OPERATORS[name](*same_precision(left, right))
 
 
+def as_numbers(left: Any, right: Any) -> tuple[Any, Any]:
+    """A folder's value is a number beside one."""
+    return _beside(left, right), _beside(right, left)
+
+
 def _beside(value: Any, other: Any) -> Any:
-    """A folder's value as a number, if it is compared with one."""
     if isinstance(value, FolderValue) and _NUMBER.fullmatch(value):
         others = other if isinstance(other, list | tuple) else [other]
         if any(isinstance(each, numbers.Number) for each in others):
@@ -183,7 +187,6 @@ def to_int(value: Any, default: int | None = None, base: int = 10) -> Any:
 
 def printed(value: object) -> object:
     if isinstance(value, list | tuple | dict):
-        raise UnlikeValuesError(
-            f"{value!r:.40} would be stored as Python writes it; add `| join(' ')` or `| tojson`"
-        )
+        remedy = "name one of its keys, or add" if isinstance(value, dict) else "add `| join(' ')` or"
+        raise UnlikeValuesError(f"{value!r:.40} would be stored as Python writes it; {remedy} `| tojson`")
     return as_value(value)

@@ -15,10 +15,10 @@ import pytest
 from cleaning import write_records
 from corpora import jsonl, make_texts, read_texts, run_cli, write
 from shardmill.pipelines import build_shards
-from shardmill.pipelines.curation.filters import Template, Where
+from shardmill.pipelines.curation.filters import PartitionBy, Template, Where
 from shardmill.schemas import ConfigError, DataConfig, SourceError
 from shardmill.schemas.fields import fields_in
-from shardmill.schemas.records import RecordStatus, Skip
+from shardmill.schemas.records import FolderValue, RecordStatus, Skip
 
 RECORD = {
     "text": "Some text",
@@ -92,6 +92,35 @@ def test_an_expression_keeps_or_drops_and_null_drops_unless_it_is_asked_for(expr
 )
 def test_a_template_gives_the_text(template, text):
     assert apply(Template(template)) == {"text": text}
+
+
+@pytest.mark.parametrize("flag", ["false", "0"])
+@pytest.mark.parametrize("condition", ["nsfw", "not nsfw", "nsfw | default(false)", "text and nsfw"])
+def test_text_that_spells_false_is_refused_in_any_condition(condition, flag):
+    record, template = {"text": "a", "nsfw": flag}, f"{{{{ 'x' if {condition} else 'y' }}}}"
+    results = [apply(step, record) for step in (Where(condition), Template(template))]
+    for result in [*results, PartitionBy(template, 1).name_of(record, 1)]:
+        assert result.is_error
+        assert "would count as true" in result.cause
+
+
+def test_a_null_chooses_no_partition_unless_the_template_asks_whether_there_is_a_value():
+    def name(template, value):
+        return PartitionBy(template, 1).name_of({"a": value}, 1)
+
+    for condition in ("a", "not a", "a.startswith('x')"):
+        assert name(f"{{{{ 'x' if {condition} else 'y' }}}}", None).status == RecordStatus.BAD_PARTITION
+    assert name("{{ 'x' if a | default(false) else 'y' }}", None) == "y"
+    assert [name("{{ a if a else 'other' }}", value) for value in (None, "", "0")] == ["other", "other", "0"]
+    assert name("{{ a | float | default(0) | int }}", "") == "0"
+    assert name("{{ a * 2 }}", FolderValue("2024")) == "4048"
+
+
+def test_an_object_is_printed_as_json_and_never_as_its_keys():
+    record = {"meta": {"on": datetime.date(2024, 5, 1), "score": decimal.Decimal("0.80")}}
+    assert "join" not in apply(Template("{{ meta }}"), record).cause
+    assert "only the keys" in apply(Template("{{ meta | join(' ') }}"), record).cause
+    assert apply(Template("{{ meta | tojson }}"), record) == {"text": '{"on": "2024-05-01", "score": 0.8}'}
 
 
 def test_null_is_never_printed_and_corpus_text_is_never_evaluated():

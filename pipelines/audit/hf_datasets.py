@@ -16,6 +16,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import xxhash
 import yaml
 from numpy.typing import NDArray
 
@@ -56,7 +57,12 @@ def export_datasets(data: Sequence[str], split: str | None, out: str, overwrite:
     # A chat dataset's tokenizer has the template.
     dataset = Dataset(max(sources, key=lambda each: each.folder.manifest.settings.has_masks).folder)
     with _replacing(out, overwrite) as folder:
-        splits = {name: _write_split(folder / name, epoch) for name, epoch in epochs.items()}
+        held_out: dict[int, str] = {}
+        written = {
+            name: _write_split(folder / name, _without_leak(epochs[name], name, held_out))
+            for name in reversed(epochs)
+        }
+        splits = dict(reversed(written.items()))
         for file in dataset.manifest.tokenizer.files:
             Disk().write(
                 str(folder / file.path.removeprefix(dataset.manifest.at_top(""))), [dataset.read(file)]
@@ -70,7 +76,7 @@ def export_datasets(data: Sequence[str], split: str | None, out: str, overwrite:
     return {"out": out, "splits": splits, "longest": longest, "stop_ids": stop_ids}
 
 
-def _write_split(folder: Path, epoch: Sequence[SourceEpoch]) -> dict[str, int]:
+def _write_split(folder: Path, documents: Iterable[StoredDocument]) -> dict[str, int]:
     folder.mkdir()
     counts = dict.fromkeys(("documents", "tokens", "longest"), 0)
     names, checksum = list[str](), Checksum()
@@ -78,8 +84,7 @@ def _write_split(folder: Path, epoch: Sequence[SourceEpoch]) -> dict[str, int]:
     def file_number(batch: pa.RecordBatch) -> int:
         return counts["tokens"] // FILE_TOKENS
 
-    batches = _batches(itertools.chain.from_iterable(_documents(each, folder.name) for each in epoch))
-    for _, of_file in itertools.groupby(batches, file_number):
+    for _, of_file in itertools.groupby(_batches(documents), file_number):
         names.append(f"data-{len(names):05d}.arrow")
         with pa.ipc.new_stream(str(folder / names[-1]), _SCHEMA) as writer:
             for batch in of_file:
@@ -107,6 +112,24 @@ def _write_split(folder: Path, epoch: Sequence[SourceEpoch]) -> dict[str, int]:
     (folder / "state.json").write_text(json.dumps(state))
     (folder / "dataset_info.json").write_text("{}")
     return counts
+
+
+def _without_leak(
+    epoch: Sequence[SourceEpoch], split: str, held_out: dict[int, str]
+) -> Iterator[StoredDocument]:
+    """Validation has to come first. It fills `held_out`: by the hash of a document, its dataset."""
+    for source in epoch:
+        name = source.folder.location
+        for document in _documents(source, split):
+            key = xxhash.xxh3_64_intdigest(document.ids.astype(np.uint32).data)
+            if split == "validation":
+                held_out[key] = name
+            elif held_out.get(key, name) != name:
+                raise ConfigError(
+                    f"{name} trains on a document that {held_out[key]} holds out. Build them as partitions "
+                    "of one dataset, or with --dedup-against; or export no validation, with --split train"
+                )
+            yield document
 
 
 def _documents(source: SourceEpoch, split_name: str) -> Iterator[StoredDocument]:

@@ -142,3 +142,13 @@ def test_trl_trains_on_our_labels_with_the_loss_of_shard_trainer(command, chats,
     loader = ShardLoader(chats, len(ShardReader(chats)))
     ours = ShardTrainer(model(), settings_for(tmp_path, **options), train_dataset=loader)
     assert losses(theirs) == pytest.approx(losses(ours), rel=1e-3)
+
+
+def test_a_dataset_that_trains_on_what_another_holds_out_stops_the_export(stages, source, tmp_path, out):
+    paths = [str(tmp_path / name) for name in ("holds", "trains")]
+    stages.run(source, paths[0], val_size=5)
+    stages.run(source, paths[1])
+    with pytest.raises(ConfigError, match=r"trains trains on a document that .*holds holds out"):
+        hf_datasets.export_datasets(paths, None, str(out), False)
+    assert list(out.iterdir()) == []
+    assert hf_datasets.export_datasets(paths, "train", str(out), False)["splits"]["train"]["documents"] == 395

@@ -106,8 +106,11 @@ def _open(given: str) -> OpenEarlier:
 def _require_index(earlier: OpenEarlier, config: DataConfig) -> None:
     (top, whole, _), index = earlier, earlier.whole.dedup_index
     remedy = f"Run its build again with --dedup {config.dedup}, and another --out"
-    if whole.settings.pretokenized and config.dedup == "near":
-        remedy = "It has only token ids; if it was repacked, name the dataset that it was made from"
+    if whole.settings.pretokenized:
+        remedy = (
+            "It was built from token ids: for a corpus of text, name the dataset that it was made from, and "
+            "for one of ids, run its build again with --dedup exact and another --out"
+        )
     if whole.settings.dedup == "none":
         raise ConfigError(f"--dedup-against {top} was built without --dedup, so it has no index. {remedy}")
     if not index or index.version != INDEX_VERSION:

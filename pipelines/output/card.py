@@ -131,8 +131,7 @@ def _command(manifest: Manifest, origin: Origin) -> str:
     corpus = origin.command[0].split()[2]
     is_own = any(step.step in ("transform", "decontaminate", "dedup_against") for step in manifest.recipe)
     notes = {
-        f"`{CORPUS}` is the folders or files that were named, in the order of `sources.arrow`.": corpus
-        == CORPUS,
+        f"`{CORPUS}` is the folders or files as named, in the order of `sources.arrow`.": corpus == CORPUS,
         f"`{THIS_DATASET}` is a local copy of this folder.": f"--tokenizer {THIS_DATASET}/" in command,
         "Transforms, benchmarks and datasets are named without folders, and are not included.": is_own,
         "The plug-in's `source_options` are not recorded.": "--data-source " in command,
